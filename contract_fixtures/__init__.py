@@ -1,0 +1,20 @@
+"""The layout contract of block-quantized weights, with its fixtures and reference matmul.
+
+Only the names in `__all__` are supported. Submodules are internal.
+"""
+
+from .contract import load_contract
+from .errors import ContractError
+from .fixtures import Fixture, block_tag_fixture, fixture
+from .matmul import matmul_weight_transposed
+from .weight import PackedWeight
+
+__all__ = [
+    "ContractError",
+    "Fixture",
+    "PackedWeight",
+    "block_tag_fixture",
+    "fixture",
+    "load_contract",
+    "matmul_weight_transposed",
+]

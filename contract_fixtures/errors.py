@@ -1,0 +1,28 @@
+"""The refusal that bad input gets, and the wording for a name that does not exist."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class ContractError(ValueError):
+    """Input that the contract does not allow. The message names the cause."""
+
+
+def unknown_name(kind: str, name: object, valid: Iterable[str]) -> str:
+    by_folded = {each.casefold(): each for each in valid}
+    if not by_folded:
+        return f"unknown {kind} {name!r}; there is none to choose from"
+    nearest = difflib.get_close_matches(str(name).casefold(), by_folded, n=1, cutoff=0.4)
+    hint = f"did you mean {by_folded[nearest[0]]!r}? Valid" if nearest else "valid"
+    return f"unknown {kind} {name!r}; {hint}: {', '.join(by_folded.values())}"
+
+
+def look_up(kind: str, name: str, table: Mapping[str, T]) -> T:
+    """Find `name`, in any letter case, in a table with upper-case keys."""
+    try:
+        return table[str(name).upper()]
+    except KeyError:
+        raise ContractError(unknown_name(kind, name, table)) from None

@@ -1,0 +1,60 @@
+"""Fixtures: known weights, in canonical and kernel-native order."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from .arrays import Shape
+from .content import make_blocks
+from .contract import Contract, builtin_contract
+from .errors import ContractError
+from .formats import Format
+from .layouts import INPUT_BLOCK_MAJOR, ROW_MAJOR
+from .stream import Stream
+from .weight import PackedWeight, checked_shape
+
+STANDARD_GRID = (4, 3)
+MAX_ELEMENTS = 1 << 31
+
+
+@dataclass(frozen=True)
+class Fixture:
+    """One weight. Its bytes follow from its `id` alone."""
+
+    id: str
+    canonical: PackedWeight
+
+    @cached_property
+    def kernel_native(self) -> PackedWeight:
+        return self.canonical.to_layout(INPUT_BLOCK_MAJOR)
+
+
+def standard_shape(format: Format) -> Shape:
+    return STANDARD_GRID[0], STANDARD_GRID[1] * format.unit
+
+
+def fixture(
+    format: str, shape: Shape | None = None, *, content: str = "wide", seed: int = 0, contract: Contract | None = None
+) -> Fixture:
+    """A weight of `shape` `(out, in)`: by default 4 rows of 3 blocks, the smallest grid on which all orders differ."""
+    contract = contract or builtin_contract()
+    described = contract.format(format)
+    out, in_ = checked_shape(described, standard_shape(described) if shape is None else shape)
+    if out * in_ > MAX_ELEMENTS:
+        raise ContractError(f"a fixture holds at most {MAX_ELEMENTS:,} elements, and [{out}, {in_}] is more")
+    name = f"{described.name}/{content}/{out}x{in_}" + (f"/seed{seed}" if seed else "")
+    blocks = make_blocks(described, content, out * in_ // described.elements, Stream(name))
+    return Fixture(name, PackedWeight(format, ROW_MAJOR, (out, in_), blocks, contract=contract))
+
+
+def block_tag_fixture(format: str, grid: Shape = STANDARD_GRID, *, contract: Contract | None = None) -> Fixture:
+    """`grid` rows × blocks, with every byte of block `(o, b)` equal to `16·o + b`: for reading an order by eye."""
+    contract = contract or builtin_contract()
+    described, (rows, blocks) = contract.format(format), grid
+    if not (0 < rows <= 16 and 0 < blocks <= 16):
+        raise ContractError(f"one-byte tags can tell apart 1 to 16 rows of 1 to 16 blocks, not {rows} × {blocks}")
+    tags = (16 * np.arange(rows)[:, None] + np.arange(blocks)).astype(np.uint8)
+    shape = (rows, blocks * described.elements)
+    weight = PackedWeight(format, ROW_MAJOR, shape, np.repeat(tags, described.bytes), contract=contract)
+    return Fixture(f"{described.name}/tags/{shape[0]}x{shape[1]}", weight)

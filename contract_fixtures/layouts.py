@@ -1,0 +1,163 @@
+"""The one permutation: where a layout keeps each byte of a weight."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from .arrays import Array, Bytes, Shape, items, round_up
+from .errors import ContractError
+from .floats import FLOAT_TYPES
+from .formats import Format, Scale
+from .packing import Field, SixBitPairs
+
+ROW_MAJOR = "ROW_MAJOR"
+INPUT_BLOCK_MAJOR = "INPUT_BLOCK_MAJOR"
+
+# Rows move in bands, so that the scattered side of a copy stays in the CPU's cache.
+BAND_ROWS = 128
+BAND_BYTES = 1 << 24
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One field of a tile: `by` bytes of each row in turn, then the next `by` of each."""
+
+    field: Field
+    by: int
+    xor: int = 0
+    swap_rows_with_sub_blocks: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Rows are taken in groups, and each group block column by block column. One column of a group is a tile."""
+
+    name: str
+    rows: int | None  # in a group; None is all of them
+    planar: bool = False  # each segment runs through the whole weight before the next begins
+    tiles: Mapping[str, tuple[Segment, ...]] | None = None  # by format; None is every format, as it comes
+
+    @property
+    def rows_multiple(self) -> int:
+        return self.rows or 1
+
+    @property
+    def keeps_blocks_whole(self) -> bool:
+        return self.tiles is None and not self.planar
+
+    @property
+    def is_canonical(self) -> bool:
+        return self.rows == 1 and self.keeps_blocks_whole
+
+    def holds(self, format: Format, out: int = 0) -> bool:
+        """Whether this layout is defined for the format and, if given, the row count."""
+        return (self.tiles is None or format.name in self.tiles) and out % self.rows_multiple == 0
+
+    def check(self, format: Format, out: int = 0) -> None:
+        if not self.holds(format):
+            raise ContractError(f"{self.name} is not defined for {format.name}, only for {', '.join(self.tiles or ())}")
+        if not self.holds(format, out):
+            raise ContractError(f"{self.name} takes rows in groups of {self.rows}, and out = {out} is not a multiple")
+
+    def segments(self, format: Format) -> tuple[Segment, ...]:
+        if self.tiles is not None:
+            return self.tiles[format.name]
+        fields = format.fields if self.planar else (Field("block", 0, format.bytes),)
+        return tuple(Segment(field, field.bytes) for field in fields)
+
+
+def arrange(format: Format, layout: Layout, shape: Shape, canonical: Bytes) -> Bytes:
+    """Canonical bytes to the layout's. The result is `canonical` itself when nothing moves."""
+    if layout.is_canonical:
+        return canonical
+    data, rows = np.empty_like(canonical), canonical.reshape(shape[0], -1)
+    for start, stop in bands(format, layout, shape):
+        write_rows(format, layout, shape, data, start, rows[start:stop])
+    return data
+
+
+def restore(format: Format, layout: Layout, shape: Shape, data: Bytes) -> Bytes:
+    """The layout's bytes to canonical ones. The result is `data` itself when nothing moves."""
+    if layout.is_canonical:
+        return data
+    rows = np.empty_like(data).reshape(shape[0], -1)
+    for start, stop in bands(format, layout, shape):
+        read_rows(format, layout, shape, data, start, stop, out=rows[start:stop])
+    return rows.reshape(-1)
+
+
+def bands(format: Format, layout: Layout, shape: Shape, rows: int | None = None) -> Iterator[tuple[int, int]]:
+    """Row ranges of bounded size that never split a group."""
+    if rows is None:
+        row_bytes = format.size((1, shape[1]))
+        rows = min(max(BAND_ROWS, (1 << 18) // row_bytes), BAND_BYTES // row_bytes)
+    step = round_up(max(1, rows), layout.rows_multiple)
+    return ((start, min(start + step, shape[0])) for start in range(0, shape[0], step))
+
+
+def read_rows(
+    format: Format, layout: Layout, shape: Shape, data: Bytes, start: int, stop: int, out: Bytes | None = None
+) -> Bytes:
+    """One of the `bands` of `data`, as canonical `[rows, row bytes]`. `out` is used only if bytes must move."""
+    if layout.is_canonical:
+        return data.reshape(shape[0], -1)[start:stop]
+    rows = np.empty((stop - start, format.size((1, shape[1]))), np.uint8) if out is None else out
+    for canonical, laid_out in _views(format, layout, shape, data, start, rows):
+        canonical[...] = laid_out
+    _recode(format, layout, rows)
+    return rows
+
+
+def write_rows(format: Format, layout: Layout, shape: Shape, data: Bytes, start: int, rows: Bytes) -> None:
+    """Store one of the `bands`, given as canonical `[rows, row bytes]`, in its places in `data`."""
+    if any(segment.xor or segment.swap_rows_with_sub_blocks for segment in layout.segments(format)):
+        rows = rows.copy()
+        _recode(format, layout, rows)
+    for canonical, laid_out in _views(format, layout, shape, data, start, rows):
+        laid_out[...] = canonical
+
+
+def _views(
+    format: Format, layout: Layout, shape: Shape, data: Bytes, start: int, rows: Bytes
+) -> Iterator[tuple[Array, Array]]:
+    """For each segment, the same bytes in `rows` and in `data`, both indexed `[group, column, piece, row]`."""
+    out, columns = shape[0], shape[1] // format.elements
+    group = layout.rows or out
+    blocks = rows.reshape(-1, layout.rows or len(rows), columns, format.bytes)
+    before = 0
+    for segment in layout.segments(format):
+        size = segment.field.bytes
+        if layout.planar:
+            stored = data[before * out * columns : (before + size) * out * columns]
+        else:
+            stored = data.reshape(-1, group * format.bytes)[:, before * group : (before + size) * group]
+        before += size
+        laid_out = items(stored.reshape(out // group, columns, size // segment.by, group, segment.by))
+        canonical = items(segment.field.of(blocks).reshape(*blocks.shape[:3], -1, segment.by)).transpose(0, 2, 3, 1)
+        if layout.rows:
+            yield canonical, laid_out[start // group : start // group + len(blocks)]
+        else:
+            yield canonical, laid_out[..., start : start + len(rows)]
+
+
+def _recode(format: Format, layout: Layout, rows: Bytes) -> None:
+    """Change, in place, the bytes that a layout does not just move. Doing it again undoes it."""
+    blocks = rows.reshape(-1, format.bytes)
+    for segment in layout.segments(format):
+        if segment.xor:
+            mask = np.zeros((rows.shape[1] // format.bytes, format.bytes), np.uint8)
+            segment.field.of(mask)[...] = segment.xor
+            rows ^= mask.reshape(-1)
+        if segment.swap_rows_with_sub_blocks:
+            pairs = SixBitPairs(segment.field)
+            by_row = pairs.read(blocks).reshape(len(rows) // 8, 8, -1, 8)
+            pairs.write(blocks, by_row.swapaxes(1, 3).reshape(-1, pairs.count))
+
+
+def block_order(layout: Layout, grid: Shape) -> Array:
+    """For each place in the layout, the canonical index of the block whose bytes begin there."""
+    field = Field("index", 0, 4)
+    indices = Format("index", 1, 4, (field,), Scale(field, FLOAT_TYPES["f32"]))
+    canonical = np.arange(grid[0] * grid[1], dtype="<u4").view(np.uint8)
+    return arrange(indices, Layout(layout.name, layout.rows), grid, canonical).view("<u4")

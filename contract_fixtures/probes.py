@@ -1,0 +1,114 @@
+"""A probe is one weight, the activations to multiply it by, and the fault that it is there to catch."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from . import activations, tolerance
+from .arrays import Array, Shape, round_up
+from .contract import Contract
+from .fixtures import fixture
+from .matmul import matmul_weight_transposed
+from .stream import Stream
+from .weight import PackedWeight
+
+
+@dataclass(frozen=True)
+class Kind:
+    content: str
+    grade: str  # a row of tolerance.EXPONENTS
+    # "every" column one-hot, a "sample" of the columns, "lattice" rows, or a "sequence" of batch sizes
+    activations: str
+    purpose: str
+
+
+KINDS = {
+    "narrow": Kind("narrow", "narrow", "every", "reads back weights that every precision holds exactly"),
+    "wide": Kind("wide", "wide", "every", "reads back full-mantissa scales and full-range sub-scales"),
+    "subnormal": Kind("subnormal", "wide", "sample", "subnormal and zero scales are neither flushed nor misread"),
+    "extreme": Kind("extreme", "wide", "sample", "scales of every exponent are read right"),
+    "half-range": Kind(
+        "half-range", "wide", "sample", "scales of every exponent that fp16 results allow are read right"
+    ),
+    "patterns": Kind("extreme", "wide", "every", "every finite F16 pattern is read right"),
+    "codebook": Kind("narrow", "narrow", "every", "every entry of the codebook is right"),
+    "shape": Kind("wide", "wide", "every", "every block gets to its place at this row count and row length"),
+    "dense": Kind("wide", "dense", "lattice", "every block, row and batch row counts at this shape and batch"),
+    "tail": Kind("wide", "dense", "lattice", "a float row that is no multiple of 32 is handled right, or refused"),
+    "reuse": Kind(
+        "wide", "dense", "sequence", "one prepared weight stays right through a large batch, 1, and a large one"
+    ),
+}
+
+_SAMPLED_COLUMNS = 12
+_SPOT_ROWS = 4
+
+
+@dataclass(frozen=True)
+class Probe:
+    kind: str
+    format: str
+    shape: Shape
+    batch: int | None = None  # None for a converter or a decoder
+    seed: int = 0
+
+    @property
+    def id(self) -> str:
+        batch, seed = f"/b{self.batch}" if self.batch else "", f"/seed{self.seed}" if self.seed else ""
+        return f"{self.format}/{self.kind}/{self.shape[0]}x{self.shape[1]}{batch}{seed}"
+
+    @property
+    def purpose(self) -> str:
+        return KINDS[self.kind].purpose
+
+
+@dataclass(frozen=True, eq=False)
+class Vectors:
+    """A probe's inputs. The rows of `x` go to one prepared weight, `calls[i]` of them in call `i`.
+
+    For generated inputs every product and sum is exact in float64, so no BLAS can change `expected` or `bounds`.
+    """
+
+    weight: PackedWeight
+    grade: str
+    x: Array | None = None
+    calls: tuple[int, ...] = ()
+
+    @cached_property
+    def expected(self) -> Array:
+        """`x · Wᵀ` in float64 or, without `x`, the decoded weight."""
+        return self.weight.decode() if self.x is None else matmul_weight_transposed(self.x, self.weight)
+
+    def bounds(self, accuracy: tolerance.Accuracy) -> Array:
+        return tolerance.bounds(self.weight, self.x, self.grade, accuracy)
+
+
+def make_vectors(probe: Probe, contract: Contract) -> Vectors:
+    kind = KINDS[probe.kind]
+    weight = fixture(probe.format, probe.shape, content=kind.content, seed=probe.seed, contract=contract).canonical
+    return vectors_for(probe, weight)
+
+
+def vectors_for(probe: Probe, weight: PackedWeight) -> Vectors:
+    """The probe's activations, with a weight of its shape from anywhere."""
+    kind, batch, in_ = KINDS[probe.kind], probe.batch, probe.shape[1]
+    if batch is None:
+        return Vectors(weight, "narrow" if kind.grade == "narrow" else "wide")
+    stream = Stream(f"{probe.id}/x")
+    if kind.activations == "sequence":
+        calls = (batch, 1, batch, 1)
+        x = np.vstack([activations.spots(rows, in_, stream / str(rows)) for rows in calls])
+        return Vectors(weight, kind.grade, x, calls)
+    if kind.activations == "lattice":
+        x = activations.lattice(batch, in_, stream)
+        if in_ > weight.contract.format(probe.format).unit:
+            x = np.vstack([x, activations.spots(round_up(_SPOT_ROWS, batch), in_, stream / "spots")])
+    else:
+        columns = np.arange(in_)
+        if kind.activations == "sample" and not weight.contract.format(probe.format).is_float:
+            count = min(in_, round_up(_SAMPLED_COLUMNS, batch))
+            columns = np.arange(count) * in_ // count + stream.below(in_ // count, count)
+        value = 1.0 if kind.grade == "narrow" else activations.SURVIVOR
+        x = activations.one_hot(np.resize(columns, round_up(len(columns), batch)), in_, value)
+    return Vectors(weight, kind.grade, x, (batch,) * (len(x) // batch))

@@ -1,0 +1,40 @@
+"""Reproducible random numbers. They come from SHAKE-256, because NumPy does not promise stable streams."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from .arrays import Array
+
+
+@dataclass(frozen=True)
+class Stream:
+    id: str
+
+    def __truediv__(self, part: str) -> "Stream":
+        return Stream(f"{self.id}/{part}")
+
+    def words(self, count: int, dtype: str = "u1") -> Array:
+        return np.frombuffer(hashlib.shake_256(self.id.encode()).digest(count * np.dtype(dtype).itemsize), dtype)
+
+    def below(self, limit: int, count: int) -> Array:
+        words = self.words(count, "<u2" if limit <= 1 << 13 else "<u4")
+        numbers: Array = words % words.dtype.type(limit)
+        return numbers
+
+    def choice(self, pool: Array, count: int) -> Array:
+        return pool.take(self.below(len(pool), count))
+
+    def shuffled(self, count: int) -> Array:
+        return np.argsort(self.words(count, "<u4"), kind="stable")
+
+    def distinct(self, limit: int, count: int, stride: float = 0.382) -> Array:
+        """Numbers below `limit`: all different and well spread if there are enough of them, else random."""
+        if count > limit:
+            return self.below(limit, count).astype(np.int64)
+        step = max(1, int(limit * stride))
+        while math.gcd(step, limit) != 1:
+            step += 1
+        return (int(self.below(limit, 1)[0]) + step * np.arange(count, dtype=np.int64)) % limit
