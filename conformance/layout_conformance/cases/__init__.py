@@ -1,0 +1,1 @@
+"""Cases: what is asked of a subject. They know nothing of pytest."""

@@ -1,0 +1,46 @@
+"""The `layout-conformance` command. Each public module of this package is one subcommand, in its `command`.
+
+Exit status: 0 when the contract holds, 1 for a violation, 2 when it could not be checked.
+"""
+
+import importlib
+import pkgutil
+from typing import Any
+
+import click
+
+from contract_fixtures import ContractError
+
+from ..config.discovery import ConfigError
+from ..reports.escaping import printable
+
+VIOLATION, COULD_NOT_CHECK = 1, 2
+
+
+class CouldNotCheck(click.ClickException):
+    exit_code = COULD_NOT_CHECK
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_"))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = importlib.import_module(f".{cmd_name}", __name__).command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (ContractError, ConfigError, OSError) as error:
+            raise CouldNotCheck(printable(str(error))) from None
+
+
+@click.group(cls=_Commands)
+@click.version_option(package_name="contract-fixtures")
+def main() -> None:
+    """Tools around the packed-weight layout contract. To run the cases, use `pytest --layout-conformance`."""

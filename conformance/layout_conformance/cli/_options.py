@@ -1,0 +1,30 @@
+"""Options that several subcommands share."""
+
+from pathlib import Path
+
+import click
+
+from contract_fixtures import load_contract
+from contract_fixtures.contract import Contract
+
+from ..config.discovery import find_config
+from ..config.load import load_config
+from ..config.model import Config
+
+
+def _contract(_context: click.Context, _option: click.Parameter, value: str | None) -> Contract:
+    if value is None or value.lower().endswith(".json") or Path(value).is_file():
+        return load_contract(value)
+    return load_contract(name=value)
+
+
+def _config(_context: click.Context, _option: click.Parameter, value: Path | None) -> Config:
+    return load_config(value.absolute() if value else find_config([Path.cwd()]))
+
+
+contract_option = click.option(
+    "--contract", metavar="FILE|NAME", callback=_contract, help="An engine's contract: its path, or its installed name."
+)
+config_option = click.option(
+    "--config", type=click.Path(path_type=Path), callback=_config, help="The config file.  [default: the nearest one]"
+)

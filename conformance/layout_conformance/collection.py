@@ -1,0 +1,156 @@
+"""An active run inside pytest: the suite's cases as items, and the reports at the end."""
+
+import json
+import os
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from .cases.case import Case, Options, Verdict
+from .config.discovery import ConfigError
+from .config.load import load_config
+from .reports.records import Record, case_record, run_report
+from .reports.text import failure_text, representatives, summary_lines
+from .suite import Suite
+
+
+class Conformance:
+    def __init__(self, config: pytest.Config, path: Path) -> None:
+        option, here = config.option, config.invocation_params.dir
+        self.config, self.path = config, path
+        self.report_paths: list[Path] = [here / name for name in option.layout_report or ()]
+        self.repro: Path | None = option.layout_repro and here / option.layout_repro
+        for report in self.report_paths:
+            if report.suffix.lower() not in (".json", ".html") or report.is_dir():
+                raise ConfigError(f"--layout-report: {report} must be a file whose name ends in .json or .html")
+        if option.layout_gguf_all and not option.layout_gguf:
+            raise ConfigError("--layout-gguf-all needs --layout-gguf MODEL")
+        if (option.layout_fuzz or 0) < 0:
+            raise ConfigError("--layout-fuzz takes the number of examples to try, which cannot be negative")
+        options = Options(
+            option.layout_level,
+            option.layout_bundle and here / option.layout_bundle,
+            option.layout_fuzz or 0,
+            option.layout_fuzz_seed or 0,
+            option.layout_gguf and here / option.layout_gguf,
+            option.layout_gguf_all,
+        )
+        self.suite = Suite(load_config(path), options)
+        config.add_cleanup(self.suite.close)
+        try:
+            self.node_id = Path(os.path.relpath(path, config.rootpath)).as_posix()
+        except ValueError:  # on another drive
+            self.node_id = path.as_posix()
+        self.cases = {f"{self.node_id}::{case.id}": case for case in self.suite.cases}
+        self.records: dict[str, Record] = {}
+        self.report: Record | None = None
+        self.collected = False
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        return (
+            False if self.path.is_relative_to(collection_path) else None
+        )  # or an ignore glob gives an empty green run
+
+    def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> pytest.File | None:
+        if file_path != self.path:
+            return None
+        self.collected = True
+        return ConfigFile.from_parent(parent, path=file_path, nodeid=self.node_id, run=self)
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if not self.collected and not session.testsfailed:
+            raise pytest.UsageError(f"{self.path}: pytest collected none of its cases; name the file as an argument")
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+        report = (yield).get_result()
+        if isinstance(item, CaseItem) and call.when == "call":
+            report.layout_record = item.record  # xdist sends a report's attributes to the controller
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        case = self.cases.get(report.nodeid)
+        if case is None or (report.when != "call" and report.passed):
+            return
+        # There is no record when the case never finished: a worker died, a fixture failed or the adapter skipped.
+        record = getattr(report, "layout_record", None)
+        outcome = "skipped" if report.skipped else "error"
+        self.records[report.nodeid] = record or case_record(case, Verdict(outcome, report.longreprtext[-2000:]))
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if hasattr(self.config, "workerinput") or self.config.option.collectonly:
+            return
+        self.report = run_report(self.suite, self.records.values())
+        for path in self.report_paths:
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(_render(self.report, path), encoding="utf-8", errors="backslashreplace")
+            except OSError as error:
+                self.report["errors"].append(f"cannot write the report {path}: {error.strerror}")
+        if self.report["errors"] and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> Iterator[None]:
+        """One fault fails many cases. Print it once, and let pytest count them all."""
+        failed = terminalreporter.stats.get("failed", [])
+        shown = {record["id"] for record in representatives(self.report["cases"] if self.report else ())}
+        everything = failed[:]
+        if self.report and self.config.option.verbose < 2:
+            failed[:] = [
+                each for each in failed if each.nodeid not in self.cases or self.cases[each.nodeid].id in shown
+            ]
+        yield
+        hidden, failed[:] = len(everything) - len(failed), everything
+        if self.report:
+            terminalreporter.section("layout conformance")
+            for line in summary_lines(self.report):
+                terminalreporter.line(line, red=line.startswith("error:"))
+            if hidden:
+                terminalreporter.line(
+                    f"{hidden} more failures repeat those above; -vv or --layout-report shows them all"
+                )
+
+
+def _render(report: Record, path: Path) -> str:
+    if path.suffix.lower() == ".json":
+        return json.dumps(report, indent=1) + "\n"
+    from .reports.html import render_html
+
+    return render_html(report)
+
+
+class ConfigFile(pytest.File):
+    def __init__(self, *, run: Conformance, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self.run = run
+
+    def collect(self) -> Iterator[pytest.Item]:
+        return (CaseItem.from_parent(self, name=case.id, case=case, run=self.run) for case in self.run.suite.cases)
+
+
+class CaseItem(pytest.Item):
+    def __init__(self, *, case: Case, run: Conformance, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self.case, self.run = case, run
+        self.record: Record | None = None
+
+    def runtest(self) -> None:
+        verdict = self.run.suite.run(self.case)
+        self.record = case_record(self.case, verdict)
+        if self.run.repro and verdict.trial:
+            from .reports.reproduction import write_reproduction
+
+            contract = self.run.suite.config.contract
+            self.record["reproduction"] = str(write_reproduction(self.run.repro, self.case, verdict, contract))
+        if verdict.outcome == "xfailed":
+            pytest.xfail(verdict.reason)
+        if verdict.outcome == "skipped":
+            pytest.skip(verdict.message)
+        if verdict.outcome != "passed":
+            pytest.fail(failure_text(self.record), pytrace=False)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name

@@ -1,0 +1,163 @@
+"""Check a config file against its schema and the contract."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from contract_fixtures import ContractError, load_contract
+from contract_fixtures.contract import ROLES_WITH_LAYOUT, Contract
+from contract_fixtures.errors import unknown_name
+from contract_fixtures.layouts import ROW_MAJOR
+from contract_fixtures.plan import Limits
+from contract_fixtures.schema import check_schema
+from contract_fixtures.tolerance import Accuracy
+
+from .discovery import PYPROJECT, TOOL_KEY, ConfigError, read_table
+from .model import Config, SubjectSpec
+
+Table = Mapping[str, Any]
+
+_WAYS = ("python", "command", "library")
+# A key that would have no effect is a mistake: the user believes that something is checked, and it is not.
+_ONLY_FOR_ROLES = {
+    "source": ("convert",),
+    "feeds": ("convert",),
+    "prepare": ROLES_WITH_LAYOUT,
+    "guards": (*ROLES_WITH_LAYOUT, "quantize"),
+}
+_ONLY_WITH = {"prepare": "python", "symbol": "library", "arguments": "library"}
+_NEED_A_CHILD = ("cwd", "env", "timeout")
+
+
+def load_config(path: Path) -> Config:
+    table = read_table(path)
+    if table is None:
+        raise ConfigError(f"{path}: there is no [tool.{TOOL_KEY}] table")
+    where = f"{path}: tool.{TOOL_KEY}" if path.name == PYPROJECT else str(path)
+    try:
+        check_schema(table, "config", where)
+    except ContractError as error:
+        raise ConfigError(str(error)) from None
+    with _at(f"{where}: contract"):
+        load_contract().require(table.get("contract", ""))
+    contract = _engine(table["engine"], path.parent, f"{where}: engine") if "engine" in table else load_contract()
+    subjects = {
+        name: _subject(name, keys, contract, path.parent, f"{where}: subjects.{name}")
+        for name, keys in table["subjects"].items()
+    }
+    for spec in subjects.values():
+        with _at(f"{spec.where}.feeds"):
+            _check_feeds(spec, subjects, contract)
+    bundle = path.parent / table["bundle"] if "bundle" in table else None
+    return Config(path, contract, subjects, table.get("level", "standard"), bundle)
+
+
+@contextmanager
+def _at(where: str) -> Iterator[None]:
+    try:
+        yield
+    except ContractError as error:
+        raise ConfigError(f"{where}: {error}") from None
+
+
+def _engine(table: Table, folder: Path, where: str) -> Contract:
+    if ("path" in table) == ("name" in table):
+        raise ConfigError(f"{where}: give either `name`, for an installed engine, or the `path` of its contract")
+    with _at(where):
+        contract = load_contract(folder / table["path"]) if "path" in table else load_contract(name=table["name"])
+    with _at(f"{where}.version"):
+        contract.require(table.get("version", ""))
+    return contract
+
+
+def _subject(name: str, table: Table, contract: Contract, folder: Path, where: str) -> SubjectSpec:
+    keys = {**_from_interface(table, contract, where), **table}
+    _check_keys(keys, table, where)
+    role = keys["role"]
+    with _at(f"{where}.formats"):
+        formats = [contract.format(each) for each in keys["formats"]]
+    layouts = {}
+    for key in ("layout", "source"):
+        with _at(f"{where}.{key}"):
+            layouts[key] = contract.layout(keys.get(key, ROW_MAJOR))
+            for format in formats:
+                layouts[key].check(format)
+    if role not in ROLES_WITH_LAYOUT and layouts["layout"].name != ROW_MAJOR:
+        raise ConfigError(f"{where}.layout: a {role} subject works in {ROW_MAJOR}; check the move as a convert subject")
+    names = tuple(dict.fromkeys(format.name for format in formats))
+    if "implements" in table:
+        interface = contract.interfaces[table["implements"]]
+        if role != interface.role:
+            raise ConfigError(f"{where}.role: the interface {interface.name!r} is a {interface.role}, not a {role}")
+        if extra := [each for each in names if each not in interface.formats]:
+            raise ConfigError(f"{where}.formats: the interface {interface.name!r} does not list {', '.join(extra)}")
+    limits = Limits(keys.get("rows_multiple", 1), keys.get("in_multiple", 1), keys.get("max_batch"))
+    as_given = ("feeds", "implements", "guards", "xfail", "python", "prepare", "isolate", "library", "symbol")
+    passed: dict[str, Any] = {key: keys[key] for key in (*as_given, *_NEED_A_CHILD) if key in keys}
+    passed |= {key: tuple(keys[key]) for key in ("command", "arguments", "build") if key in keys}
+    return SubjectSpec(
+        name,
+        role,
+        names,
+        layouts["layout"].name,
+        layouts["source"].name,
+        accuracy=Accuracy(keys.get("precision", "f32"), keys.get("activations") == "approximate"),
+        limits=limits.within(*layouts.values()),
+        folder=folder,
+        where=where,
+        **passed,
+    )
+
+
+def _from_interface(table: Table, contract: Contract, where: str) -> Table:
+    if "implements" not in table:
+        return {}
+    if table["implements"] not in contract.interfaces:
+        hint = "" if contract.base else ". Name the engine's contract under [engine]"
+        raise ConfigError(
+            f"{where}.implements: {unknown_name('interface', table['implements'], contract.interfaces)}{hint}"
+        )
+    interface = contract.interfaces[table["implements"]]
+    return {
+        "role": interface.role,
+        "formats": interface.formats,
+        "layout": interface.layout,
+        "source": interface.source,
+    }
+
+
+def _check_keys(keys: Table, written: Table, where: str) -> None:
+    for key in ("role", "formats"):
+        if key not in keys:
+            raise ConfigError(f"{where}.{key}: this key is required")
+    role = keys["role"]
+    if role in ROLES_WITH_LAYOUT and "layout" not in keys:
+        verb = "writes" if role == "convert" else "reads"
+        raise ConfigError(
+            f"{where}.layout: say which layout this subject {verb}, such as ROW_MAJOR or INPUT_BLOCK_MAJOR. It is "
+            "never guessed; if you do not know, declare either and run `layout-conformance identify`"
+        )
+    if sum(way in keys for way in _WAYS) != 1:
+        raise ConfigError(f"{where}: give exactly one of the keys {', '.join(_WAYS)}")
+    in_child = keys.get("isolate") or "python" not in keys
+    for key in written:
+        if role not in _ONLY_FOR_ROLES.get(key, (role,)):
+            raise ConfigError(f"{where}.{key}: only for the roles {', '.join(_ONLY_FOR_ROLES[key])}, not {role}")
+        if _ONLY_WITH.get(key, key) not in keys:
+            raise ConfigError(f"{where}.{key}: only for a `{_ONLY_WITH[key]}` subject")
+        if key in _NEED_A_CHILD and not in_child:
+            raise ConfigError(f"{where}.{key}: this needs a child process; add `isolate = true`")
+
+
+def _check_feeds(spec: SubjectSpec, subjects: Mapping[str, SubjectSpec], contract: Contract) -> None:
+    if spec.feeds is None:
+        return
+    fed = subjects.get(spec.feeds) or contract.interfaces.get(spec.feeds)
+    if fed is None:
+        others = [name for name in (*subjects, *contract.interfaces) if name != spec.name]
+        raise ContractError(unknown_name("subject or interface", spec.feeds, others))
+    if fed is spec or fed.role not in ROLES_WITH_LAYOUT:
+        raise ContractError(f"a converter feeds another convert, decode or matmul subject, which {fed.name!r} is not")
+    if not set(spec.formats) & set(fed.formats):
+        raise ContractError(f"{fed.name!r} takes none of this converter's formats, only {', '.join(fed.formats)}")

@@ -1,0 +1,1 @@
+"""Diagnosis: from a wrong result to the fault behind it."""

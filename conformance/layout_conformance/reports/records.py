@@ -1,0 +1,62 @@
+"""Verdicts as plain JSON: what crosses between pytest workers, and what every report is made from."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ..cases.bench import Trial
+from ..cases.case import Case, Verdict
+from ..suite import Suite
+
+Record = dict[str, Any]
+
+REPORT_VERSION = 1
+HEAT_MAP_CELLS = (16, 48)
+_WORST_SHARE = 1e9
+
+
+def case_record(case: Case, verdict: Verdict) -> Record:
+    record: Record = {
+        "id": case.id,
+        "subject": case.subject,
+        "format": case.format,
+        "outcome": verdict.outcome,
+        "diagnosis": verdict.diagnosis.to_json() if verdict.diagnosis else None,
+        "purpose": case.purpose,
+    }
+    if verdict.share is not None:
+        record["tolerance_used"] = verdict.share
+    if verdict.outcome != "passed":
+        extras = {"message": verdict.message, "log": verdict.log, "reason": verdict.reason}
+        record |= {key: text for key, text in extras.items() if text}
+        if verdict.trial and verdict.trial.is_whole:
+            record["heat_map"] = _heat_map(verdict.trial)
+    return record
+
+
+def _heat_map(trial: Trial) -> Record:
+    """The worst error in each cell of a small grid over the result, as a share of its bound."""
+    shares, axes = trial.shares, ["out", "in"] if trial.vectors.x is None else ["row of x", "out"]
+    if shares.ndim == 1:
+        shares, axes = shares.reshape(math.gcd(shares.size, trial.given.shape[0]), -1), ["part of the buffer", "byte"]
+    shape = list(shares.shape)
+    for axis, cells in enumerate(HEAT_MAP_CELLS):
+        starts = np.unique(np.arange(cells) * shares.shape[axis] // cells)
+        shares = np.maximum.reduceat(shares, starts, axis)
+    return {"axes": axes, "shape": shape, "cells": np.minimum(shares, _WORST_SHARE).round(2).tolist()}
+
+
+def run_report(suite: Suite, records: Iterable[Record]) -> Record:
+    contract, by_id = suite.config.contract, {record["id"]: record for record in records}
+    return {
+        "report_version": REPORT_VERSION,
+        "contract": (contract.base or contract).version,
+        "engine": {"name": contract.name, "version": contract.version} if contract.base else None,
+        "level": suite.level,
+        "collected": len(suite.cases),
+        "unfitted": {name: count for name, count in suite.unfitted.items() if count},
+        "errors": suite.stale_xfails({name: record["outcome"] for name, record in by_id.items()}),
+        "cases": [by_id[case.id] for case in suite.cases if case.id in by_id],
+    }

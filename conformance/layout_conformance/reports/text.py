@@ -1,0 +1,107 @@
+"""A failure as a short bug report, and a run as a table."""
+
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from ..diagnosis.faults import RULES
+from .escaping import printable
+from .records import Record
+
+_WIDTH = 110
+_LOG_LINES = 20
+_UNNAMED_SHOWN = 3
+
+
+def headline(record: Record) -> str:
+    diagnosis = record["diagnosis"]
+    if diagnosis:
+        return f"{diagnosis['fault']}: {record['subject']} {diagnosis['message']}"
+    return f"{record['outcome']}: {record['subject']} {record.get('message', '')}"
+
+
+def failure_text(record: Record) -> str:
+    diagnosis = record["diagnosis"] or {}
+    rows = [("case", f"{record['id']}: {record['purpose']}")]
+    if diagnosis and "message" in record:
+        rows.append(("seen", record["message"]))
+    if "block_map" in diagnosis:
+        rows.append(("blocks", "\n".join(block_map_lines(diagnosis["block_map"]))))
+    if diagnosis.get("rule"):
+        rows.append((f"rule {diagnosis['rule']}", RULES[diagnosis["rule"]]))
+    if diagnosis:
+        rows.append(("fix", diagnosis["fix"].replace("FORMAT", record["format"])))
+    if "log" in record:
+        rows.append(("log", "\n".join(record["log"].splitlines()[-_LOG_LINES:])))
+    if "reproduction" in record:
+        rows.append(("saved", record["reproduction"]))
+    lines = [headline(record), ""]
+    for label, text in rows:
+        parts = (
+            text.splitlines()
+            if "\n" in text
+            else textwrap.wrap(text, _WIDTH - 10, break_long_words=False, break_on_hyphens=False)
+        )
+        lines += [f"  {label * (not index):8}{part}".rstrip() for index, part in enumerate(parts)]
+    return printable("\n".join(lines))
+
+
+def block_map_lines(block_map: Record) -> list[str]:
+    cell = max(len(label) for grid in (block_map["expected"], block_map["found"]) for row in grid for label in row)
+    left, right = (
+        [" ".join(label.rjust(cell) for label in row) for row in block_map[key]] for key in ("expected", "found")
+    )
+    width = max(len(left[0]), len("expected")) + 4
+    return [
+        block_map["caption"],
+        *(a.ljust(width) + b for a, b in zip(["expected", *left], ["found", *right], strict=True)),
+    ]
+
+
+def fault_of(record: Record) -> str:
+    name: str = record["diagnosis"]["fault"] if record["diagnosis"] else record["outcome"]
+    return name
+
+
+def representatives(records: Iterable[Record]) -> list[Record]:
+    """The failures worth printing whole: one for each subject's named fault, and a few that have no name."""
+    kept: defaultdict[tuple[str, str], dict[str, Record]] = defaultdict(dict)
+    for record in records:
+        if record["outcome"] in ("failed", "error"):
+            fault = fault_of(record)
+            group = kept[record["subject"], fault]
+            if len(group) < (_UNNAMED_SHOWN if fault in ("unknown", "error") else 1):
+                # Messages that differ only in their numbers say the same thing.
+                words = "".join(char for char in headline(record).partition("\n")[0] if not char.isdigit())
+                group.setdefault(words.replace("".join(c for c in record["format"] if not c.isdigit()), ""), record)
+    return [record for group in kept.values() for record in group.values()]
+
+
+def cell_text(records: Sequence[Record]) -> str:
+    """One subject and format: "ok", or what went wrong in how many of its cases."""
+    outcomes = Counter(record["outcome"] for record in records)
+    if bad := [record for record in records if record["outcome"] in ("failed", "error")]:
+        names = [name for name, _ in Counter(map(fault_of, bad)).most_common()]
+        return f"{', '.join(names)} ({len(bad)}/{len(records)})"
+    others = "".join(f", {count} {outcome}" for outcome, count in outcomes.items() if outcome != "passed")
+    return f"ok ({outcomes['passed']}{others})" if outcomes["passed"] else others[2:] or "-"
+
+
+def summary_lines(report: Record) -> Iterator[str]:
+    cells = defaultdict(list)
+    for record in report["cases"]:
+        cells[record["format"], record["subject"]].append(record)
+    formats, subjects = (list(dict.fromkeys(key[axis] for key in cells)) for axis in (0, 1))
+    if cells:
+        table = [
+            ["", *subjects],
+            *([format, *(cell_text(cells[format, name]) for name in subjects)] for format in formats),
+        ]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        yield from ("   ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+    engine = f", {report['engine']['name']} {report['engine']['version']}" if report["engine"] else ""
+    ran = f"ran {len(report['cases'])} of {report['collected']} cases"
+    yield f"contract {report['contract']}{engine}, level {report['level']}: {ran}"
+    for subject, count in report["unfitted"].items():
+        yield f"{subject}: {count} more could not be fitted to its limits, or to the formats of what it feeds"
+    yield from (f"error: {message}" for message in report["errors"])

@@ -1,0 +1,1 @@
+"""Subjects: the code under test, behind one interface whatever its language."""
