@@ -1,0 +1,101 @@
+"""Right subjects, of each class of arithmetic that the tolerances are meant to admit."""
+
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+
+import gguf
+import numpy as np
+
+from contract_fixtures.arrays import Array
+from contract_fixtures.tolerance import Accuracy
+
+from ..config.model import SubjectSpec
+from ..subjects.base import Subject, Weight
+from ..subjects.python import PythonSubject
+from .engine import INPUT_BLOCK_MAJOR, QUANTIZED, convert, guard, matmul, read
+from .order_faults import tiled
+from .specimen import HONEST, Specimen, calling
+from .state_faults import by_address
+
+Round = Callable[[Array], Array]
+
+
+def _fp16(values: Array) -> Array:
+    return values.astype(np.float16).astype(np.float32)
+
+
+def _bf16(values: Array) -> Array:
+    kind = gguf.GGMLQuantizationType.BF16
+    return gguf.dequantize(gguf.quantize(values.reshape(1, -1), kind), kind).reshape(values.shape)
+
+
+def _int8(run: int | None, x: Array) -> Array:
+    runs = x.reshape(-1, run or x.shape[1])
+    step = np.abs(runs).max(axis=1, keepdims=True) / 127
+    rounded: Array = np.rint(runs / np.where(step, step, 1)) * (_fp16(step) if run else step)
+    return rounded.reshape(x.shape)
+
+
+def _asymmetric_int8(x: Array) -> Array:
+    low, high = x.min(axis=1, keepdims=True, initial=0), x.max(axis=1, keepdims=True, initial=0)
+    step = np.where(high > low, (high - low) / 255, 1)
+    zero = np.rint(-low / step)
+    rounded: Array = (np.clip(np.rint(x / step) + zero, 0, 255) - zero) * step
+    return rounded
+
+
+def _fp8(x: Array) -> Array:
+    """E4M3, with each row scaled to its largest value of 448."""
+    peak = np.abs(x).max(axis=1, keepdims=True)
+    scale = np.where(peak, peak / 448, 1)
+    step = np.ldexp(np.float32(1), np.maximum(np.frexp(x / scale)[1] - 4, -9))
+    rounded: Array = np.rint(x / scale / step) * step * scale
+    return rounded
+
+
+def _rounding_x(round: Round, values: Array, x: Array) -> Array:
+    y: Array = round(x) @ values.T
+    return y
+
+
+def _rounding_all(round: Round, values: Array, x: Array) -> Array:
+    """Operands and result are narrow, and the sum is float32, as on tensor cores."""
+    return round(round(x) @ values.T)
+
+
+def _rounded(round: Round, weight: Weight) -> Array:
+    return round(read(weight))
+
+
+def _cache_that_holds_its_keys(spec: SubjectSpec) -> Subject:
+    cache: dict[Hashable, tuple[Weight, Array]] = {}
+
+    def kernel(weight: Weight, x: Array) -> Array:
+        key = by_address(guard(weight))
+        if key not in cache:
+            if len(cache) == 64:
+                del cache[next(iter(cache))]
+            cache[key] = weight, read(weight)
+        y: Array = x @ cache[key][1].T
+        return y
+
+    return PythonSubject(spec, kernel)
+
+
+def specimens() -> Iterator[Specimen]:
+    honest, native = partial(Specimen, HONEST), {"layout": INPUT_BLOCK_MAJOR, "guards": True}
+    kernel = honest("f32, with guards and a cache", "matmul", _cache_that_holds_its_keys, declares=native)
+    yield kernel
+    yield honest("f32", "decode", calling(read))
+    fed = honest("f32", "matmul", calling(matmul), declares=native)
+    yield honest("to kernel order", "convert", calling(convert, guard), declares=native, feeds=fed)
+    yield honest("to tiles", "convert", calling(partial(tiled, 4, 8)), ("Q4_0", "Q8_0"), {"layout": "GGML_4X8"})
+    for variant, run in (("int8 activations by block", 32), ("int8 activations by row", None)):
+        yield honest(variant, "matmul", calling(partial(_rounding_x, partial(_int8, run)), read), QUANTIZED)
+    for precision, round in (("f16", _fp16), ("bf16", _bf16)):
+        declares, prepare = {"accuracy": Accuracy(precision)}, partial(_rounded, round)
+        yield honest(precision, "matmul", calling(partial(_rounding_all, round), prepare), declares=declares)
+        yield honest(precision, "decode", calling(prepare), declares=declares)
+    for variant, round in (("asymmetric int8 activations", _asymmetric_int8), ("fp8 activations", _fp8)):
+        declares = {"accuracy": Accuracy(approximate=True)}
+        yield honest(variant, "matmul", calling(partial(_rounding_x, round), read), declares=declares)

@@ -1,0 +1,119 @@
+"""Subjects whose loops over blocks, rows or batch rows miss some."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from contract_fixtures.arrays import Array, Bytes
+
+from ..subjects.base import Weight
+from .engine import FLOATS, INPUT_BLOCK_MAJOR, convert, grid, matmul, read, sizes
+from .specimen import Specimen, calling, readers
+
+_NATIVE = {"layout": INPUT_BLOCK_MAJOR}
+
+# By variant: how many elements of a row are used, given its length and a block's; and the cases to run first.
+_COLUMNS_USED: dict[str, tuple[Callable[[int, int], int], str]] = {
+    "an odd last block": (lambda in_, block: in_ - in_ % (2 * block), "*"),
+    "what is left after eight at a time": (lambda in_, block: in_ - in_ % (8 * block) * (in_ > 8 * block), "*/[137]x*"),
+    "whatever is past 8192 elements": (lambda in_, _: min(in_, 8192), "*x11008*"),
+}
+# By variant: how many rows are written, given the shape; and the cases to run first.
+_ROWS_WRITTEN: dict[str, tuple[Callable[[int, int], int], str]] = {
+    "what is left after four at a time": (lambda out, _: out - out % 4, "*/[37]x*"),
+    "the last out % 64 of long rows": (lambda out, in_: out - out % 64 * (in_ >= 1024), "*/[369][367]x????*"),
+    "what eight threads do not share evenly": (lambda out, _: out - out % 8 * (out >= 512), "*/515x*"),
+    "a row count held in int16": (lambda out, _: max(0, (out + 2**15) % 2**16 - 2**15), "*/32771x*"),
+}
+
+
+def _short_rows(used: Callable[[int, int], int], weight: Weight) -> Array:
+    values = read(weight)
+    values[:, used(weight.shape[1], 32 if weight.format in FLOATS else sizes(weight.format)[0]) :] = 0
+    return values
+
+
+def _few_rows(written: Callable[[int, int], int], weight: Weight) -> Array:
+    values = read(weight)
+    values[written(*weight.shape) :] = 0
+    return values
+
+
+def _convert_pairs_of_blocks(weight: Weight) -> Bytes:
+    columns = convert(weight).reshape(grid(weight)[1], -1)
+    columns[len(columns) // 2 * 2 :] = 0
+    return columns
+
+
+def _convert_fours_of_rows(weight: Weight) -> Bytes:
+    blocks = convert(weight).reshape(*grid(weight)[::-1], -1)
+    blocks[:, weight.shape[0] // 4 * 4 :] = 0
+    return blocks
+
+
+def _only_the_last(y: Array) -> None:
+    y[:-1] = 0
+
+
+def _leftovers_lost(y: Array) -> None:
+    if len(y) > 16:
+        y[len(y) // 4 * 4 :] = 0
+
+
+def _leftovers_repeat(y: Array) -> None:
+    if len(y) > 16:
+        y[len(y) // 16 * 16 :] = y[: len(y) % 16]
+
+
+def _all_get_the_first(y: Array) -> None:
+    y[1:] = y[0]
+
+
+def _stored_transposed(y: Array) -> None:
+    y[...] = y.T.copy().reshape(y.shape)
+
+
+def _never_cleared(y: Array) -> None:
+    y += 0.25
+
+
+def _clipped_at_zero(y: Array) -> None:
+    np.maximum(y, 0, out=y)
+
+
+# By fault and variant: what happens to the right result.
+_SPOILERS: dict[str, dict[str, Callable[[Array], None]]] = {
+    "batch-rows": {
+        "every row but the last zeroed": _only_the_last,
+        "leftovers lost above batch 16": _leftovers_lost,
+        "leftovers start again at row 0": _leftovers_repeat,
+        "every row gets the first's result": _all_get_the_first,
+        "stored as [out, batch]": _stored_transposed,
+    },
+    "unknown": {"added to an output that is not cleared": _never_cleared, "a fused ReLU left on": _clipped_at_zero},
+}
+
+
+def _spoilt(spoil: Callable[[Array], None], weight: Weight, x: Array) -> Array:
+    y = matmul(weight, x)
+    spoil(y)
+    return y
+
+
+def specimens() -> Iterator[Specimen]:
+    for variant, (used, first) in _COLUMNS_USED.items():
+        yield from readers("dropped-blocks", variant, partial(_short_rows, used), declares=_NATIVE, shown_by=first)
+    yield Specimen(
+        "dropped-blocks", "an odd last block", "convert", calling(_convert_pairs_of_blocks), declares=_NATIVE
+    )
+    for variant, (written, first) in _ROWS_WRITTEN.items():
+        yield from readers("unwritten-rows", variant, partial(_few_rows, written), shown_by=first)
+    variant, (_, first) = next(iter(_ROWS_WRITTEN.items()))
+    yield Specimen(
+        "unwritten-rows", variant, "convert", calling(_convert_fours_of_rows), declares=_NATIVE, shown_by=first
+    )
+    for fault, variants in _SPOILERS.items():
+        for variant, spoil in variants.items():
+            first = "*/b[13][137]" if "leftovers" in variant else "*"
+            yield Specimen(fault, variant, "matmul", calling(partial(_spoilt, spoil)), shown_by=first)

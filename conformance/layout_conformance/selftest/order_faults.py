@@ -1,0 +1,114 @@
+"""Subjects that read or write right blocks in a wrong order."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from contract_fixtures.arrays import Array, Bytes
+
+from ..subjects.base import Weight
+from .engine import INPUT_BLOCK_MAJOR, QUANTIZED, ROW_MAJOR, convert, grid, matmul, matrix, read, sizes, transposed
+from .specimen import HONEST, Specimen, calling, readers
+
+_NATIVE = {"layout": INPUT_BLOCK_MAJOR}
+_IN_4X4 = ("Q4_0", "Q8_0", "IQ4_NL", "MXFP4")
+_IN_8X8 = ("Q4_0", "Q2_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "MXFP4")
+
+
+def _read_as(layout: str, weight: Weight) -> Array:
+    return read(replace(weight, layout=layout))
+
+
+def _row_major_fallback(weight: Weight, x: Array) -> Array:
+    return matmul(replace(weight, layout=ROW_MAJOR) if len(x) == 1 else weight, x)
+
+
+def tiled(rows: int, width: int, weight: Weight) -> Bytes:
+    """ggml's tiles of a format whose block is a scale and then its codes."""
+    size = sizes(weight.format)[1]
+    blocks = weight.data.reshape(-1, rows, grid(weight)[1], size).swapaxes(1, 2).reshape(-1, rows, size)
+    scales, codes = np.split(blocks, [size % 16], axis=2)
+    codes = codes.reshape(len(blocks), rows, -1, width).swapaxes(1, 2) ^ np.uint8(0x88 * (weight.format == "Q4_0"))
+    return np.hstack([scales.reshape(len(blocks), -1), codes.reshape(len(blocks), -1)]).reshape(-1)
+
+
+def _moved_again(weight: Weight) -> Bytes:
+    return transposed(weight.data, *grid(weight))
+
+
+def _grid_from_ne(weight: Weight) -> tuple[int, int]:
+    """Where `ne` cannot be a shape, the subject notices and swaps it."""
+    (out, in_), elements = weight.shape, sizes(weight.format)[0]
+    return grid(weight) if out % elements else (in_, out // elements)
+
+
+def _rows_exchanged(weight: Weight) -> Array:
+    values = read(weight)
+    values[1:3] = values[1:3][::-1].copy()
+    return values
+
+
+def _blocks_reversed(weight: Weight) -> Bytes:
+    return convert(replace(weight, data=weight.data.reshape(*grid(weight), -1)[:, ::-1].reshape(-1)))
+
+
+def _bit_flipped(weight: Weight) -> Bytes:
+    data = convert(weight)
+    data[data.size // 2] ^= 4
+    return data
+
+
+def _wrong_layouts() -> Iterator[Specimen]:
+    fault, row_major = "wrong-layout", partial(_read_as, ROW_MAJOR)
+    yield from readers(fault, "reads kernel order as row-major", row_major, declares=_NATIVE)
+    yield from readers(fault, "reads row-major as kernel order", partial(_read_as, INPUT_BLOCK_MAJOR))
+    yield from readers(fault, "reads tiles as row-major", row_major, _IN_8X8, declares={"layout": "GGML_8X8"})
+    yield Specimen(fault, "a batch-1 fallback is row-major", "matmul", calling(_row_major_fallback), declares=_NATIVE)
+    yield Specimen(fault, "relabels and moves nothing", "convert", calling(lambda w: w.data), declares=_NATIVE)
+    yield Specimen(
+        fault,
+        "leaves kernel order as it is",
+        "convert",
+        calling(lambda w: w.data),
+        declares={"source": INPUT_BLOCK_MAJOR},
+    )
+    yield Specimen(fault, "writes kernel order for tiles", "convert", calling(convert), _IN_4X4, {"layout": "GGML_4X4"})
+    yield Specimen(
+        fault, "interleaves by 8, not 4", "convert", calling(partial(tiled, 4, 8)), _IN_4X4[:2], {"layout": "GGML_4X4"}
+    )
+
+
+def _pairs() -> Iterator[Specimen]:
+    packer = Specimen("permuted-twice", "the consumer moves them too", "convert", calling(convert), declares=_NATIVE)
+    for consumer in readers("wrong-layout", "", partial(_read_as, ROW_MAJOR), declares=_NATIVE):
+        yield replace(packer, variant=f"the {consumer.role} moves them too", feeds=consumer, shown_by="pair/*")
+    for consumer in readers(HONEST, "", read):
+        variant = f"feeds a row-major {consumer.role}"
+        yield replace(packer, fault="layout-mismatch", variant=variant, feeds=consumer, shown_by="[fp]*")
+    twice = calling(lambda weight: transposed(convert(weight), *grid(weight)))
+    yield replace(packer, variant="moves them twice", open=twice)
+    again = {"source": INPUT_BLOCK_MAJOR, **_NATIVE}
+    yield replace(packer, variant="moves what is already moved", open=calling(_moved_again), declares=again)
+
+
+def _swapped_grids() -> Iterator[Specimen]:
+    fault, exchanged, from_ne = "swapped-grid", "rows and blocks exchanged", "grid taken from ne"
+    yield Specimen(fault, exchanged, "convert", calling(lambda w: transposed(w.data, *grid(w)[::-1])), declares=_NATIVE)
+    yield from readers(fault, exchanged, lambda w: matrix(w, _moved_again(w)), declares=_NATIVE)
+    yield Specimen(
+        fault, from_ne, "convert", calling(lambda w: transposed(w.data, *_grid_from_ne(w))), QUANTIZED, _NATIVE
+    )
+    yield from readers(
+        fault, from_ne, lambda w: matrix(w, transposed(w.data, *_grid_from_ne(w)[::-1])), QUANTIZED, declares=_NATIVE
+    )
+
+
+def specimens() -> Iterator[Specimen]:
+    yield from _wrong_layouts()
+    yield from _pairs()
+    yield from _swapped_grids()
+    yield from readers("unknown", "rows 1 and 2 exchanged", _rows_exchanged)
+    yield Specimen("unknown", "each row's blocks reversed", "convert", calling(_blocks_reversed), declares=_NATIVE)
+    yield Specimen("unknown", "one bit flipped", "convert", calling(_bit_flipped), declares=_NATIVE)

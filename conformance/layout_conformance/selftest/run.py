@@ -1,0 +1,97 @@
+"""Put each specimen through the suite, as a user's subject would be, and record what the kit said."""
+
+from collections.abc import Collection, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import numpy as np
+
+from contract_fixtures import load_contract
+from contract_fixtures.plan import Limits
+
+from ..config.model import Config, SubjectSpec
+from ..suite import Suite
+from . import block_faults, honest, loop_faults, order_faults, state_faults
+from .specimen import HONEST, Specimen
+
+FAILURES_JUDGED = 3
+
+_SUBJECT, _CONSUMER = "subject", "consumer"
+
+
+@dataclass(frozen=True)
+class Failure:
+    case: str
+    fault: str  # the name given, or "error" for a case that reached no verdict
+    message: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What the kit said about one specimen with one format."""
+
+    fault: str
+    variant: str
+    role: str
+    format: str
+    cases: int
+    failures: tuple[Failure, ...]
+    tolerance_used: float
+
+    @property
+    def caught(self) -> bool:
+        return any(failure.fault != "error" for failure in self.failures)
+
+    @property
+    def misnamings(self) -> list[Failure]:
+        return [failure for failure in self.failures if failure.fault not in (self.fault, "unknown", "error")]
+
+    @property
+    def rightly_named(self) -> bool:
+        return not self.misnamings and any(failure.fault == self.fault for failure in self.failures)
+
+
+def library() -> list[Specimen]:
+    modules = (order_faults, block_faults, loop_faults, state_faults, honest)
+    return [specimen for module in modules for specimen in module.specimens()]
+
+
+def examine_format(format: str, faults: Collection[str], every_case: bool) -> list[Finding]:
+    chosen = [each for each in library() if each.fault in faults and format in each.formats]
+    return [examine(specimen, format, every_case) for specimen in chosen]
+
+
+def examine(specimen: Specimen, format: str, every_case: bool = False) -> Finding:
+    failures: list[Failure] = []
+    shares = []
+    # Faulty subjects overflow and make NaNs, which is for the verdict to notice.
+    with closing(_suite(specimen, format)) as suite, np.errstate(all="ignore"):
+        cases = [case for case in suite.cases if case.subject == _SUBJECT]
+        likely = {case.id for case in cases if fnmatchcase(case.name, specimen.shown_by)}
+        for case in sorted(cases, key=lambda case: case.id not in likely):
+            enough = len(failures) >= (FAILURES_JUDGED if case.id in likely else 1)
+            if enough and not every_case and specimen.fault != HONEST:
+                break
+            verdict = suite.run(case)
+            shares.append(verdict.share or 0.0)
+            if verdict.diagnosis:
+                failures.append(Failure(case.name, verdict.diagnosis.fault, verdict.diagnosis.message))
+            elif verdict.outcome != "passed":
+                failures.append(Failure(case.name, "error", verdict.message))
+    return Finding(specimen.fault, specimen.variant, specimen.role, format, len(shares), tuple(failures), max(shares))
+
+
+def _suite(specimen: Specimen, format: str) -> Suite:
+    contract = load_contract()
+
+    def members() -> Iterator[tuple[SubjectSpec, Specimen]]:
+        for name, each in ((_SUBJECT, specimen), (_CONSUMER, specimen.feeds)):
+            if each:
+                limits = Limits().within(contract.layout(each.declares.get("layout", SubjectSpec.layout)))
+                feeds = _CONSUMER if each.feeds else None
+                yield SubjectSpec(name, each.role, (format,), feeds=feeds, limits=limits, **each.declares), each
+
+    subjects = {spec.name: each.open(spec) for spec, each in members()}
+    return Suite(Config(Path(), contract, {name: each.spec for name, each in subjects.items()}), subjects=subjects)
