@@ -1,7 +1,7 @@
 """Run many weights of one shape past a subject, at addresses that it has seen before."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Generator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,7 +20,7 @@ WEIGHTS = 72  # more than a cache of 64 holds
 
 @dataclass(frozen=True)
 class Lapse:
-    """The first wrong answer, and the earlier weight whose right answer it repeats, if there is one."""
+    """The first wrong answer, and the other weight that it is the right answer for, if there is one."""
 
     trial: Trial
     weight: int
@@ -45,7 +45,7 @@ def run_succession(bench: Bench, batch: int | None) -> Lapse | None:
     x = None if batch is None else spots(batch, in_, Stream(f"{format.name}/stale"))
     grade, calls = ("wide", ()) if batch is None else ("dense", (batch,))
 
-    def answers() -> Iterator[tuple[int, Array]]:
+    def answers() -> Generator[tuple[int, Array], None, None]:
         for index, weight in enumerate(given):  # each is let go before the next comes
             with bench.subject.hold(weight, recycle=True) as call:
                 yield index, call(x)
@@ -68,21 +68,20 @@ def run_succession(bench: Bench, batch: int | None) -> Lapse | None:
             np.split(whole, WEIGHTS, axis) for whole in (stacked.expected, stacked.bounds(bench.spec.accuracy))
         )
 
-    right: dict[bytes, int] = {}
-    for index, found in answers():
-        answer = found.tobytes()
-        if right.get(answer) == index:
-            continue
-        if (
-            np.array_equal(found, expected[index])
-            if allowed is None
-            else not tolerance.outside(found, expected[index], allowed[index]).any()
-        ):
-            right[answer] = index
-        else:
-            return Lapse(
-                bench.compare(Vectors(weights[index], grade, x, calls), given[index], found), index, right.get(answer)
-            )
+    def is_answer_for(index: int, found: Array) -> bool:
+        if allowed is None:
+            return np.array_equal(found, expected[index])
+        return not tolerance.outside(found, expected[index], allowed[index]).any()
+
+    right: dict[int, bytes] = {}
+    with closing(answers()) as series:
+        for index, found in series:
+            if right.get(index) != found.tobytes() and not is_answer_for(index, found):
+                trial = bench.compare(Vectors(weights[index], grade, x, calls), given[index], found)
+                return Lapse(
+                    trial, index, next((other for other in range(WEIGHTS) if is_answer_for(other, found)), None)
+                )
+            right[index] = found.tobytes()
     return None
 
 

@@ -1,12 +1,209 @@
-"""Find the fault behind a wrong result."""
+"""Find the fault behind a wrong result, by probing the subject until one explanation is left.
+
+First what depends on the calls is ruled out. Then the matrix that the subject uses is read back, on a small weight
+if the fault shows there and otherwise on the failing shape, and each explanation in turn is held against it.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from contract_fixtures import tolerance
+from contract_fixtures.arrays import Shape
+from contract_fixtures.plan import READ_BACK_BATCH
+from contract_fixtures.probes import Probe, make_vectors
 
 from ..cases.bench import Bench, Trial
+from ..cases.succession import Lapse
+from ..subjects.base import SubjectError, Violation
+from . import calls, codes, gaps, placement, scales, variations
 from .faults import Diagnosis
+from .location import locate_reading, locate_trial
+from .reading import Reading, exam_shape, read_back, read_fixture
+
+Explanation = Callable[[Reading], Diagnosis | None]
+
+# An explanation that predicts every value comes before one that only fits a pattern.
+_ANY_SIZE: tuple[Explanation, ...] = (placement.wrong_layout, placement.misapplied_move)
+_OF_BYTES: tuple[Explanation, ...] = (
+    variations.float_codec,
+    variations.other_format,
+    scales.constant_factor,
+    variations.field_offset,
+    scales.scale_sign,
+)
+_OF_GAPS: tuple[Explanation, ...] = (gaps.unwritten_rows, gaps.dropped_blocks)
+_OF_PATTERNS: tuple[Explanation, ...] = (placement.other_permutation, codes.code_fault, scales.sub_scales)
+_MAX_DETAILED_ELEMENTS = 1 << 19
+_CODEBOOK_ROWS = 1152
 
 
 def diagnose(bench: Bench, trial: Trial) -> Diagnosis:
-    return Diagnosis("unknown", trial.summary())
+    return _guarded(trial, lambda: _examine(bench, trial))
 
 
-def diagnose_lapse(bench, lapse):
-    return diagnose(bench, lapse.trial)
+def diagnose_lapse(bench: Bench, lapse: Lapse) -> Diagnosis:
+    return _guarded(lapse.trial, lambda: calls.lapse_fault(bench, lapse) or _examine(bench, lapse.trial))
+
+
+def _guarded(trial: Trial, examine: Callable[[], Diagnosis]) -> Diagnosis:
+    try:
+        with np.errstate(all="ignore"):
+            return examine()
+    except (SubjectError, Violation) as error:
+        cause = str(error).partition("\n")[0]
+        return Diagnosis("unknown", f"is wrong ({locate_trial(trial)}), and on a further probe it {cause}")
+
+
+def _examine(bench: Bench, trial: Trial) -> Diagnosis:
+    if not trial.is_whole:
+        return gaps.wrong_length(bench, trial)
+    rerun = bench.trial(trial.vectors)
+    if found := calls.stale_weight(bench, trial, rerun):
+        return found
+    if rerun.holds:
+        return Diagnosis(
+            "unknown", f"is right on a second try, so look for a race or unset memory; {locate_trial(trial)}"
+        )
+    if found := calls.changed_by_use(bench, rerun) or calls.batch_rows(bench, rerun):
+        return found
+    batch = next(iter(calls.one_call(rerun)[1].calls), None)
+    found = _on_small_weights(bench, batch) or _on_this_weight(bench, rerun, batch)
+    if found.fault == "unknown":
+        return replace(found, message=found.message + _accuracy_hint(bench, trial))
+    return found
+
+
+def _small_readings(bench: Bench, batch: int | None) -> Iterator[Reading]:
+    shape = exam_shape(bench)
+    wanted = [(shape, "narrow"), (shape, "wide")]
+    if bench.format.codebook:
+        wanted.append((bench.spec.limits.shape(bench.format, (_CODEBOOK_ROWS, bench.format.elements)), "narrow"))
+    for each, content in wanted:
+        try:
+            yield read_fixture(bench, each, batch, content)
+        except SubjectError:  # a swapped grid, for one, fits only some shapes
+            return
+
+
+def _on_small_weights(bench: Bench, batch: int | None) -> Diagnosis | None:
+    """The fault, if it shows whatever the shape. Every failing case asks, so the answer is kept."""
+    if ("small", batch) not in bench.notes:
+        unnamed = None
+        for reading in _small_readings(bench, batch):
+            if not reading.trial.holds:
+                found = _remembered(reading)
+                if found.fault != "unknown":
+                    break
+                unnamed = unnamed or found
+        else:
+            found = unnamed  # type: ignore[assignment]
+        bench.notes["small", batch] = found and _with_batch(bench, batch, found)
+    result: Diagnosis | None = bench.notes["small", batch]
+    return result
+
+
+def _remembered(reading: Reading) -> Diagnosis:
+    key = (reading.trial.vectors.grade, reading.found.tobytes())  # most batches give the same matrix
+    if key not in reading.bench.notes:
+        reading.bench.notes[key] = explain(reading)
+    diagnosis: Diagnosis = reading.bench.notes[key]
+    return diagnosis
+
+
+def _with_batch(bench: Bench, batch: int | None, diagnosis: Diagnosis) -> Diagnosis:
+    other = bench.spec.limits.batch(READ_BACK_BATCH) if batch == 1 else 1
+    if batch in (None, other):
+        return diagnosis
+    if ("right", other) not in bench.notes:
+        bench.notes["right", other] = all(reading.trial.holds for reading in _small_readings(bench, other))
+    note = f" (at batch {batch}; at batch {other} it is right)" if bench.notes["right", other] else ""
+    return replace(diagnosis, message=diagnosis.message + note)
+
+
+def _fails_at(bench: Bench, shape: Shape, batch: int | None) -> bool:
+    probe = Probe("dense" if batch else "shape", bench.format.name, shape, batch)
+    try:
+        return not bench.trial(make_vectors(probe, bench.contract)).holds
+    except SubjectError:
+        return False
+
+
+def _on_this_weight(bench: Bench, trial: Trial, batch: int | None) -> Diagnosis:
+    """Small ordinary weights are read right, so the fault needs this shape, this content or these activations."""
+    weight, (rows, width) = trial.vectors.weight, exam_shape(bench)
+    out, in_ = weight.shape
+    if not _fails_at(bench, weight.shape, batch):
+        reading = read_back(bench, weight, batch, trial.vectors.grade)
+        if not reading.trial.holds:
+            return scales.subnormal_scale(reading) or explain(reading, content_matters=True)
+    else:
+        shapes = {"this row length": (rows, in_), "this row count": (out, width)}
+        cause, shape = next(
+            ((key, each) for key, each in shapes.items() if _fails_at(bench, each, batch)), ("this shape", weight.shape)
+        )
+        for content in ("narrow", "wide"):
+            reading = read_fixture(bench, shape, batch, content)
+            if not reading.trial.holds:
+                found = explain(reading)
+                if found.fault == "unknown" and gaps.is_blank(reading):
+                    fault = "dropped-blocks" if shape[0] == rows and shape[1] < width else "unwritten-rows"
+                    found = Diagnosis(fault, f"gives no output at all for [{shape[0]}, {shape[1]}]")
+                return replace(found, message=f"{found.message} (it takes {cause}: [{rows}, {width}] is right)")
+    return Diagnosis(
+        "unknown", f"reads single weights back right, but not their sum over this x: {locate_trial(trial)}"
+    )
+
+
+def explain(reading: Reading, content_matters: bool = False) -> Diagnosis:
+    """With `content_matters`, other weights of this shape are right, so no part of the work is simply left out."""
+    bench = reading.bench
+    if not reading.trial.is_whole:
+        return gaps.wrong_length(bench, reading.trial)
+    if not reading.wrong.any():
+        return Diagnosis(
+            "unknown", f"changes bytes, though not the values that they stand for: {locate_trial(reading.trial)}"
+        )
+    if gaps.is_blank(reading) and not content_matters and (found := _on_larger_weights(reading)):
+        return found
+    detailed = math.prod(reading.weight.shape) <= _MAX_DETAILED_ELEMENTS
+    for explanation in (*_ANY_SIZE, *_OF_BYTES * detailed, *_OF_GAPS * (not content_matters), *_OF_PATTERNS * detailed):
+        if found := explanation(reading):
+            return (
+                found
+                if found.fault != "unknown"
+                else replace(found, message=f"{found.message}; {locate_reading(reading)}")
+            )
+    what = "is wrong"
+    if not np.isfinite(reading.found[reading.wrong]).any():
+        what = "returns NaN or infinity"
+    elif not reading.found[reading.wrong].any():
+        what = "returns zeros"
+    return Diagnosis("unknown", f"{what}{' for some scales or codes' * content_matters}: {locate_reading(reading)}")
+
+
+def _on_larger_weights(reading: Reading) -> Diagnosis | None:
+    """No output at all may be a remainder of rows or of blocks. A weight with more of each shows which."""
+    bench, (out, in_) = reading.bench, reading.weight.shape
+    for shape in ((out + 128, in_), (out, in_ + 8 * bench.format.unit)):
+        larger = read_fixture(bench, bench.spec.limits.shape(bench.format, shape), reading.batch)
+        if larger.wrong.any() and (found := gaps.unwritten_rows(larger) or gaps.dropped_blocks(larger)):
+            return found
+    return None
+
+
+def _accuracy_hint(bench: Bench, trial: Trial) -> str:
+    declared = bench.spec.accuracy
+    if trial.allowed is None:
+        return ""
+    wider = {f'precision = "{name}"': replace(declared, precision=name) for name in tolerance.PRECISIONS[1:]}
+    if trial.vectors.x is not None:
+        wider['activations = "approximate"'] = replace(declared, approximate=True)
+    fitting = [
+        key
+        for key, each in wider.items()
+        if not tolerance.outside(trial.found, trial.expected, trial.vectors.bounds(each)).any()
+    ]
+    return f". The error is small: if the subject rounds on purpose, declare {' or '.join(fitting)}" if fitting else ""

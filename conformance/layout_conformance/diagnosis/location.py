@@ -1,0 +1,63 @@
+"""Say where a result is wrong, when nothing says why."""
+
+import numpy as np
+
+from contract_fixtures import codec
+from contract_fixtures.arrays import Array
+
+from ..cases.bench import Trial
+from .reading import Reading
+
+_RANGES_SHOWN = 5
+
+
+def listing(chosen: Array) -> str:
+    """The true places of a mask, to follow a noun: " 3", or "s 0–2, 7"."""
+    places = np.flatnonzero(chosen)
+    runs = np.split(places, np.flatnonzero(np.diff(places) > 1) + 1)
+    words = [f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_RANGES_SHOWN] if len(run)]
+    more = f", … ({len(places)} in all)" * (len(runs) > _RANGES_SHOWN)
+    return f"{'s' * (len(places) > 1)} {', '.join(words)}{more}"
+
+
+def _some(noun: str, chosen: Array) -> str:
+    return f"every {noun}" if chosen.all() else f"{noun}{listing(chosen)}"
+
+
+def locate_reading(reading: Reading) -> str:
+    format, (out, in_), wrong = reading.format, reading.weight.shape, reading.wrong
+    columns = np.zeros(in_, bool)
+    columns[reading.columns] = np.any(wrong, axis=0)
+    grid = columns.reshape(-1, format.elements)
+    parts = [_some("row", np.any(wrong, axis=1)), _some("column" if format.is_float else "block", np.any(grid, axis=1))]
+    elements = np.any(grid, axis=0)
+    if reading.is_complete and not elements.all():
+        sub_blocks = codec.terms(format, reading.blocks[:1]).multipliers.shape[1]
+        if sub_blocks > 1:
+            parts.append(_some("sub-block", np.any(elements.reshape(sub_blocks, -1), axis=1)))
+        parts.append(
+            f"{_some('element', elements)} of a block, whose codes come from {_feeding_bytes(reading, elements)}"
+        )
+    sampled = "" if reading.is_complete else f", of which {len(reading.columns)} columns were read back,"
+    return f"{format.name} [{out}, {in_}]{sampled} is wrong in {'; '.join(parts)}"
+
+
+def _feeding_bytes(reading: Reading, elements: Array) -> str:
+    """Invert each byte of a block in turn, and see which change the values of these elements."""
+    format, block = reading.format, reading.blocks[:1]
+    with np.errstate(all="ignore"):
+        changed = codec.terms(format, block ^ np.eye(format.bytes, dtype=np.uint8) * np.uint8(0xFF)).values
+        feeds = np.any((np.abs(changed - codec.terms(format, block).values) > 0)[:, elements], axis=1)
+    fields = (field for field in format.fields if field.of(feeds).any())
+    return " and ".join(f"byte{listing(field.of(feeds))} of `{field.name}`" for field in fields) or "no one byte"
+
+
+def locate_trial(trial: Trial) -> str:
+    if trial.allowed is None:
+        return f"the output is wrong in {_some('byte', trial.wrong)}"
+    first, second = ("row", "column") if trial.vectors.x is None else ("row of x", "output")
+    if trial.vectors.x is not None and not np.any(trial.wrong, axis=1).all():
+        return (
+            f"y is wrong in row{listing(np.any(trial.wrong, axis=1))} and {_some(second, np.any(trial.wrong, axis=0))}"
+        )
+    return f"the result is wrong in {_some(first, np.any(trial.wrong, axis=1))} and {_some(second, np.any(trial.wrong, axis=0))}"

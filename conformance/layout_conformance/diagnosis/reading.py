@@ -1,0 +1,160 @@
+"""Read back the matrix that a subject really used, and test guesses against it."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from contract_fixtures import PackedWeight, codec, fixture, tolerance
+from contract_fixtures.activations import SURVIVOR, one_hot
+from contract_fixtures.arrays import Array, Bytes, Shape, round_up
+from contract_fixtures.formats import Format
+from contract_fixtures.layouts import ROW_MAJOR
+from contract_fixtures.probes import Vectors
+from contract_fixtures.stream import Stream
+
+from ..cases.bench import Bench, Trial
+
+# A read-back costs the subject about calls × elements. Past these limits only some columns are read.
+_WORK = 1 << 27
+_COLUMNS = 1024
+_LARGEST_F16 = 65504
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """`found[o, c]` is what the subject took for `W[o, columns[c]]`."""
+
+    bench: Bench
+    trial: Trial
+    columns: Array
+    found: Array
+
+    @property
+    def weight(self) -> PackedWeight:
+        return self.trial.vectors.weight
+
+    @property
+    def format(self) -> Format:
+        return self.bench.format
+
+    @property
+    def batch(self) -> int | None:
+        return next(iter(self.trial.vectors.calls), None)
+
+    @property
+    def blocks(self) -> Bytes:
+        return self.weight.data.reshape(-1, self.format.bytes)
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.columns) == self.weight.shape[1]
+
+    @cached_property
+    def expected(self) -> Array:
+        return self.weight.decode()[:, self.columns].astype(np.float64)
+
+    @cached_property
+    def allowed(self) -> Array:
+        if self.bench.spec.role == "convert":
+            return np.zeros_like(self.expected)
+        return self.bounds(self.weight, self.trial.vectors.grade)[:, self.columns]
+
+    @cached_property
+    def wrong(self) -> Array:
+        return tolerance.outside(self.found, self.expected, self.allowed)
+
+    @property
+    def rounding(self) -> float:
+        """The relative error to allow on values that, being wrong, need not be narrow."""
+        return tolerance.tolerance("wide", self.bench.spec.accuracy)
+
+    def bounds(self, weight: PackedWeight, grade: str = "wide") -> Array:
+        with np.errstate(all="ignore"):
+            return tolerance.bounds(weight, None, grade, self.bench.spec.accuracy)
+
+    def by_block(self, matrix: Array) -> Array:
+        return matrix.reshape(-1, self.format.elements)
+
+    def weight_of(self, data: Bytes, layout: str = ROW_MAJOR, format: str | None = None) -> PackedWeight:
+        flat = np.ascontiguousarray(data)
+        return PackedWeight(format or self.format.name, layout, self.weight.shape, flat, contract=self.bench.contract)
+
+    def again(self, blocks: Bytes) -> "Reading":
+        """The same read-back of other blocks."""
+        return read_back(self.bench, self.weight_of(blocks), self.batch, self.trial.vectors.grade)
+
+    def is_weight(self, guess: PackedWeight, twin: PackedWeight | None = None) -> bool:
+        """Whether the subject used `guess`. Where its `twin` differs, it depends on bytes that the kit cannot know."""
+        values = guess.decode()
+        return self.is_matrix(values, self.bounds(guess), None if twin is None else values == twin.decode())
+
+    def is_matrix(self, values: Array, allowed: Array, known: Array | None = None) -> bool:
+        with np.errstate(all="ignore"):
+            ceiling = _LARGEST_F16 / 2 if self.bench.spec.accuracy.precision == "f16" else 1e35
+            usable = np.maximum(np.abs(values), allowed / self.rounding) < ceiling
+            if known is not None:
+                usable &= known
+            # In a kernel, one infinite weight makes its whole row NaN.
+            poisoned = ~usable.all(axis=1) & (np.isfinite(self.found).mean(axis=1) < 0.1)
+            values, allowed = values[:, self.columns], allowed[:, self.columns]
+            usable = usable[:, self.columns] & ~poisoned[:, None]
+            telling = usable & self.wrong & (np.abs(values) > 4 * allowed)
+        return bool(telling.sum() >= 4 and not (tolerance.outside(self.found, values, allowed) & usable).any())
+
+
+def read_back(bench: Bench, weight: PackedWeight, batch: int | None, grade: str = "wide") -> Reading:
+    out, in_ = weight.shape
+    if batch:
+        columns = _columns(bench.format, in_, min(_COLUMNS, batch * max(2, _WORK // (4 * out * in_))))
+        value = 1.0 if grade == "narrow" else SURVIVOR
+        x = one_hot(np.resize(columns, round_up(len(columns), batch)), in_, value)
+        trial = bench.trial(Vectors(weight, grade, x, (batch,) * (len(x) // batch)))
+        return Reading(bench, trial, columns, trial.found[: len(columns)].T.astype(np.float64) / value)
+    trial = bench.trial(Vectors(weight, grade))
+    found = trial.found
+    if bench.spec.role == "convert":
+        data = found if trial.is_whole else np.resize(found, weight.data.size)
+        found = PackedWeight(weight.format, bench.spec.layout, weight.shape, data, contract=bench.contract).decode()
+    with np.errstate(all="ignore"):
+        return Reading(bench, trial, np.arange(in_), found.astype(np.float64))
+
+
+def _columns(format: Format, in_: int, most: int) -> Array:
+    """All of them if possible. Else the last, then one from each block in turn, from both ends inwards."""
+    if in_ <= most:
+        return np.arange(in_)
+    units = np.arange(math.ceil(in_ / format.unit))
+    order = np.resize(np.stack([units[::-1], units], axis=1).reshape(-1)[: len(units)], most - 1)
+    chosen = order * format.unit + Stream("columns").below(format.unit, most - 1)
+    return np.unique(np.append(np.minimum(chosen, in_ - 1), in_ - 1))
+
+
+def read_fixture(bench: Bench, shape: Shape, batch: int | None, content: str = "narrow") -> Reading:
+    weight = fixture(bench.format.name, shape, content=content, contract=bench.contract).canonical
+    return read_back(bench, weight, batch, content)
+
+
+def exam_shape(bench: Bench) -> Shape:
+    """Small, but with two groups of every layout, so that no two of them coincide."""
+    held = (layout.rows_multiple for layout in bench.contract.layouts.values() if layout.holds(bench.format))
+    rows = round_up(16, min(2 * math.lcm(*held), 256))
+    return bench.spec.limits.telling_shape(bench.format, (rows, 3 * bench.format.unit))
+
+
+@dataclass(frozen=True)
+class Factors:
+    """The reference's terms, one for each element of `[blocks, elements]`."""
+
+    multipliers: Array
+    values: Array
+    offsets: Array
+    sub_blocks: int
+
+
+def factors(reading: Reading) -> Factors:
+    multipliers, values, offsets = codec.terms(reading.format, reading.blocks)
+    per_run = (multipliers, np.zeros_like(multipliers) if offsets is None else offsets)
+    scale, offset = (codec.spread(each.astype(np.float64), reading.format.elements) for each in per_run)
+    return Factors(scale, values.astype(np.float64), offset, multipliers.shape[1])

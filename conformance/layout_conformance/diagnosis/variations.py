@@ -1,0 +1,125 @@
+"""Faults that are a small variation of the format's own description."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import combinations, permutations
+
+import numpy as np
+
+from contract_fixtures import codec, tolerance
+from contract_fixtures.arrays import Array, Bytes
+from contract_fixtures.floats import FLOAT_TYPES
+from contract_fixtures.formats import Format
+
+from .faults import Diagnosis
+from .reading import Reading
+
+_OTHER_CODEC = {"f16": "bf16", "bf16": "f16"}
+# Stand-ins for bytes outside the block or buffer. They differ in every bit, and make finite scales.
+_FILLERS = (0x33, 0xCC)
+_REACH = 4  # bytes outside its block that a misplaced field is looked for
+_MAX_REORDERED_FIELDS = 6
+
+
+def float_codec(reading: Reading) -> Diagnosis | None:
+    format, kind = reading.format, reading.format.scale.type
+    if kind.name not in _OTHER_CODEC:
+        return None
+    other = FLOAT_TYPES[_OTHER_CODEC[kind.name]]
+    names = ("scale", "min")[: len(format.scales)]
+    for chosen in (*combinations(names, 2), *combinations(names, 1)):
+        what = "weights" if format.is_float else " and ".join(chosen)
+        if _is_format(
+            reading, replace(format, **{name: replace(getattr(format, name), type=other) for name in chosen})
+        ):
+            return Diagnosis("wrong-float-codec", f"widens {format.name}'s {kind.name} {what} as {other.name}")
+    swapped = reading.blocks.copy()
+    for scale in format.scales:
+        scale.write(swapped, scale.patterns(swapped).byteswap())
+    if reading.is_weight(reading.weight_of(swapped)):
+        return Diagnosis("unknown", f"reads {format.name}'s {kind.name} numbers big-endian; they are little-endian")
+    return None
+
+
+def _is_format(reading: Reading, variant: Format) -> bool:
+    blocks, shape = reading.blocks, reading.weight.shape
+    with np.errstate(all="ignore"):
+        if variant.codebook:  # `gguf` decodes these, so apply the other scale afterwards
+            values = (
+                codec.decode(reading.format, blocks) / reading.format.scale.read(blocks) * variant.scale.read(blocks)
+            )
+            sizes = np.abs(values).max(axis=1, keepdims=True)
+        else:
+            values, sizes = codec.decode(variant, blocks), codec.envelope(variant, blocks)
+        floor = 2 * tolerance.FP16_STEP if reading.bench.spec.accuracy.precision == "f16" else 2.0**-126
+        allowed = codec.spread(sizes.astype(np.float64), variant.elements) * reading.rounding + floor
+    return reading.is_matrix(values.reshape(shape), allowed.reshape(shape))
+
+
+def other_format(reading: Reading) -> Diagnosis | None:
+    bench, own, shape = reading.bench, reading.format, reading.weight.shape
+    if bench.spec.role == "convert":
+        return None
+    layout = bench.contract.layout(bench.spec.layout)
+    for other in bench.contract.formats.values():
+        if other is own or shape[1] % other.elements or not layout.holds(other):
+            continue
+        # It takes the whole buffer for the other format, or finds each block and gives it to the other decoder.
+        ways = [(reading.trial.given.data[None], other.size(shape), layout.name)]
+        if other.elements == own.elements:
+            ways.append((reading.blocks, other.bytes, reading.weight.layout))
+        for data, size, order in ways:
+            guess, twin = (reading.weight_of(_resized(data, size, filler), order, other.name) for filler in _FILLERS)
+            if reading.is_weight(guess, twin):
+                return Diagnosis("wrong-format", f"decodes {own.name} bytes as {other.name}", {"format": other.name})
+    return None
+
+
+def _resized(rows: Bytes, size: int, filler: int) -> Bytes:
+    return np.pad(rows[:, :size], ((0, 0), (0, max(0, size - rows.shape[1]))), constant_values=filler)
+
+
+def field_offset(reading: Reading) -> Diagnosis | None:
+    format = reading.format
+    if format.is_float or not reading.is_complete:
+        return None
+    moves = list(_moves(format))
+    sources = np.array([_source_bytes(format, offsets) for offsets in moves]) + _REACH
+    padded = [np.pad(reading.blocks, ((0, 0), (_REACH, _REACH)), constant_values=filler) for filler in _FILLERS]
+    # One wrong block rules out nearly all of the thousand or so guesses.
+    found, wrong = reading.by_block(reading.found), reading.by_block(reading.wrong)
+    at = int((wrong & np.isfinite(found)).sum(axis=1).argmax())
+    values, twins = (codec.decode(format, each[at][sources]) for each in padded)
+    with np.errstate(all="ignore"):
+        known = values == twins
+        allowed = 4 * reading.rounding * np.abs(values).max(axis=1, keepdims=True) + 2 * tolerance.FP16_STEP
+        likely = ~(tolerance.outside(found[at], values, allowed) & known).any(axis=1) & (known.mean(axis=1) >= 0.5)
+    for index in np.flatnonzero(likely):
+        guess, twin = (reading.weight_of(each[:, sources[index]]) for each in padded)
+        if reading.is_weight(guess, twin):
+            pairs = zip(format.fields, moves[index], strict=True)
+            moved = [
+                f"`{field.name}` from offset {offset}, not {field.offset}"
+                for field, offset in pairs
+                if offset != field.offset
+            ]
+            return Diagnosis("field-offset", f"takes {format.name}'s {', and '.join(moved)}")
+    return None
+
+
+def _moves(format: Format) -> Iterator[list[int]]:
+    """Other offsets for the fields: one anywhere, some neighbours shifted together, or all in another order."""
+    fields = format.fields
+    offsets = [field.offset for field in fields]
+    for index, field in enumerate(fields):
+        for offset in range(-_REACH, format.bytes - field.bytes + _REACH + 1):
+            yield [*offsets[:index], offset, *offsets[index + 1 :]]
+    for start, stop in combinations(range(len(fields) + 1), 2):
+        for shift in range(-_REACH, _REACH + 1):
+            yield [offset + shift * (start <= index < stop) for index, offset in enumerate(offsets)]
+    for order in permutations(fields) if len(fields) <= _MAX_REORDERED_FIELDS else ():
+        yield [sum(each.bytes for each in order[: order.index(field)]) for field in fields]
+
+
+def _source_bytes(format: Format, offsets: list[int]) -> Array:
+    return np.concatenate([np.arange(at, at + field.bytes) for field, at in zip(format.fields, offsets, strict=True)])
