@@ -237,5 +237,5 @@ def specimens() -> Iterator[Specimen]:
         for index, (variant, (faulty, formats)) in enumerate(variants.items()):
             # The layout is not at fault, and naming must not depend on it.
             declares = {"layout": INPUT_BLOCK_MAJOR} if index % 2 else {}
-            first = {"subnormal-scale": "subnormal/*", "codebook": "[ncw]*"}.get(fault, "*")
+            first = {"subnormal-scale": "subnormal/", "codebook": "narrow/|codebook/"}.get(fault, "")
             yield from readers(fault, variant, partial(_read_with, faulty), formats, declares=declares, shown_by=first)

@@ -66,9 +66,13 @@ def read(weight: Weight) -> Array:
     return matrix(weight, canonical(weight))
 
 
-def matmul(weight: Weight, x: Array) -> Array:
-    y: Array = x @ read(weight).T
+def multiply(values: Array, x: Array) -> Array:
+    y: Array = x @ values.T
     return y
+
+
+def matmul(weight: Weight, x: Array) -> Array:
+    return multiply(read(weight), x)
 
 
 def convert(weight: Weight) -> Bytes:

@@ -12,7 +12,7 @@ from contract_fixtures.tolerance import Accuracy
 from ..config.model import SubjectSpec
 from ..subjects.base import Subject, Weight
 from ..subjects.python import PythonSubject
-from .engine import INPUT_BLOCK_MAJOR, QUANTIZED, convert, guard, matmul, read
+from .engine import INPUT_BLOCK_MAJOR, QUANTIZED, convert, guard, matmul, multiply, read
 from .order_faults import tiled
 from .specimen import HONEST, Specimen, calling
 from .state_faults import by_address
@@ -54,13 +54,12 @@ def _fp8(x: Array) -> Array:
 
 
 def _rounding_x(round: Round, values: Array, x: Array) -> Array:
-    y: Array = round(x) @ values.T
-    return y
+    return multiply(values, round(x))
 
 
 def _rounding_all(round: Round, values: Array, x: Array) -> Array:
     """Operands and result are narrow, and the sum is float32, as on tensor cores."""
-    return round(round(x) @ values.T)
+    return round(multiply(values, round(x)))
 
 
 def _rounded(round: Round, weight: Weight) -> Array:
@@ -76,26 +75,25 @@ def _cache_that_holds_its_keys(spec: SubjectSpec) -> Subject:
             if len(cache) == 64:
                 del cache[next(iter(cache))]
             cache[key] = weight, read(weight)
-        y: Array = x @ cache[key][1].T
-        return y
+        return multiply(cache[key][1], x)
 
     return PythonSubject(spec, kernel)
 
 
 def specimens() -> Iterator[Specimen]:
     honest, native = partial(Specimen, HONEST), {"layout": INPUT_BLOCK_MAJOR, "guards": True}
-    kernel = honest("f32, with guards and a cache", "matmul", _cache_that_holds_its_keys, declares=native)
-    yield kernel
-    yield honest("f32", "decode", calling(read))
+    yield honest("f32, with guards and a cache", "matmul", _cache_that_holds_its_keys, declares=native)
     fed = honest("f32", "matmul", calling(matmul), declares=native)
     yield honest("to kernel order", "convert", calling(convert, guard), declares=native, feeds=fed)
     yield honest("to tiles", "convert", calling(partial(tiled, 4, 8)), ("Q4_0", "Q8_0"), {"layout": "GGML_4X8"})
+    honest = partial(honest, level="quick")  # the further shapes of `standard` are there for loops, not rounding
+    yield honest("f32", "decode", calling(read))
     for variant, run in (("int8 activations by block", 32), ("int8 activations by row", None)):
         yield honest(variant, "matmul", calling(partial(_rounding_x, partial(_int8, run)), read), QUANTIZED)
     for precision, round in (("f16", _fp16), ("bf16", _bf16)):
         declares, prepare = {"accuracy": Accuracy(precision)}, partial(_rounded, round)
         yield honest(precision, "matmul", calling(partial(_rounding_all, round), prepare), declares=declares)
         yield honest(precision, "decode", calling(prepare), declares=declares)
-    for variant, round in (("asymmetric int8 activations", _asymmetric_int8), ("fp8 activations", _fp8)):
+    for variant, round_x in (("asymmetric int8 activations", _asymmetric_int8), ("fp8 activations", _fp8)):
         declares = {"accuracy": Accuracy(approximate=True)}
-        yield honest(variant, "matmul", calling(partial(_rounding_x, round), read), declares=declares)
+        yield honest(variant, "matmul", calling(partial(_rounding_x, round_x), read), declares=declares)

@@ -8,23 +8,23 @@ import numpy as np
 from contract_fixtures.arrays import Array, Bytes
 
 from ..subjects.base import Weight
-from .engine import FLOATS, INPUT_BLOCK_MAJOR, convert, grid, matmul, read, sizes
+from .engine import FLOATS, INPUT_BLOCK_MAJOR, convert, grid, multiply, read, sizes
 from .specimen import Specimen, calling, readers
 
 _NATIVE = {"layout": INPUT_BLOCK_MAJOR}
 
 # By variant: how many elements of a row are used, given its length and a block's; and the cases to run first.
 _COLUMNS_USED: dict[str, tuple[Callable[[int, int], int], str]] = {
-    "an odd last block": (lambda in_, block: in_ - in_ % (2 * block), "*"),
-    "what is left after eight at a time": (lambda in_, block: in_ - in_ % (8 * block) * (in_ > 8 * block), "*/[137]x*"),
-    "whatever is past 8192 elements": (lambda in_, _: min(in_, 8192), "*x11008*"),
+    "an odd last block": (lambda in_, block: in_ - in_ % (2 * block), ""),
+    "what is left after eight at a time": (lambda in_, block: in_ - in_ % (8 * block) * (in_ > 8 * block), "/[137]x"),
+    "whatever is past 8192 elements": (lambda in_, _: min(in_, 8192), "x11008"),
 }
 # By variant: how many rows are written, given the shape; and the cases to run first.
 _ROWS_WRITTEN: dict[str, tuple[Callable[[int, int], int], str]] = {
-    "what is left after four at a time": (lambda out, _: out - out % 4, "*/[37]x*"),
-    "the last out % 64 of long rows": (lambda out, in_: out - out % 64 * (in_ >= 1024), "*/[369][367]x????*"),
-    "what eight threads do not share evenly": (lambda out, _: out - out % 8 * (out >= 512), "*/515x*"),
-    "a row count held in int16": (lambda out, _: max(0, (out + 2**15) % 2**16 - 2**15), "*/32771x*"),
+    "what is left after four at a time": (lambda out, _: out - out % 4, "/[37]x"),
+    "the last out % 64 of long rows": (lambda out, in_: out - out % 64 * (in_ >= 1024), r"/(67|96)x\d{4}"),
+    "what eight threads do not share evenly": (lambda out, _: out - out % 8 * (out >= 512), "/515x"),
+    "a row count held in int16": (lambda out, _: max(0, (out + 2**15) % 2**16 - 2**15), "/32771x"),
 }
 
 
@@ -95,8 +95,8 @@ _SPOILERS: dict[str, dict[str, Callable[[Array], None]]] = {
 }
 
 
-def _spoilt(spoil: Callable[[Array], None], weight: Weight, x: Array) -> Array:
-    y = matmul(weight, x)
+def _spoilt(spoil: Callable[[Array], None], values: Array, x: Array) -> Array:
+    y = multiply(values, x)
     spoil(y)
     return y
 
@@ -115,5 +115,5 @@ def specimens() -> Iterator[Specimen]:
     )
     for fault, variants in _SPOILERS.items():
         for variant, spoil in variants.items():
-            first = "*/b[13][137]" if "leftovers" in variant else "*"
-            yield Specimen(fault, variant, "matmul", calling(partial(_spoilt, spoil)), shown_by=first)
+            first = "/b(17|31|33)" if "leftovers" in variant else ""
+            yield Specimen(fault, variant, "matmul", calling(partial(_spoilt, spoil), read), shown_by=first)

@@ -1,15 +1,28 @@
 """Subjects that read or write right blocks in a wrong order."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from contract_fixtures.arrays import Array, Bytes
 
 from ..subjects.base import Weight
-from .engine import INPUT_BLOCK_MAJOR, QUANTIZED, ROW_MAJOR, convert, grid, matmul, matrix, read, sizes, transposed
+from .engine import (
+    FORMATS,
+    INPUT_BLOCK_MAJOR,
+    QUANTIZED,
+    ROW_MAJOR,
+    convert,
+    grid,
+    matmul,
+    matrix,
+    read,
+    sizes,
+    transposed,
+)
 from .specimen import HONEST, Specimen, calling, readers
 
 _NATIVE = {"layout": INPUT_BLOCK_MAJOR}
@@ -44,6 +57,14 @@ def _grid_from_ne(weight: Weight) -> tuple[int, int]:
     return grid(weight) if out % elements else (in_, out // elements)
 
 
+def _convert_on_grid(taken: Callable[[Weight], tuple[int, int]], weight: Weight) -> Bytes:
+    return transposed(weight.data, *taken(weight))
+
+
+def _read_on_grid(taken: Callable[[Weight], tuple[int, int]], weight: Weight) -> Array:
+    return matrix(weight, transposed(weight.data, *taken(weight)[::-1]))
+
+
 def _rows_exchanged(weight: Weight) -> Array:
     values = read(weight)
     values[1:3] = values[1:3][::-1].copy()
@@ -65,7 +86,14 @@ def _wrong_layouts() -> Iterator[Specimen]:
     yield from readers(fault, "reads kernel order as row-major", row_major, declares=_NATIVE)
     yield from readers(fault, "reads row-major as kernel order", partial(_read_as, INPUT_BLOCK_MAJOR))
     yield from readers(fault, "reads tiles as row-major", row_major, _IN_8X8, declares={"layout": "GGML_8X8"})
-    yield Specimen(fault, "a batch-1 fallback is row-major", "matmul", calling(_row_major_fallback), declares=_NATIVE)
+    yield Specimen(
+        fault,
+        "a batch-1 fallback is row-major",
+        "matmul",
+        calling(_row_major_fallback),
+        declares=_NATIVE,
+        shown_by="/b1$",
+    )
     yield Specimen(fault, "relabels and moves nothing", "convert", calling(lambda w: w.data), declares=_NATIVE)
     yield Specimen(
         fault,
@@ -83,10 +111,10 @@ def _wrong_layouts() -> Iterator[Specimen]:
 def _pairs() -> Iterator[Specimen]:
     packer = Specimen("permuted-twice", "the consumer moves them too", "convert", calling(convert), declares=_NATIVE)
     for consumer in readers("wrong-layout", "", partial(_read_as, ROW_MAJOR), declares=_NATIVE):
-        yield replace(packer, variant=f"the {consumer.role} moves them too", feeds=consumer, shown_by="pair/*")
+        yield replace(packer, variant=f"the {consumer.role} moves them too", feeds=consumer, shown_by="pair/")
     for consumer in readers(HONEST, "", read):
         variant = f"feeds a row-major {consumer.role}"
-        yield replace(packer, fault="layout-mismatch", variant=variant, feeds=consumer, shown_by="[fp]*")
+        yield replace(packer, fault="layout-mismatch", variant=variant, feeds=consumer, shown_by="feeds/|pair/")
     twice = calling(lambda weight: transposed(convert(weight), *grid(weight)))
     yield replace(packer, variant="moves them twice", open=twice)
     again = {"source": INPUT_BLOCK_MAJOR, **_NATIVE}
@@ -94,15 +122,14 @@ def _pairs() -> Iterator[Specimen]:
 
 
 def _swapped_grids() -> Iterator[Specimen]:
-    fault, exchanged, from_ne = "swapped-grid", "rows and blocks exchanged", "grid taken from ne"
-    yield Specimen(fault, exchanged, "convert", calling(lambda w: transposed(w.data, *grid(w)[::-1])), declares=_NATIVE)
-    yield from readers(fault, exchanged, lambda w: matrix(w, _moved_again(w)), declares=_NATIVE)
-    yield Specimen(
-        fault, from_ne, "convert", calling(lambda w: transposed(w.data, *_grid_from_ne(w))), QUANTIZED, _NATIVE
-    )
-    yield from readers(
-        fault, from_ne, lambda w: matrix(w, transposed(w.data, *_grid_from_ne(w)[::-1])), QUANTIZED, declares=_NATIVE
-    )
+    variants: dict[str, tuple[Callable[[Weight], tuple[int, int]], tuple[str, ...], str]] = {
+        "rows and blocks exchanged": (lambda weight: grid(weight)[::-1], FORMATS, ""),
+        "grid taken from ne": (_grid_from_ne, QUANTIZED, "/(64x96|128x192|256x384|512x768)"),
+    }
+    for variant, (taken, formats, first) in variants.items():
+        rest: dict[str, Any] = {"formats": formats, "declares": _NATIVE, "shown_by": first}
+        yield Specimen("swapped-grid", variant, "convert", calling(partial(_convert_on_grid, taken)), **rest)
+        yield from readers("swapped-grid", variant, partial(_read_on_grid, taken), **rest)
 
 
 def specimens() -> Iterator[Specimen]:

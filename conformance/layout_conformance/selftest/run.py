@@ -1,9 +1,9 @@
 """Put each specimen through the suite, as a user's subject would be, and record what the kit said."""
 
+import re
 from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
@@ -67,9 +67,12 @@ def examine(specimen: Specimen, format: str, every_case: bool = False) -> Findin
     failures: list[Failure] = []
     shares = []
     # Faulty subjects overflow and make NaNs, which is for the verdict to notice.
-    with closing(_suite(specimen, format)) as suite, np.errstate(all="ignore"):
+    with (
+        closing(_suite(specimen, format, "standard" if every_case else specimen.level)) as suite,
+        np.errstate(all="ignore"),
+    ):
         cases = [case for case in suite.cases if case.subject == _SUBJECT]
-        likely = {case.id for case in cases if fnmatchcase(case.name, specimen.shown_by)}
+        likely = {case.id for case in cases if re.search(specimen.shown_by, case.name)}
         for case in sorted(cases, key=lambda case: case.id not in likely):
             enough = len(failures) >= (FAILURES_JUDGED if case.id in likely else 1)
             if enough and not every_case and specimen.fault != HONEST:
@@ -83,7 +86,7 @@ def examine(specimen: Specimen, format: str, every_case: bool = False) -> Findin
     return Finding(specimen.fault, specimen.variant, specimen.role, format, len(shares), tuple(failures), max(shares))
 
 
-def _suite(specimen: Specimen, format: str) -> Suite:
+def _suite(specimen: Specimen, format: str, level: str) -> Suite:
     contract = load_contract()
 
     def members() -> Iterator[tuple[SubjectSpec, Specimen]]:
@@ -94,4 +97,6 @@ def _suite(specimen: Specimen, format: str) -> Suite:
                 yield SubjectSpec(name, each.role, (format,), feeds=feeds, limits=limits, **each.declares), each
 
     subjects = {spec.name: each.open(spec) for spec, each in members()}
-    return Suite(Config(Path(), contract, {name: each.spec for name, each in subjects.items()}), subjects=subjects)
+    return Suite(
+        Config(Path(), contract, {name: each.spec for name, each in subjects.items()}, level), subjects=subjects
+    )

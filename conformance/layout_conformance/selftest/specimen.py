@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from contract_fixtures.arrays import Array
-
 from ..config.model import SubjectSpec
-from ..subjects.base import Subject, Weight
+from ..subjects.base import Subject
 from ..subjects.python import Function, PythonSubject
-from .engine import FORMATS, Read
+from .engine import FORMATS, Read, multiply
 
 HONEST = "honest"
 
@@ -25,8 +23,9 @@ class Specimen:
     formats: Iterable[str] = FORMATS
     declares: Mapping[str, Any] = field(default_factory=dict)  # fields of SubjectSpec
     feeds: "Specimen | None" = None  # only the converter's own cases are judged
-    # The cases to run first, where the fault shows in few. It saves time and decides nothing.
-    shown_by: str = "*"
+    # These two save time, unless every case is asked for. Cases whose name has a match of `shown_by` run first.
+    shown_by: str = ""
+    level: str = "standard"
 
 
 def calling(function: Function, prepare: Function | None = None) -> Open:
@@ -35,10 +34,5 @@ def calling(function: Function, prepare: Function | None = None) -> Open:
 
 def readers(fault: str, variant: str, read: Read, formats: Iterable[str] = FORMATS, **rest: Any) -> Iterator[Specimen]:
     """A decoder and a kernel that both take a weight for the matrix `read(weight)`."""
-
-    def matmul(weight: Weight, x: Array) -> Array:
-        y: Array = x @ read(weight).T
-        return y
-
     yield Specimen(fault, variant, "decode", calling(read), formats, **rest)
-    yield Specimen(fault, variant, "matmul", calling(matmul), formats, **rest)
+    yield Specimen(fault, variant, "matmul", calling(multiply, read), formats, **rest)

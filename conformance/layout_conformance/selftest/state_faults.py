@@ -84,14 +84,14 @@ def _drops_partial_blocks(weight: Weight, x: Array) -> Array:
 
 
 def specimens() -> Iterator[Specimen]:
-    stale = partial(Specimen, "stale-weight", declares=_NATIVE, shown_by="stale/*")
+    stale = partial(Specimen, "stale-weight", declares=_NATIVE, shown_by="stale/")
     unguarded = partial(Specimen, "no-refusal", declares={"guards": True, **_NATIVE})
     for role in _HONEST:
         yield stale("a cache keyed by address and length", role, partial(_cached, by_address))
         yield stale(f"a ring of {_SLOTS} slots", role, _ring_of_slots)
-        yield unguarded("pads a short buffer", role, calling(partial(_pads_short_buffers, role)), shown_by="short/*")
+        yield unguarded("pads a short buffer", role, calling(partial(_pads_short_buffers, role)), shown_by="short/")
     yield stale("a cache keyed by the first bytes", "matmul", partial(_cached, lambda w: (w.shape, bytes(w.data[:16]))))
-    yield unguarded("drops a partial block", "matmul", calling(_drops_partial_blocks), QUANTIZED, shown_by="ragged/*")
+    yield unguarded("drops a partial block", "matmul", calling(_drops_partial_blocks), QUANTIZED, shown_by="ragged/")
 
     changed = partial(Specimen, "changed-by-use")
     yield changed(
@@ -101,7 +101,7 @@ def specimens() -> Iterator[Specimen]:
         "batch 1 repacks the prepared weight",
         "matmul",
         lambda spec: PythonSubject(spec, _repacks_at_batch_one(), _kept),
-        shown_by="reuse/*",
+        shown_by="reuse/",
     )
     yield changed("converts in place", "convert", calling(_converts_in_place), declares=_NATIVE)
     yield Specimen("unknown", "scales x in place", "matmul", calling(_scribbles_on_x))
