@@ -39,7 +39,8 @@ def run_succession(bench: Bench, batch: int | None) -> Lapse | None:
         .canonical.data.reshape(WEIGHTS, out, -1)
         .copy()
     )
-    rows[:, 0] = rows[0, 0]  # a cache keyed by the first bytes is no better
+    # A cache keyed by the first bytes is no better, whether those are a row's or a column's.
+    rows[:, 0], rows[..., : format.bytes] = rows[0, 0], rows[0, :, : format.bytes]
     weights = [PackedWeight(format.name, ROW_MAJOR, (out, in_), each, contract=bench.contract) for each in rows]
     given = [bench.give(weight) for weight in weights]
     x = None if batch is None else spots(batch, in_, Stream(f"{format.name}/stale"))
