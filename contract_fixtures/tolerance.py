@@ -48,18 +48,27 @@ def envelope(weight: PackedWeight) -> Array:
 
 def bounds(weight: PackedWeight, x: Array | None, grade: str, accuracy: Accuracy) -> Array:
     """The error allowed in each element of `x · Wᵀ` or, without `x`, of the decoded weight. Float64."""
+    return bounds_at(weight, x, applied_tolerance(weight, x, grade, accuracy), accuracy.precision)
+
+
+def applied_tolerance(weight: PackedWeight, x: Array | None, grade: str, accuracy: Accuracy) -> float:
+    """The `t` that these inputs are held to."""
+    if x is None and accuracy.precision == "f32" and weight.contract.format(weight.format).is_float:
+        return 0.0
     if grade == "narrow" and (weight.decode().view(np.uint32) & 0xFFFF).any():
         grade = "wide"  # an engine's own table of values may need more than 8 bits
-    t = tolerance(grade, accuracy, weight.shape[1])
+    return tolerance(grade, accuracy, weight.shape[1])
+
+
+def bounds_at(weight: PackedWeight, x: Array | None, t: float, precision: str) -> Array:
     by_run = envelope(weight).astype(np.float64)
     if x is None:
-        exact = accuracy.precision == "f32" and weight.contract.format(weight.format).is_float
-        allowed = codec.spread(by_run * (0.0 if exact else t), weight.shape[1])
+        allowed = codec.spread(by_run * t, weight.shape[1])
     else:
         sizes = np.abs(x, dtype=np.float64)
         run = weight.shape[1] // by_run.shape[1]
         allowed = t * ((sizes.reshape(-1, run) @ np.ones(run)).reshape(len(x), -1) @ by_run.T)
-    if accuracy.precision == "f16":  # each weight and each product may be rounded to fp16's smallest step
+    if precision == "f16":  # each weight and each product may be rounded to fp16's smallest step
         allowed += FP16_STEP * (2 if x is None else (sizes.sum(axis=1) + np.count_nonzero(x, axis=1))[:, None])
     return allowed
 
