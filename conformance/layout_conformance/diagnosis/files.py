@@ -1,0 +1,93 @@
+"""Name the faults that only a loader can have: wrong axes, and bytes from the wrong place in the file."""
+
+from itertools import permutations
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from contract_fixtures import codec, tolerance
+from contract_fixtures.arrays import Array, Bytes
+from contract_fixtures.formats import Format
+
+from ..cases.bench import Trial
+from .faults import Diagnosis
+
+_REACH = 1 << 12  # bytes searched on either side of the tensor
+_SEARCHED_BYTES = 1 << 15
+_CANDIDATES = 64
+_CLOSE = 2.0**-5  # of the envelope. Any precision gets this near, and no other bytes do.
+
+
+def diagnose_shape(found: tuple[int, ...], shape: tuple[int, ...]) -> Diagnosis:
+    seen = f"returns shape {list(found)} for a tensor of {list(shape)}"
+    if sorted(found) == sorted(shape):
+        how = "that is GGUF's `ne`, not reversed" if found == shape[::-1] else "the axes are in another order"
+        return Diagnosis("orientation", f"{seen}: {how}")
+    return Diagnosis("unknown", f"{seen}; return the decoded values with all their axes, outermost first")
+
+
+def diagnose_axes(trial: Trial, shape: tuple[int, ...]) -> Diagnosis | None:
+    """The shape is right. Are the values those of the file's bytes taken with the axes in another order?"""
+    assert trial.allowed is not None
+    for order in list(permutations(range(len(shape))))[1:]:
+        as_stored = trial.found.reshape(shape).transpose(order).reshape(trial.expected.shape)
+        if not tolerance.outside(as_stored, trial.expected, trial.allowed).any():
+            if order == (1, 0, 2):
+                return Diagnosis("expert-stride", "takes the experts' rows in turn; each expert's rows lie together")
+            stored = [shape[axis] for axis in order]
+            return Diagnosis("orientation", f"reads a tensor of {list(shape)} as {stored}, then transposes it")
+    return None
+
+
+def diagnose_place(
+    trial: Trial, shape: tuple[int, ...], contents: Bytes, start: int, alignment: int | None
+) -> Diagnosis | None:
+    """Are the values the right decoding of other bytes of the file? The tensor's own begin at `start`."""
+    weight, experts = trial.vectors.weight, shape[0] if len(shape) == 3 else 1
+    format, stride = weight.contract.format(weight.format), weight.data.size // experts
+    # A read may run past the end of the file, and what it gets there is not known.
+    stop = min(start + weight.data.size + _REACH, start + _SEARCHED_BYTES, contents.size)
+    unit_bytes = format.size((1, min(format.unit, shape[-1])))
+    first = max(0, start - _REACH)
+    windows = np.ascontiguousarray(sliding_window_view(contents[first:stop], unit_bytes))
+    openings = _decoded(format, windows.reshape(-1))
+    places = []
+    for expert, values in enumerate(trial.found.reshape(experts, -1)):
+        width = unit_bytes // format.bytes * format.elements
+        alike = _close(values[:width], *(each.reshape(-1, width) for each in openings)).all(axis=1)
+        nearest = sorted(first + np.flatnonzero(alike), key=lambda at: abs(at - start - expert * stride))
+        matches = (at for at in nearest[:_CANDIDATES] if _explains(format, values, contents[at : at + stride]))
+        if (place := next(matches, None)) is None:
+            return None
+        places.append(int(place))
+    shifts = [place - start - expert * stride for expert, place in enumerate(places)]
+    if len(set(shifts)) > 1:
+        message = (
+            f"starts the experts at bytes {[place - start for place in places]} of the tensor; each takes {stride}"
+        )
+        return Diagnosis("expert-stride", message)
+    if shifts[0]:
+        declared = f"declares an alignment of {alignment}" if alignment else "has the default alignment of 32"
+        message = f"reads the tensor from byte {places[0]}, not {start}, of a file that {declared}"
+        return Diagnosis("file-offset", message, {"shift": shifts[0]})
+    return None
+
+
+def _explains(format: Format, values: Array, data: Bytes) -> bool:
+    expected, envelope = _decoded(format, data)
+    telling = np.count_nonzero(np.isfinite(expected) & (expected != 0))  # padding decodes to zeros, as many faults do
+    enough = 2 * expected.size >= values.size and 4 * telling >= expected.size
+    return bool(enough and _close(values[: expected.size], expected, envelope).all())
+
+
+def _decoded(format: Format, data: Bytes) -> tuple[Array, Array]:
+    """The values of the whole blocks in `data`, and the envelope of each, flat."""
+    blocks = data[: data.size // format.bytes * format.bytes].reshape(-1, format.bytes).copy()
+    envelope = codec.spread(codec.envelope(format, blocks), format.elements)
+    return codec.decode(format, blocks).reshape(-1), envelope.reshape(-1)
+
+
+def _close(found: Array, expected: Array, envelope: Array) -> Array:
+    with np.errstate(all="ignore"):
+        close: Array = (np.abs(found - expected) <= _CLOSE * envelope) | ~(np.isfinite(found) | np.isfinite(expected))
+    return close

@@ -1,0 +1,206 @@
+"""Name a quantizer's fault. A name needs a repair that puts both the failed output and a larger one right."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import permutations
+from typing import Any
+
+import numpy as np
+
+from contract_fixtures import codec, layouts, tolerance
+from contract_fixtures.arrays import Array
+from contract_fixtures.contract import Contract
+from contract_fixtures.floats import FLOAT_TYPES
+from contract_fixtures.formats import Format, Integers
+from contract_fixtures.packing import Field, Planes
+from contract_fixtures.quantizer_inputs import quantizer_input
+
+from ..cases.bench import Bench
+from ..cases.encoding import Encoding
+from ..subjects.base import SubjectError, Violation
+from .faults import Diagnosis
+
+_SAMPLE_GRID = (24, 5)  # enough blocks that no repair fits by chance
+_LIFT = 2.0**8  # takes a subnormal fp16 scale of the `small` input into the normal range
+_MOST_FIELDS = 5
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    fault: str
+    message: str
+    repaired_by: Callable[[Encoding], bool]
+    layout: str | None = None
+
+
+def diagnose_encoding(bench: Bench, failed: Encoding) -> Diagnosis:
+    format = bench.format
+
+    def encode(values: Array) -> Encoding:
+        return Encoding(format, values, bench.subject.quantize(values, format.name))
+
+    shape = bench.spec.limits.shape(format, (_SAMPLE_GRID[0], _SAMPLE_GRID[1] * format.unit))
+    try:
+        sample = encode(quantizer_input(format, "steps", shape))
+        if sample.holds and _has_subnormal_scales(failed) and encode(failed.values * _LIFT).holds:
+            return Diagnosis(
+                "subnormal-scale", f"loses small values, and gets them right when {_LIFT:.0f} times as large"
+            )
+    except (SubjectError, Violation):
+        return Diagnosis("unknown", f"quantizes wrong: {failed.summary()}")
+    with np.errstate(all="ignore"):
+        for suspect in () if sample.holds else _suspects(bench.contract, failed, sample):
+            if suspect.repaired_by(failed) and suspect.repaired_by(sample):
+                return Diagnosis(suspect.fault, suspect.message, {"layout": suspect.layout} if suspect.layout else {})
+    return _left_out(failed) or Diagnosis("unknown", f"quantizes wrong: {failed.summary()}")
+
+
+def _has_subnormal_scales(encoding: Encoding) -> bool:
+    format = encoding.format
+    peak = (format.codes.peak if format.codes else 1) * (format.sub_scales.peak if format.sub_scales else 1)
+    return format.scale.type.name == "f16" and bool(np.abs(encoding.values).max() <= 2.0**-14 * peak)
+
+
+def _left_out(failed: Encoding) -> Diagnosis | None:
+    """The last rows, or the last blocks of each row, are zero bytes, and all the others are right."""
+    if not failed.is_whole:
+        return None
+    out = len(failed.values)
+    wrong: Any = failed.wrong.reshape(out, -1, failed.format.elements).any(axis=2)
+    row, block = (int(wrong.any(axis=axis).argmax()) for axis in (1, 0))
+    if failed.data.reshape(*wrong.shape, -1)[row:, block:].any() or bool(row) == bool(block):
+        return None
+    if row:
+        return Diagnosis("unwritten-rows", f"leaves the last {out - row} of {out} rows as zero bytes")
+    return Diagnosis("dropped-blocks", f"leaves each row as zero bytes from block {block} of {wrong.shape[1]} on")
+
+
+def _suspects(contract: Contract, failed: Encoding, sample: Encoding) -> Iterator[_Suspect]:
+    """Those with the fewest free choices come first."""
+    format = sample.format
+    others = [other for other in contract.formats.values() if other is not format and not other.codebook]
+    for other in others:
+        fault = "wrong-float-codec" if format.is_float and other.bytes == format.bytes else "wrong-format"
+        yield _Suspect(fault, f"writes {other.name}, not {format.name}", partial(_in_format, other))
+    if not (failed.is_whole and sample.is_whole):
+        return
+    for layout in contract.layouts.values():
+        if not layout.is_canonical:
+            message = f"writes the blocks in {layout.name}; a quantizer's output is ROW_MAJOR"
+            yield _Suspect("wrong-layout", message, partial(_in_layout, layout), layout.name)
+    for order in list(permutations(format.fields))[1:] if len(format.fields) <= _MOST_FIELDS else ():
+        message = f"writes a block's fields in the order {', '.join(field.name for field in order)}"
+        yield _Suspect("field-offset", message, partial(_in_field_order, order))
+    if format.codes and format.scale.type.name == "f16":
+        yield _Suspect("wrong-float-codec", "writes its scales as bf16, not fp16", _with_bf16_scales)
+    factor = float(np.sum(sample.decoded * sample.values, dtype=float) / np.sum(sample.values**2, dtype=float))
+    if abs(factor - 1) > 0.01 and factor:
+        message = f"writes values that are all about {factor:.3g} times the input"
+        yield _Suspect("constant-factor", message, lambda e: _fits(e, e.decoded / factor))
+    if format.codes is None:
+        return
+    yield _Suspect("scale-sign", "writes a scale, sub-scale or min with the wrong sign", _with_other_signs)
+    yield from _code_suspects(format.codes, sample)
+    if format.sub_scales and not _with_refitted(sample, whole_blocks=True):
+        yield _Suspect("sub-scales", "writes the right codes under wrong sub-scales", _with_refitted)
+
+
+def _fits(encoding: Encoding, decoded: Array) -> bool:
+    return not tolerance.outside(decoded.reshape(encoding.values.shape), encoding.values, encoding.allowed).any()
+
+
+def _in_format(format: Format, encoding: Encoding) -> bool:
+    return replace(encoding, format=format).holds
+
+
+def _in_layout(layout: layouts.Layout, encoding: Encoding) -> bool:
+    out, in_ = encoding.values.shape
+    if not layout.holds(encoding.format, out):
+        return False
+    return replace(encoding, data=layouts.restore(encoding.format, layout, (out, in_), encoding.data)).holds
+
+
+def _in_field_order(order: tuple[Field, ...], encoding: Encoding) -> bool:
+    blocks, start = np.empty_like(encoding.blocks), 0
+    for field in order:
+        field.of(blocks)[...] = encoding.blocks[:, start : start + field.bytes]
+        start += field.bytes
+    return _fits(encoding, codec.decode(encoding.format, blocks))
+
+
+def _with_bf16_scales(encoding: Encoding) -> bool:
+    format, bf16 = encoding.format, FLOAT_TYPES["bf16"]
+    format = replace(format, scale=replace(format.scale, type=bf16), min=format.min and replace(format.min, type=bf16))
+    errors = np.abs(codec.decode(format, encoding.blocks).reshape(encoding.values.shape) - encoding.values)
+    return bool((errors <= 2 * encoding.allowed).all())  # bf16's own rounding may cost another step
+
+
+def _terms(encoding: Encoding) -> tuple[Array, Array, Array]:
+    """The multiplier, the code's value and the offset of every element, each `[blocks, elements]`."""
+    multipliers, values, offsets = codec.terms(encoding.format, encoding.blocks)
+    offsets = np.zeros_like(multipliers) if offsets is None else offsets
+    return codec.spread(multipliers, values.shape[1]), values, codec.spread(offsets, values.shape[1])
+
+
+def _with_other_signs(encoding: Encoding) -> bool:
+    multipliers, values, offsets = _terms(encoding)
+    runs = codec.terms(encoding.format, encoding.blocks[:1]).multipliers.size * len(values)
+    wanted, allowed = encoding.values.reshape(values.shape), encoding.allowed.reshape(values.shape)
+    signed = (a * multipliers * values + b * offsets for a in (1, -1) for b in (1, -1))
+    wrong = [tolerance.outside(each, wanted, allowed).reshape(runs, -1).any(axis=1) for each in signed]
+    return not np.all(wrong, axis=0).any()
+
+
+def _code_suspects(codes: Integers, sample: Encoding) -> Iterator[_Suspect]:
+    limit = codes.packing.limit
+    planes = codes.packing.planes if isinstance(codes.packing, Planes) else ()
+    low = 1 << planes[0].width if planes else limit
+
+    def read(encoding: Encoding) -> Array:
+        return codes.packing.read(encoding.blocks).astype(np.intp)
+
+    def decoded_with(encoding: Encoding, others: Array) -> Array:
+        multipliers, _, offsets = _terms(encoding)
+        decoded: Array = multipliers * codes.meanings[others] + offsets
+        return decoded.reshape(encoding.values.shape)
+
+    def with_moved(modulus: int, encoding: Encoding) -> bool:
+        found = read(encoding)
+        return _fits(encoding, decoded_with(encoding, found - found % modulus + found[:, places] % modulus))
+
+    def with_best_high_bits(encoding: Encoding) -> bool:
+        choices = np.array([decoded_with(encoding, read(encoding) % low + high) for high in range(0, limit, low)])
+        return bool((np.abs(choices - encoding.values).min(axis=0) <= encoding.allowed).all())
+
+    # For each element, the place whose low bits most often equal those of the code that the element should have.
+    multipliers, _, offsets = _terms(sample)
+    ideal = (sample.values.reshape(multipliers.shape) - offsets) / multipliers
+    wanted = np.abs(ideal[..., None] - codes.meanings).argmin(axis=-1) % low
+    found = read(sample) % low
+    agreements = [(wanted == code).T.astype(np.float32) @ (found == code) for code in range(low)]
+    places = np.sum(agreements, axis=0).argmax(axis=1)
+    moved = np.flatnonzero(places != np.arange(len(places)))
+    if moved.size and len(set(places)) == len(places):
+        message = f"stores the code of element {moved[0]} in the place of element {places[moved[0]]}, and so on"
+        for modulus in (limit, low):  # whole codes, or their low plane alone
+            yield _Suspect("code-order", message, partial(with_moved, modulus))
+    if len(planes) > 1:
+        yield _Suspect("high-bits", "writes the right low bits of each code, and wrong high bits", with_best_high_bits)
+
+
+def _with_refitted(encoding: Encoding, whole_blocks: bool = False) -> bool:
+    """Whether the codes are right under the best scale and min for each sub-block, or just for each block."""
+    format = encoding.format
+    assert format.sub_scales is not None
+    multipliers, values, _ = codec.terms(format, encoding.blocks)
+    columns = [values, np.ones_like(values)]
+    if whole_blocks:  # keep the sub-scales; the last column takes up a wrong bias in the codes
+        subs = np.split(format.sub_scales.read(encoding.blocks), 2 if format.sub_scales.with_mins else 1, axis=1)
+        scales, mins = (codec.spread(each.astype(float), format.elements) for each in (subs[0], subs[-1]))
+        columns = [scales * values, mins, scales]
+    elif format.min is None:
+        columns = [values]
+    design = np.stack(columns, axis=-1).astype(float)
+    design = design.reshape(len(values) if whole_blocks else multipliers.size, -1, len(columns))
+    return _fits(encoding, design @ (np.linalg.pinv(design) @ encoding.values.reshape(len(design), -1, 1)))
