@@ -1,0 +1,153 @@
+"""`layout-conformance bundle`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from contract_fixtures.bundles import gate
+from contract_fixtures.bundles.building import Files, generate
+from contract_fixtures.bundles.bundle import Bundle, check_target, open_bundle, open_goldens, write_bundle
+from contract_fixtures.bundles.exporting import DEFAULT_PACKAGE, TEMPLATES, export, write_export
+from contract_fixtures.bundles.releases import release_of
+from contract_fixtures.bundles.verifying import verify
+from contract_fixtures.contract import Contract
+from contract_fixtures.parsing import Json
+
+from ..reports.escaping import printable
+from . import VIOLATION
+from ._options import contract_option
+
+_PROBLEMS_SHOWN = 20
+_PATH = click.Path(path_type=Path)
+
+
+def _names(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    names = [name for value in values for name in value.replace(",", " ").split()]
+    if values and not names:
+        raise click.BadParameter("name at least one format")
+    return names
+
+
+_formats_option = click.option(
+    "--formats",
+    multiple=True,
+    metavar="A,B",
+    callback=_names,
+    help="Only these.  [default: all that the contract covers]",
+)
+_releases_option = click.option(
+    "--releases", type=_PATH, default="releases", show_default=True, help="The folder of release records."
+)
+_against_option = click.option("--against", metavar="REF", help="Also judge by the records at this git tag or commit.")
+
+
+@click.group("bundle")
+def command() -> None:
+    """Golden bundles, and the release gate."""
+
+
+@command.command("build")
+@click.argument("target", type=_PATH)
+@contract_option
+@_formats_option
+@click.option("--gguf-files", is_flag=True, help="Add GGUF files for testing loaders.")
+def build_command(target: Path, contract: Contract, formats: list[str], gguf_files: bool) -> None:
+    """Write the fixtures to a folder or a .zip."""
+    check_target(target)
+    _write(target, *generate(contract, formats, gguf_files=gguf_files))
+
+
+@command.command("verify")
+@click.argument("path", type=_PATH)
+def verify_command(path: Path) -> None:
+    """Check a bundle's files, and recompute its values."""
+    bundle = open_bundle(path)
+    findings = verify(bundle)
+    _stop_at(findings.problems, bundle)
+    stored, large = len(bundle.cases), len(bundle.manifest.get("large_cases", ()))
+    _say(f"ok: {bundle.contract.name} {bundle.contract.version}, {len(bundle.files)} files, {stored} cases recomputed")
+    if findings.regenerated:
+        _say(f"ok: their inputs, and those of {large} large cases, are what the installed contract generates")
+    elif large:
+        _say(f"not checked: {large} large cases, which only the bundle's version of the built-in contract generates")
+
+
+@command.command("diff")
+@click.argument("old", type=_PATH)
+@click.argument("new", type=_PATH)
+def diff_command(old: Path, new: Path) -> None:
+    """Say what changed, and whether NEW's version makes the bump that this requires."""
+    bundles = [open_goldens(old), open_goldens(new)]
+    for bundle in bundles:
+        _stop_at(bundle.damage(), bundle)
+    before, after = (release_of(bundle.manifest, bundle.contract) for bundle in bundles)
+    _announce([gate.judge(before, after)])
+
+
+@command.command("check")
+@contract_option
+@_releases_option
+@_against_option
+def check_command(contract: Contract, releases: Path, against: str | None) -> None:
+    """Fail if today's bytes differ from the release that they claim to be."""
+    manifest, _ = generate(contract)
+    _announce(gate.check(release_of(manifest, contract), releases, against))
+
+
+@command.command("release")
+@click.argument("target", type=_PATH, required=False)
+@contract_option
+@_releases_option
+@_against_option
+def release_command(target: Path | None, contract: Contract, releases: Path, against: str | None) -> None:
+    """Record this version, if its bump is enough, and write its bundle to TARGET."""
+    if target:
+        check_target(target)
+    manifest, files = generate(contract)
+    today = release_of(manifest, contract)
+    _announce(gate.admit(today, releases, against))
+    if target:
+        _write(target, manifest, files)
+    path = gate.record(today, releases)
+    _say(f"recorded {today} in {path}; commit it" if path else f"{today} is already recorded")
+
+
+@command.command("export")
+@click.argument("target", type=click.Path(dir_okay=False, path_type=Path), required=False)
+@click.option("--lang", type=click.Choice(list(TEMPLATES), case_sensitive=False), required=True)
+@contract_option
+@_formats_option
+@click.option("--package", default=DEFAULT_PACKAGE, show_default=True, help="The Kotlin package.")
+def export_command(target: Path | None, lang: str, contract: Contract, formats: list[str], package: str) -> None:
+    """Write the standard fixtures and a checker as one source file, to TARGET or standard output."""
+    source = export(contract, lang, formats, package)
+    if target:
+        write_export(target, source)
+        _say(f"wrote {target}")
+    else:
+        click.echo(source, nl=False)
+
+
+def _say(text: str) -> None:
+    click.echo(printable(text))
+
+
+def _write(target: Path, manifest: Json, files: Files) -> None:
+    write_bundle(target, manifest, files.data)
+    size, stored, large = sum(map(len, files.data.values())), len(manifest["cases"]), len(manifest["large_cases"])
+    _say(f"wrote {target}: {stored} cases in {len(files.data)} files ({size / 1e6:.1f} MB), and {large} more by digest")
+
+
+def _stop_at(problems: Sequence[str], bundle: Bundle) -> None:
+    if problems:
+        more = [f"and {len(problems) - _PROBLEMS_SHOWN} more"] if len(problems) > _PROBLEMS_SHOWN else []
+        _say("\n  ".join([f"{bundle.store.root} does not verify:", *problems[:_PROBLEMS_SHOWN], *more]))
+        raise SystemExit(VIOLATION)
+
+
+def _announce(rulings: Sequence[gate.Ruling]) -> None:
+    for ruling in rulings:
+        _say(ruling.text)
+    if not all(ruling.holds for ruling in rulings):
+        raise SystemExit(VIOLATION)

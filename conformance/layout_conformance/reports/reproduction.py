@@ -1,0 +1,45 @@
+"""One failure in bundle form: what the subject was given, what was expected and what came back."""
+
+import re
+from pathlib import Path
+
+from contract_fixtures.bundles.building import Files, weight_entry
+from contract_fixtures.bundles.bundle import write_bundle
+from contract_fixtures.bundles.documents import new_document, sha256
+from contract_fixtures.contract import Contract
+
+from ..cases.case import Case, Verdict
+
+_NAME_LENGTH = 80
+
+
+def write_reproduction(folder: Path, case: Case, verdict: Verdict, contract: Contract) -> Path:
+    """Each case has a folder of its own, so workers never meet, and a second run replaces the first's."""
+    trial, files = verdict.trial, Files()
+    assert trial is not None
+    vectors = trial.vectors
+    stem = f"{vectors.weight.format}/weight"
+    entry = {"id": case.id, "purpose": case.purpose, **weight_entry(vectors.weight, stem, files)}
+    if vectors.x is not None:
+        entry["activations"] = files.add(f"{vectors.weight.format}/activations.bin", vectors.x.astype("<f4"))
+        entry["calls"] = list(vectors.calls or [len(vectors.x)])
+    arrays = {"given": trial.given.data, "expected": trial.expected, "actual": trial.found, "bounds": trial.allowed}
+    failure = {
+        "case": case.id,
+        "outcome": verdict.outcome,
+        "message": verdict.message,
+        "diagnosis": verdict.diagnosis.to_json() if verdict.diagnosis else None,
+        "layout": trial.given.layout,
+        "arrays": {
+            name: {"path": files.add(f"failure/{name}.bin", array), "dtype": array.dtype.name, "shape": [*array.shape]}
+            for name, array in arrays.items()
+            if array is not None
+        },
+    }
+    manifest = new_document("manifest", contract, contract.version)
+    manifest |= {"failure": failure, "cases": [entry], "files": files.listing()}
+    # An id may hold a tensor's name, which is anyone's text. The digest keeps apart ids that read alike.
+    readable = re.sub(r"[^A-Za-z0-9_]+", "-", case.id).strip("-")[:_NAME_LENGTH]
+    target = folder / f"{readable}-{sha256(ascii(case.id).encode())[:10]}".lstrip("-")
+    write_bundle(target, manifest, files.data)
+    return target

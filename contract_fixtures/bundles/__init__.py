@@ -1,0 +1,1 @@
+"""Golden bundles: the fixtures as plain files, and the gate that keeps released ones from changing."""

@@ -1,0 +1,138 @@
+"""Generate a bundle's manifest and files, in memory."""
+
+import math
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Array
+from ..contract import Contract
+from ..layouts import ROW_MAJOR
+from ..loader_files import loader_files, write_loader_file
+from ..parsing import Json
+from ..probes import KINDS, Probe, Vectors, make_vectors, vectors_for
+from ..tolerance import PRECISIONS, Accuracy, applied_tolerance, bounds_at
+from ..weight import PackedWeight
+from .catalogue import catalogue, covered_formats, covered_layouts, is_one_hot, tolerances
+from .documents import inputs_digest, new_document, sha256
+
+_LARGEST_LOADER_TENSOR = 1 << 14  # elements
+
+
+def raw(array: Array) -> Array:
+    """The array as a file holds it: little-endian, last axis fastest."""
+    return np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+
+
+@dataclass(frozen=True)
+class Files:
+    """The files of a bundle. Equal ones in a folder are stored once, under the first name offered."""
+
+    data: dict[str, bytes] = field(default_factory=dict)
+    _paths: dict[tuple[str, str], str] = field(default_factory=dict)
+
+    def add(self, path: str, array: Array) -> str:
+        key = (path.rpartition("/")[0], sha256(raw(array)))
+        if key not in self._paths:
+            while path in self.data:  # the name is taken by other bytes
+                path = path.replace(".", "_.", 1)
+            self._paths[key], self.data[path] = path, raw(array).tobytes()
+        return self._paths[key]
+
+    def listing(self) -> list[Json]:
+        digests = {path: digest for (_, digest), path in self._paths.items()}
+        return [{"path": path, "bytes": len(self.data[path]), "sha256": digests[path]} for path in sorted(self.data)]
+
+
+def generate(contract: Contract, formats: Iterable[str] = (), *, gguf_files: bool = False) -> tuple[Json, Files]:
+    """The manifest and files for `formats`: by default, all that the contract covers."""
+    names = chosen_formats(contract, formats)
+    files, cases = Files(), []
+    large: dict[str, str] = {}
+    for name in names:
+        listed = catalogue(contract, contract.formats[name])
+        cases += [_stored_case(probe, contract, files) for probe, stored in listed.items() if stored]
+        large |= generated_digests([probe for probe, stored in listed.items() if not stored], contract)
+    manifest = new_document("manifest", contract, contract.version)
+    manifest |= {"tolerances": tolerances(), "cases": cases, "large_cases": large}
+    if gguf_files:
+        manifest["loader_files"] = [entry for name in names for entry in _loader_entries(name, contract, files)]
+    return manifest | {"files": files.listing()}, files
+
+
+def chosen_formats(contract: Contract, formats: Iterable[str]) -> list[str]:
+    """In the contract's order and spelling, so that the way they were asked for changes no byte."""
+    chosen = {contract.format(name).name for name in formats}
+    return [name for name in contract.formats if name in chosen] or covered_formats(contract)
+
+
+def vectors_digest(vectors: Vectors) -> str:
+    return inputs_digest(sha256(vectors.weight.data), None if vectors.x is None else sha256(raw(vectors.x)))
+
+
+def generated_digests(probes: list[Probe], contract: Contract) -> dict[str, str]:
+    """Each probe's inputs digest. Making a weight is most of the cost, so probes that share one go together."""
+    groups: dict[object, list[Probe]] = {}
+    for probe in probes:
+        groups.setdefault((probe.format, KINDS[probe.kind].content, probe.shape, probe.seed), []).append(probe)
+    digests = {}
+    for first, *others in groups.values():
+        vectors = make_vectors(first, contract)
+        digests[first.id] = vectors_digest(vectors)
+        digests |= {probe.id: vectors_digest(vectors_for(probe, vectors.weight)) for probe in others}
+    return digests
+
+
+def weight_entry(
+    weight: PackedWeight, stem: str, files: Files, layouts: Iterable[str] = (ROW_MAJOR,)
+) -> dict[str, Any]:
+    return {
+        "format": weight.format,
+        "shape": list(weight.shape),
+        "layouts": {name: files.add(f"{stem}.{name}.bin", weight.to_layout(name).data) for name in layouts},
+        "decoded": files.add(f"{stem}.decoded.bin", weight.decode()),
+    }
+
+
+def _stored_case(probe: Probe, contract: Contract, files: Files) -> Json:
+    vectors, format = make_vectors(probe, contract), contract.formats[probe.format]
+    weight, x = vectors.weight, vectors.x
+    stem = f"{format.name}/{probe.id.partition('/')[2].replace('/', '-')}"
+    layouts = [layout.name for layout in covered_layouts(contract) if layout.holds(format, probe.shape[0])]
+    case = {"id": probe.id, "purpose": probe.purpose, **weight_entry(weight, stem, files, layouts)}
+    if x is not None:
+        name = f"shared/{vectors.grade}-one-hot-{len(x)}x{probe.shape[1]}" if is_one_hot(probe) else stem
+        case["activations"] = files.add(f"{name}.activations.bin", x)
+        case["calls"] = list(vectors.calls)
+        case["expected"] = files.add(f"{stem}.expected.bin", vectors.expected)
+    case["tolerance"] = {each: applied_tolerance(weight, x, vectors.grade, Accuracy(each)) for each in PRECISIONS}
+    case["bounds"] = {
+        each: files.add(f"{stem}.bounds-{each}.bin", bounds_at(weight, x, t, each))
+        for each, t in case["tolerance"].items()
+    }
+    return case
+
+
+def _loader_entries(name: str, contract: Contract, files: Files) -> Iterator[Json]:
+    format = contract.formats[name]
+    for file in loader_files(format, "quick") if format.ggml_type is not None else ():
+        if math.prod(file.shape) > _LARGEST_LOADER_TENSOR:
+            continue
+        tensors, stem = file.tensors(contract), f"{name}/gguf/{file.id.partition('/')[2].replace('/', '-')}"
+        with tempfile.TemporaryDirectory() as scratch:
+            write_loader_file(Path(scratch, "file.gguf"), file, tensors)
+            path = files.add(f"{stem}.gguf", np.fromfile(Path(scratch, "file.gguf"), np.uint8))
+        entries = [
+            {
+                "name": tensor.name,
+                "format": name,
+                "shape": list(tensor.shape),
+                "decoded": files.add(f"{stem}.{tensor.name}.decoded.bin", tensor.weight.decode()),
+            }
+            for tensor in tensors
+        ]
+        yield {"path": path, "purpose": file.purpose, "tensors": entries}

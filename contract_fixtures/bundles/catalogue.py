@@ -1,0 +1,85 @@
+"""What a contract's bundle covers: which formats, layouts and probes, and which of those are stored as files."""
+
+import math
+
+from ..contract import Contract
+from ..formats import Format
+from ..layouts import INPUT_BLOCK_MAJOR, ROW_MAJOR, Layout
+from ..plan import READ_BACK_BATCH, Limits, plan
+from ..probes import KINDS, Probe
+from ..tolerance import EXPONENTS as GRADES
+from ..tolerance import LONG_ROW, PRECISIONS, Accuracy, tolerance
+
+# The probes that are stored as files: by kind, the batches (None is a converter's or decoder's), the most elements
+# in the weight, and the longest row. Bounds take 24 bytes a result and one-hot rows the square of their length, so
+# this table decides a bundle's size.
+_STORED = {
+    "narrow": ((1, 8, READ_BACK_BATCH), 1 << 14, 1024),
+    "wide": ((None,), 1 << 14, 1024),
+    "subnormal": ((1,), 1 << 14, 1024),
+    "extreme": ((1,), 1 << 14, 1024),
+    "dense": ((1, 2, 3, 8, 9), 1 << 9, 256),
+    "tail": ((None, 1, 3, 17), 1 << 10, 128),
+}
+
+
+def own_names(contract: Contract, section: str) -> set[str]:
+    """The formats or layouts that the contract defines itself."""
+    return {name.upper() for name in contract.document.get(section, {})}
+
+
+def covered_layouts(contract: Contract) -> list[Layout]:
+    """An engine answers for what it defines or uses, so that additions to the built-in contract leave it alone."""
+    used = {name for interface in contract.interfaces.values() for name in (interface.layout, interface.source)}
+    names = {ROW_MAJOR, INPUT_BLOCK_MAJOR} | own_names(contract, "layouts") | used
+    return [layout for name, layout in contract.layouts.items() if name in names]
+
+
+def covered_formats(contract: Contract) -> list[str]:
+    """Those that the contract defines or names. If there is none, it speaks of all."""
+    names = own_names(contract, "formats")
+    names.update(name for interface in contract.interfaces.values() for name in interface.formats)
+    names.update(name for layout in own_names(contract, "layouts") for name in contract.layouts[layout].tiles or ())
+    return [name for name in contract.formats if name in names or not names]
+
+
+def standard_probes(format: Format, layout: Layout) -> tuple[Probe, Probe]:
+    """The smallest weight that tells this layout from the others: to convert or decode, and to multiply."""
+    shape = Limits().within(layout).telling_shape(format)
+    return Probe("wide", format.name, shape), Probe("dense", format.name, shape, 1)
+
+
+def catalogue(contract: Contract, format: Format) -> dict[Probe, bool]:
+    """Every probe of a standard run without limits, and each layout's standard ones. True means stored as files."""
+    plans = (
+        plan(format, role, "standard", Limits(), precision) for role in ("decode", "matmul") for precision in PRECISIONS
+    )
+    probes = [probe for each in plans for probe in each.probes] + [
+        *plan(format, "convert", "standard", Limits()).probes
+    ]
+    listed = {probe: _is_small(probe) for probe in probes}
+    for layout in covered_layouts(contract):
+        if layout.holds(format):
+            listed |= dict.fromkeys(standard_probes(format, layout), True)
+    return listed
+
+
+def is_one_hot(probe: Probe) -> bool:
+    """Whether the activations are a whole identity matrix, which is large and the same for many formats."""
+    return probe.batch is not None and KINDS[probe.kind].activations == "every"
+
+
+def _is_small(probe: Probe) -> bool:
+    batches, elements, longest = _STORED.get(probe.kind, ((), 0, 0))
+    return probe.batch in batches and math.prod(probe.shape) <= elements and probe.shape[1] <= longest
+
+
+def tolerances() -> dict[str, float]:
+    """Every `t` in use, with one long row to show how it grows. The large cases are judged by these."""
+    rows = [(grade, grade, 1) for grade in GRADES] + [(f"dense-{16 * LONG_ROW}", "dense", 16 * LONG_ROW)]
+    return {
+        f"{name}/{precision}{'/approximate' * approximate}": tolerance(grade, Accuracy(precision, approximate), in_)
+        for name, grade, in_ in rows
+        for precision in PRECISIONS
+        for approximate in (False, True)
+    }

@@ -1,0 +1,205 @@
+"""What changed between two releases, in users' words, and the bump that each change requires under rule 6."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from enum import IntEnum
+
+from ..contract import Contract, Interface
+from ..formats import Format
+from ..layouts import Layout
+from ..parsing import Json
+from .catalogue import covered_formats, covered_layouts, own_names
+from .releases import Release, formats_of, version_number
+
+
+class Bump(IntEnum):
+    NONE = 0
+    MINOR = 1
+    MAJOR = 2
+
+
+RULES = {
+    "format-removed": (Bump.MAJOR, "the format {name} was removed"),
+    "format-changed": (Bump.MAJOR, "the format {name} means something else: its {parts} changed"),
+    "format-added": (Bump.MINOR, "the format {name} was added"),
+    "layout-removed": (Bump.MAJOR, "the layout {name} was removed for {formats}"),
+    "layout-changed": (Bump.MAJOR, "the layout {name} keeps the bytes of {formats} in another way"),
+    "layout-added": (Bump.MINOR, "the layout {name} was added for {formats}"),
+    "interface-removed": (Bump.MAJOR, "the interface {name} was removed"),
+    "interface-added": (Bump.MINOR, "the interface {name} was added"),
+    "interface-role": (Bump.MAJOR, "{name} now has the role {new}, was {old}"),
+    "interface-reads": (Bump.MAJOR, "{name} now reads {new}, was {old}"),
+    "interface-writes": (Bump.MAJOR, "{name} now writes {new}, was {old}"),
+    "interface-narrowed": (Bump.MAJOR, "{name} no longer takes {formats}"),
+    "interface-widened": (Bump.MINOR, "{name} now also takes {formats}"),
+    "case-removed": (Bump.MAJOR, "removed {cases}"),
+    "case-added": (Bump.MINOR, "added {cases}"),
+    "inputs-changed": (Bump.MAJOR, "the weight's bytes or the activations changed in {cases}"),
+    "bytes-changed": (Bump.MAJOR, "the {name} bytes changed in {cases}"),
+    "values-changed": (Bump.MAJOR, "the expected values, or their shape, changed in {cases}"),
+    "bounds-changed": (Bump.MAJOR, "the error bounds changed under the same tolerance in {cases}"),
+    "files-removed": (Bump.MAJOR, "the {name} files were removed from {cases}"),
+    "files-added": (Bump.MINOR, "{name} files were added to {cases}"),
+    # What passed may fail under a tighter tolerance. Under a looser one it still passes, but bytes have changed.
+    "tolerance-tightened": (Bump.MAJOR, "the tolerance is tighter for {cases}"),
+    "tolerance-loosened": (Bump.MINOR, "the tolerance is looser for {cases}"),
+}
+# An engine gets these from a newer built-in contract, without doing anything. Its own additions have other rules.
+_INHERITED = ("case-added", "files-added", "tolerance-loosened")
+_NAMES_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Change:
+    rule: str
+    bump: Bump
+    text: str
+
+
+def _change(rule: str, **words: object) -> Change:
+    bump, text = RULES[rule]
+    return Change(rule, bump, text.format(**words))
+
+
+def _listed(names: Iterable[str]) -> str:
+    names = list(names)
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
+
+
+def changes(old: Release, new: Release) -> list[Change]:
+    """The gravest first; and within a bump, causes before their effects."""
+    found = definition_changes(old.contract, new.contract, formats_of(old.cases))
+    found += tolerance_changes(old.tolerances, new.tolerances) + case_changes(old.cases, new.cases)
+    before, after = old.contract.base, new.contract.base
+    if before and after and version_number(after.version) > version_number(before.version):
+        note = f"; this comes with {after.name} {after.version}"
+        found = [Change(each.rule, Bump.NONE, each.text + note) if each.rule in _INHERITED else each for each in found]
+    return sorted(found, key=lambda change: -change.bump)
+
+
+def definition_changes(old: Contract, new: Contract, bundled: Iterable[str] = ()) -> list[Change]:
+    """Changes to what `old` covers, and what `new` adds of its own."""
+    formats = [name for name in old.formats if name in {*covered_formats(old), *bundled}]
+    found = [*_format_changes(old, new, formats), *_layout_changes(old, new, formats)]
+    found += [_change("interface-removed", name=name) for name in old.interfaces if name not in new.interfaces]
+    for name, interface in new.interfaces.items():
+        if name in old.interfaces:
+            found += _interface_changes(old.interfaces[name], interface)
+        else:
+            found.append(_change("interface-added", name=name))
+    return found
+
+
+def _meaning(value: object) -> object:
+    """A description without its names, which no byte depends on."""
+    if isinstance(value, tuple):
+        return tuple(map(_meaning, value))
+    if is_dataclass(value):
+        return type(value), {
+            part.name: _meaning(getattr(value, part.name)) for part in fields(value) if part.name != "name"
+        }
+    return value
+
+
+def _format_changes(old: Contract, new: Contract, formats: list[str]) -> Iterator[Change]:
+    for name in formats:
+        if name not in new.formats:
+            yield _change("format-removed", name=name)
+            continue
+        parts = [
+            part.name
+            for part in fields(Format)
+            if _meaning(getattr(old.formats[name], part.name)) != _meaning(getattr(new.formats[name], part.name))
+        ]
+        if parts:
+            yield _change("format-changed", name=name, parts=_listed(parts))
+    yield from (_change("format-added", name=name) for name in sorted(own_names(new, "formats") - set(old.formats)))
+
+
+def _arrangement(layout: Layout | None, format: Format) -> object:
+    if layout is None or not layout.holds(format):
+        return None
+    return layout.rows, layout.planar, _meaning(layout.segments(format))
+
+
+def _layout_changes(old: Contract, new: Contract, formats: list[str]) -> Iterator[Change]:
+    covered, own = (
+        {layout.name for layout in covered_layouts(old)},
+        own_names(old, "layouts") | own_names(new, "layouts"),
+    )
+    for name in sorted(covered | own):
+        by_rule: dict[str, list[str]] = {}
+        for format in new.formats.values():
+            if format.name not in old.formats or not (name in own or format.name in formats):
+                continue
+            before = _arrangement(old.layouts.get(name), old.formats[format.name])
+            after = _arrangement(new.layouts.get(name), format)
+            if before != after and (before or name in own):
+                rule = "layout-changed" if before and after else "layout-removed" if before else "layout-added"
+                by_rule.setdefault(rule, []).append(format.name)
+        yield from (_change(rule, name=name, formats=_listed(names)) for rule, names in by_rule.items())
+
+
+def _interface_changes(old: Interface, new: Interface) -> Iterator[Change]:
+    pairs = {"interface-role": (old.role, new.role), "interface-reads": (old.reads, new.reads)}
+    if old.role == new.role == "convert":
+        pairs["interface-writes"] = (old.layout, new.layout)
+    for rule, (before, after) in pairs.items():
+        if before != after:
+            yield _change(rule, name=new.name, old=before, new=after)
+    for rule, these, those in (("interface-narrowed", old, new), ("interface-widened", new, old)):
+        if names := [name for name in these.formats if name not in those.formats]:
+            yield _change(rule, name=new.name, formats=_listed(names))
+
+
+def _drift(old: Mapping[str, float], new: Mapping[str, float]) -> dict[str, list[str]]:
+    """By rule, the tolerances that moved. One that is gone allows nothing."""
+    moved = {
+        "tolerance-tightened": [name for name in old if new.get(name, -1) < old[name]],
+        "tolerance-loosened": [name for name in new if new[name] > old.get(name, -1)],
+    }
+    return {rule: names for rule, names in moved.items() if names}
+
+
+def tolerance_changes(old: Mapping[str, float], new: Mapping[str, float]) -> list[Change]:
+    return [_change(rule, cases=_listed(names)) for rule, names in _drift(old, new).items()]
+
+
+def case_changes(old: Mapping[str, Json], new: Mapping[str, Json]) -> list[Change]:
+    """One line for each kind of change, however many cases it touches."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for case in {**old, **new}:
+        for key in _case_rules(old.get(case), new.get(case)):
+            groups.setdefault(key, []).append(case)
+    return [_change(rule, name=name, cases=_some_cases(cases)) for (rule, name), cases in groups.items()]
+
+
+def _some_cases(ids: list[str]) -> str:
+    return (
+        f"the case {ids[0]}" if len(ids) == 1 else f"{len(ids)} cases of {_listed(formats_of(ids))}, such as {ids[0]}"
+    )
+
+
+def _case_rules(old: Json | None, new: Json | None) -> Iterator[tuple[str, str]]:
+    """Each rule that one case fires, with the layout that it concerns."""
+    if old is None or new is None:
+        yield "case-added" if old is None else "case-removed", ""
+        return
+    if old["inputs"] != new["inputs"]:  # all else follows from this
+        yield "inputs-changed", ""
+        return
+    before, after = old.get("layouts", {}), new.get("layouts", {})
+    for layout in {**before, **after}:
+        if before.get(layout) != after.get(layout):
+            yield (
+                "files-added" if layout not in before else "bytes-changed" if layout in after else "files-removed",
+                layout,
+            )
+    if before and after:
+        if old["values"] != new["values"]:
+            yield "values-changed", ""
+        drift = _drift(old["tolerance"], new["tolerance"])
+        yield from ((rule, "") for rule in drift)
+        if old["bounds"] != new["bounds"] and not drift:
+            yield "bounds-changed", ""

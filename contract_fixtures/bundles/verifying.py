@@ -1,0 +1,87 @@
+"""Check a bundle: its files against the manifest, its values against its bytes, its bytes against the contract."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..arrays import Array
+from ..contract import Contract, builtin_contract
+from ..errors import ContractError
+from ..parsing import Json
+from ..probes import Vectors
+from ..tolerance import bounds_at
+from .building import generated_digests, raw
+from .bundle import Bundle, case_inputs
+from .catalogue import catalogue, tolerances
+from .changes import Bump, definition_changes, tolerance_changes
+from .releases import formats_of
+
+
+@dataclass(frozen=True)
+class Findings:
+    problems: list[str]
+    regenerated: bool = False  # whether the installed contract could also vouch for the inputs
+
+
+def verify(bundle: Bundle) -> Findings:
+    damage = bundle.damage()
+    problems = [*damage, *(f"{name} is a stray: the manifest does not list it" for name in bundle.strays())]
+    problems += bundle.mislabelling()
+    if damage:
+        return Findings(problems)
+    for case in bundle.cases.values():
+        try:
+            problems += [f"{case['id']}: {each}" for each in case_problems(bundle, case, bundle.vectors(case))]
+        except ValueError as error:  # also from `gguf`, when the contract inside misdescribes a codebook format
+            problems.append(f"{case['id']}: {error}")
+    # Any other version of the built-in contract may rightly generate other bytes.
+    base = bundle.contract.base or bundle.contract
+    if problems or "failure" in bundle.manifest or base.version != builtin_contract().version:
+        return Findings(problems)
+    return Findings(list(_departures(bundle, base)), regenerated=True)
+
+
+def case_problems(bundle: Bundle, case: Json, vectors: Vectors) -> Iterator[str]:
+    """Recompute each of a case's files from its canonical bytes and activations."""
+    weight, x = vectors.weight, vectors.x
+
+    def compare(path: str, computed: Array, meaning: str) -> Iterator[str]:
+        stored = bundle.array(path, raw(computed).dtype.str, computed.shape)
+        if not np.array_equal(stored, computed, equal_nan=True):
+            wrong = np.flatnonzero(stored != computed)
+            yield f"{path} is not {meaning}: {len(wrong)} of {stored.size} items differ, the first at {wrong[0]}"
+
+    for layout, path in case["layouts"].items():
+        yield from compare(path, weight.to_layout(layout).data, f"the weight in {layout}")
+    yield from compare(case["decoded"], weight.decode(), "what the weight decodes to")
+    if "expected" in case:
+        stored = bundle.files[case["expected"]]["bytes"]
+        if x is None or stored != 8 * len(x) * weight.shape[0]:  # before a product of any size is allocated
+            raise ContractError(f"{case['expected']} has {stored:,} bytes, which is not float64 [rows of x, out]")
+        yield from compare(case["expected"], vectors.expected, "the product of the activations and the weight")
+    for precision, path in case.get("bounds", {}).items():
+        t = case["tolerance"][precision]
+        yield from compare(path, bounds_at(weight, x, t, precision), f"the bounds for t = {t:.3g}")
+
+
+def _departures(bundle: Bundle, base: Contract) -> Iterator[str]:
+    """A bundle of the installed version must be what that version generates, large cases included."""
+    claim = f"{base.name} {base.version}"
+    changes = definition_changes(builtin_contract(), base, list(builtin_contract().formats))
+    changes += tolerance_changes(tolerances(), bundle.manifest["tolerances"])
+    if changed := [change for change in changes if change.bump > Bump.NONE]:
+        yield from (f"the contract inside is not {claim}: {change.text}" for change in changed)
+        return
+    listed = {name: case_inputs(case, bundle.files) for name, case in bundle.cases.items()}
+    listed |= bundle.manifest["large_cases"]
+    formats = [format for name, format in bundle.contract.formats.items() if name in formats_of(listed)]
+    probes = [probe for format in formats for probe in catalogue(bundle.contract, format)]
+    generated = generated_digests(probes, bundle.contract)
+    for name in {**generated, **listed}:
+        if name not in listed:
+            yield f"{name}: the bundle lacks this case of {claim}"
+        elif name not in generated:
+            yield f"{name}: {claim} has no such case"
+        elif generated[name] != listed[name]:
+            yield f"{name}: its inputs are not those that {claim} generates"
