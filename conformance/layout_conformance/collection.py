@@ -36,6 +36,7 @@ class Conformance:
             option.layout_fuzz_seed or 0,
             option.layout_gguf and here / option.layout_gguf,
             option.layout_gguf_all,
+            shared=Path(option.basetemp).parent if hasattr(config, "workerinput") and option.basetemp else None,
         )
         self.suite = Suite(load_config(path), options)
         config.add_cleanup(self.suite.close)

@@ -49,6 +49,7 @@ class Options:
     fuzz_seed: int = 0
     gguf: Path | None = None
     gguf_all: bool = False
+    shared: Path | None = None  # a folder that the xdist workers of one run have in common
 
 
 def case_name(probe: str, shape: tuple[int, ...], batch: int | None = None) -> str:

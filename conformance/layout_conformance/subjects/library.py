@@ -1,0 +1,144 @@
+"""Subjects that are functions in a shared library. This runs only in host.py's process."""
+
+import ctypes
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from contract_fixtures.arrays import Array, Bytes
+
+from ..config.discovery import ConfigError
+from ..config.model import SubjectSpec
+from .base import Call, Refused, Subject, Violation, Weight
+from .guarded import Guarded
+from .memory import Arena
+from .python import check_unchanged
+from .signature import Block, parse_signature, symbol_for
+
+# In bytes. They differ, so that an offset applied to the wrong buffer shows too.
+_OFFSETS = {"x": 64, "w": 192, "y": 320}
+_UNWRITTEN = 0xFF  # a NaN in every float type
+
+
+@dataclass(frozen=True, eq=False)
+class _Job:
+    """One call of the function."""
+
+    format: str
+    shape: tuple[int, ...]
+    w: Guarded | None = None
+    x: Array | None = None
+    fill: int = _UNWRITTEN
+    unshifted: str = ""  # a buffer that is passed with an offset of zero
+
+
+class LibrarySubject(Subject):
+    def __init__(self, spec: SubjectSpec, blocks: Mapping[str, Block]) -> None:
+        """Raises ConfigError."""
+        super().__init__(spec)
+        self._blocks, self._signature, self._arena = blocks, parse_signature(spec, blocks), Arena()
+        self._gives_floats = spec.role in ("decode", "matmul")
+        names = self._signature.names
+        self._offsets = {name.partition("_")[0]: name for name in names if name.endswith("_offset")}
+        self._misread_offset: dict[str, str | None] = {}  # by format
+        path = (spec.folder / str(spec.library)).absolute()
+        try:
+            library = ctypes.CDLL(str(path))
+        except OSError as error:
+            reason = error if path.exists() else f"{path} does not exist"
+            raise ConfigError(f"{spec.where}.library: cannot load it: {reason}") from None
+        self._functions = {format: self._function(library, format) for format in blocks}
+
+    def _function(self, library: ctypes.CDLL, format: str) -> Any:
+        symbol = symbol_for(self.spec, format)
+        try:
+            function = library[symbol]
+        except AttributeError:
+            raise ConfigError(
+                f"{self.spec.where}.symbol: {self.spec.library} does not export {symbol!r}, for {format}. The function "
+                'must not be static or hidden, and in C++ needs extern "C"'
+            ) from None
+        function.argtypes, function.restype = self._signature.types, ctypes.c_int if self.spec.guards else None
+        return function
+
+    @contextmanager
+    def hold(self, weight: Weight, *, recycle: bool = False) -> Iterator[Call]:
+        w: Any = Guarded.copy("w", weight.data, partial(self._arena.copy, recycle=recycle))
+
+        def call(x: Array | None) -> Array:
+            batched = x is None or "batch" in self._signature.names
+            parts = [x] if x is None or batched else np.split(x, len(x))
+            try:
+                return np.concatenate([self._run(_Job(weight.format, weight.shape, w, part)) for part in parts])
+            finally:
+                check_unchanged(w.data, weight.data, "weight")
+
+        try:
+            yield call
+        finally:
+            w = None  # the caller may keep `call`, but the address must be free for the next weight
+
+    def quantize(self, values: Array, format: str) -> Bytes:
+        return self._run(_Job(format, values.shape, x=values))
+
+    def load(self, path: str, tensor_name: str) -> Array:
+        raise ConfigError(f"{self.spec.where}: a library cannot be a loader")
+
+    def _run(self, job: _Job) -> Array:
+        y = self._call(job)
+        if self._gives_floats and (left := np.isnan(y)).any():
+            # Adding to a NaN leaves it as it was, so only a second call tells accumulating from not writing.
+            again = self._call(replace(job, fill=0))[left]
+            if (np.isfinite(again) & (again != 0)).any():
+                raise Violation("unknown", "accumulates into its output: the result depends on what `y` held before")
+        if (y.view(np.uint8) == _UNWRITTEN).all():
+            raise Violation("unwritten-rows", f"writes nothing to `y`, for a weight of shape {list(job.shape)}")
+        if job.format not in self._misread_offset:
+            self._misread_offset[job.format] = self._find_misread_offset(job, y)
+        if offset := self._misread_offset[job.format]:
+            raise Violation("out-of-bounds", f"ignores `{offset}` or takes it in another unit: it changes the result")
+        return y
+
+    def _find_misread_offset(self, job: _Job, y: Array) -> str | None:
+        for buffer, name in self._offsets.items():
+            # A function that never gives the same answer twice has some other fault.
+            if buffer != "y" and _far(y, self._call(replace(job, unshifted=buffer))) and not _far(y, self._call(job)):
+                return name
+        return None
+
+    def _call(self, job: _Job) -> Array:
+        block, (out, in_) = self._blocks[job.format], job.shape
+        blocks, batch = math.ceil(in_ / block.elements), 0 if job.x is None else len(job.x)
+        shape = (batch, out) if self.spec.role == "matmul" else (out, in_)
+        size = 4 * math.prod(shape) if self._gives_floats else out * blocks * block.bytes
+        y = Guarded.copy("y", np.full(size, job.fill, np.uint8))
+        x = None if job.x is None else Guarded.copy("x", job.x)
+        buffers = [buffer for buffer in (y, x, job.w) if buffer]
+        values: dict[str, object] = {"out": out, "in": in_, "batch": batch, "elements": out * in_}
+        values |= {"blocks": in_ // block.elements, "format": job.format.encode(), "type": block.gguf_type}
+        for buffer in buffers:
+            name = buffer.name
+            offset = _OFFSETS[name] if name in self._offsets and name != job.unshifted else 0
+            unit = 4 if name == "x" or (name == "y" and self._gives_floats) else 1
+            values |= {name: buffer.address - offset, f"{name}_bytes": buffer.data.size}
+            values |= {f"{name}_offset": offset // unit, f"{name}_byte_offset": offset}
+        status = self._functions[job.format](*self._signature.fill(values))
+        for buffer in buffers:
+            buffer.check()
+        if x and job.x is not None:
+            check_unchanged(x.data, job.x, "x")
+        if status:
+            raise Refused(f"returned {status}, which with `guards = true` is a refusal")
+        return y.data.view(np.float32).reshape(shape) if self._gives_floats else y.data
+
+
+def _far(a: Array, b: Array) -> bool:
+    """Whether two results differ by much more than another order of summation could explain."""
+    if a.dtype == np.uint8:
+        return not np.array_equal(a, b)
+    return not np.allclose(a, b, rtol=0, atol=0.1 * np.abs(b[np.isfinite(b)]).max(initial=0), equal_nan=True)
