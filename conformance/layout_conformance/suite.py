@@ -19,8 +19,7 @@ from .cases.values import probe_case
 from .config.discovery import ConfigError
 from .config.model import Config
 from .subjects.base import Subject
-from .subjects.building import Builder
-from .subjects.opening import open_subject
+from .subjects.opening import Opener
 
 
 class Suite:
@@ -30,10 +29,8 @@ class Suite:
         """Raises ConfigError. `subjects` stands in for those that the config would open."""
         self.config, self.options = config, options or Options()
         self.level = self.options.level or config.level
-        builder = Builder(self.options.shared)
-        self.subjects = subjects or {
-            name: open_subject(spec, config.contract, builder) for name, spec in config.subjects.items()
-        }
+        opener = Opener(config.contract, self.options.shared)
+        self.subjects = subjects or {name: opener.open(spec) for name, spec in config.subjects.items()}
         self.unfitted: Counter[str] = Counter()  # by subject: cases that its limits rule out
         try:
             source = make_vectors

@@ -69,6 +69,9 @@ class Subject(ABC):
     def load(self, path: str, tensor_name: str) -> Array:
         """The decoded tensor, in the shape that the subject gave it."""
 
+    def start(self) -> None:  # noqa: B027 - most subjects are ready once they exist
+        """Build and start it now, rather than in its first call. Raises Unavailable."""
+
     def end_case(self) -> str:
         """Called after every case. Returns the case's log; raises SubjectError if the subject died after replying."""
         return ""

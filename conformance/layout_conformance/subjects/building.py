@@ -16,6 +16,10 @@ BUILD_TIMEOUT = 3600.0
 _OUTPUT_BYTES = 1 << 22
 
 
+def build_key(spec: SubjectSpec) -> str:
+    return repr((spec.build, working_folder(spec), sorted(spec.env.items())))
+
+
 class Builder:
     """`shared` is a folder that the processes of this run, and only they, have in common."""
 
@@ -27,12 +31,12 @@ class Builder:
         """Raises Unavailable. Only the call that ran a failed build carries its output, so that it is shown once."""
         if spec.build is None:
             return
-        key = repr((spec.build, working_folder(spec), sorted(spec.env.items())))
+        key = build_key(spec)
         if key not in self._built:
             self._built[key] = False
             self._built[key] = self._build_once(key, spec.build, spec)
         if not self._built[key]:
-            raise Unavailable(f"was not run, because its build {shown(spec.build)} failed in an earlier case")
+            raise Unavailable(f"was not run, because its build {shown(spec.build)} has failed")
 
     def _build_once(self, key: str, command: Sequence[str], spec: SubjectSpec) -> bool:
         if self._shared is None:

@@ -51,7 +51,7 @@ class _Log:
 
 
 class Child:
-    def __init__(self, command: Sequence[str], spec: SubjectSpec, statuses: tuple[str, ...]) -> None:
+    def __init__(self, command: Sequence[str], spec: SubjectSpec) -> None:
         """Raises CannotRun."""
         stderr, self._marks = os.pipe()
         try:
@@ -60,7 +60,7 @@ class Child:
             os.close(stderr)
             os.close(self._marks)
             raise
-        self._statuses, self._sequence, self._limit, self._replying = statuses, 0, _CHUNK, False
+        self._sequence, self._limit, self._replying = 0, _CHUNK, False
         self._log, self._marked = _Log(), threading.Event()
         self._requests: SimpleQueue[bytes | None] = SimpleQueue()
         self._replies: SimpleQueue[bytes | BadFrame | None] = SimpleQueue()  # None is the end of stdout
@@ -89,13 +89,13 @@ class Child:
                     break
                 if time.monotonic() > deadline:
                     what = "began a reply but did not end its line" if self._replying else "gave no reply"
-                    raise Hung(f"timed out: it {what} within {timeout:g} s") from None
+                    raise Hung(f"{what} within {timeout:g} s") from None
         if isinstance(line, BadFrame):
             raise line
         if line is None:
             status = self._process.wait(_GRACE)
             raise Died(("closed its stdout" if status is None else ending(status)) + " mid-reply" * self._replying)
-        return parse_reply(line, self._sequence, self._statuses)
+        return parse_reply(line, self._sequence)
 
     def take_log(self) -> str:
         """What it has logged since the last time."""

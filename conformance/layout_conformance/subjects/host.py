@@ -83,7 +83,11 @@ def _answer(operation: Callable[[Request], bytes], request: Request) -> Reply:
     except Violation as error:
         problem = {"message": str(error), "fault": error.fault, "corrupting": isinstance(error, Overrun)}
         return Reply("violation", json.dumps(problem).encode())
-    except (SubjectError, ConfigError) as error:
+    except ConfigError as error:  # only in `hello`. The log carries the frames of a failed import.
+        headline, _, frames = str(error).partition("\n")
+        print(frames, end="", file=sys.stderr)
+        return Reply("error", headline.encode(errors="backslashreplace"))
+    except SubjectError as error:
         return Reply("refused" if isinstance(error, Refused) else "error", json.dumps({"message": str(error)}).encode())
 
 

@@ -1,6 +1,7 @@
 """Make the right kind of subject for a config table."""
 
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 from contract_fixtures.arrays import Array, Bytes
 from contract_fixtures.contract import Contract
@@ -8,29 +9,39 @@ from contract_fixtures.contract import Contract
 from ..config.discovery import ConfigError
 from ..config.model import SubjectSpec
 from .base import Call, Subject, Unavailable, Weight
-from .building import Builder
+from .building import Builder, build_key
 from .command import CommandSubject
+from .connection import Connection
 from .hosted import HostedSubject
 from .process import working_folder
 from .python import PythonSubject
 from .signature import block_facts, parse_signature
 
 
-def open_subject(spec: SubjectSpec, contract: Contract, builder: Builder | None = None) -> Subject:
-    """Raises ConfigError for what the config got wrong. A build runs, and a child starts, only when first needed.
+class Opener:
+    """Opens the subjects of one run, which share their builds and, where their commands are the same, a process."""
 
-    Subjects that are given the same `builder` share their builds.
-    """
-    builder = builder or Builder()
-    if not spec.in_child:
-        return _BuiltFirst(spec, builder) if spec.build else PythonSubject.from_spec(spec)
-    if not working_folder(spec).is_dir():
-        raise ConfigError(f"{spec.where}.cwd: {working_folder(spec)} is not a folder")
-    if spec.command:
-        return CommandSubject(spec, spec.command, builder)
-    if spec.library:
-        parse_signature(spec, block_facts(spec, contract))
-    return HostedSubject(spec, contract, builder)
+    def __init__(self, contract: Contract, shared: Path | None = None) -> None:
+        self.contract, self.builder = contract, Builder(shared)
+        self._connections: dict[object, Connection] = {}
+
+    def open(self, spec: SubjectSpec) -> Subject:
+        """Raises ConfigError for what the config got wrong. Nothing is built or started until it is needed."""
+        if not spec.in_child:
+            return _BuiltFirst(spec, self.builder) if spec.build else PythonSubject.from_spec(spec)
+        if not working_folder(spec).is_dir():
+            raise ConfigError(f"{spec.where}.cwd: {working_folder(spec)} is not a folder")
+        if spec.command:
+            key = (spec.command, build_key(spec), spec.timeout)
+            return CommandSubject(spec, self._connections.setdefault(key, Connection(spec.command, spec, self.builder)))
+        if spec.library:
+            parse_signature(spec, block_facts(spec, self.contract))
+        return HostedSubject(spec, self.contract, self.builder)
+
+
+def open_subject(spec: SubjectSpec, contract: Contract) -> Subject:
+    """A subject that shares nothing."""
+    return Opener(contract).open(spec)
 
 
 class _BuiltFirst(Subject):
@@ -41,7 +52,10 @@ class _BuiltFirst(Subject):
         self._builder = builder
         self._subject: Subject | None = None
 
-    def start(self) -> Subject:
+    def start(self) -> None:
+        self._imported()
+
+    def _imported(self) -> Subject:
         if self._subject is None:
             self._builder.build(self.spec)
             try:
@@ -51,10 +65,10 @@ class _BuiltFirst(Subject):
         return self._subject
 
     def hold(self, weight: Weight, *, recycle: bool = False) -> AbstractContextManager[Call]:
-        return self.start().hold(weight, recycle=recycle)
+        return self._imported().hold(weight, recycle=recycle)
 
     def quantize(self, values: Array, format: str) -> Bytes:
-        return self.start().quantize(values, format)
+        return self._imported().quantize(values, format)
 
     def load(self, path: str, tensor_name: str) -> Array:
-        return self.start().load(path, tensor_name)
+        return self._imported().load(path, tensor_name)

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 VERSION = 1
 TAG = b"@layout-reply "
-_SHOWN = 60
+_SHOWN, _TEXT_BYTES = 60, 2000
 
 
 class BadFrame(Exception):
@@ -37,7 +37,7 @@ class Reply:
 
     @property
     def text(self) -> str:
-        return self.body.decode(errors="backslashreplace")
+        return self.body[:_TEXT_BYTES].decode(errors="backslashreplace")
 
     def result(self) -> tuple[list[str], bytes]:
         """The words before the hex, and the bytes that the hex spells."""
@@ -73,11 +73,9 @@ def reply_line(sequence: int, reply: Reply) -> bytes:
     return b"%s%d %s %s\n" % (TAG, sequence, reply.status.encode(), reply.body)
 
 
-def parse_reply(line: bytes, sequence: int, statuses: tuple[str, ...]) -> Reply:
+def parse_reply(line: bytes, sequence: int) -> Reply:
     """`line` is what follows the tag."""
     number, status, body, *_ = (*line.strip().split(b" ", 2), b"", b"")
     if number != b"%d" % sequence:
         raise BadFrame(f"sent the sequence number {excerpt(number)} where {sequence} was due")
-    if status not in map(str.encode, statuses):
-        raise BadFrame(f"sent the status {excerpt(status)}, which is none of ok, refused, unsupported and error")
-    return Reply(status.decode(), body.lstrip())
+    return Reply(status.decode(errors="backslashreplace"), body.lstrip())
