@@ -118,6 +118,29 @@ def write_rows(format: Format, layout: Layout, shape: Shape, data: Bytes, start:
         laid_out[...] = canonical
 
 
+def extents(format: Format, layout: Layout, shape: Shape, rows: range, columns: range) -> Iterator[tuple[int, int]]:
+    """The runs `(offset, bytes)` that hold some rows and block columns, for weights that stay in a file.
+
+    Joined, they are that part as a weight of its own in the same layout. `rows` splits no group of a fixed size.
+    """
+    out, width = shape[0], shape[1] // format.elements
+    group, segments, start = layout.rows or out, layout.segments(format), 0
+    for plane in [(segment,) for segment in segments] if layout.planar else [segments]:
+        size = sum(segment.field.bytes for segment in plane)
+        if len(rows) < group:
+            pieces = [segment.by for segment in plane for _ in range(segment.field.bytes // segment.by)]
+            at = start + columns.start * group * size
+            for by in pieces * len(columns):
+                yield at + rows.start * by, len(rows) * by
+                at += group * by
+        elif len(columns) == width:
+            yield start + rows.start * width * size, len(rows) * width * size
+        else:
+            for first in rows[::group]:
+                yield start + (first * width + columns.start * group) * size, len(columns) * group * size
+        start += out * width * size
+
+
 def _views(
     format: Format, layout: Layout, shape: Shape, data: Bytes, start: int, rows: Bytes
 ) -> Iterator[tuple[Array, Array]]:
