@@ -1,0 +1,105 @@
+"""`layout-conformance init`."""
+
+import json
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+import jinja2
+
+from contract_fixtures import load_contract
+
+from ..config.discovery import CONFIG_NAME, PYPROJECT, is_config
+from ..reports.escaping import printable
+from . import CouldNotCheck
+
+_TEMPLATES = Path(__file__).parent.parent / "templates" / "init"
+_ADAPTER_FOLDER = "layout-adapter"  # so that a project's own Cargo.toml and sources are never in the way
+
+
+@dataclass(frozen=True)
+class _Starter:
+    files: tuple[str, ...]  # the first is the one to edit
+    formats: tuple[str, ...] = ("Q8_0",)
+    build: tuple[str, ...] = ()
+    command: tuple[str, ...] = ()
+
+    def target(self, name: str) -> Path:
+        return Path(_ADAPTER_FOLDER if self.command else "", name)
+
+    def keys(self, function: str) -> str:
+        """The TOML lines that say how to reach a subject."""
+        compiled = {"cwd": _ADAPTER_FOLDER, "build": self.build, "command": self.command}
+        keys = compiled if self.command else {"python": f"{Path(self.files[0]).stem}:{function}"}
+        return "\n".join(f"{key} = {json.dumps(value)}" for key, value in keys.items())
+
+
+_STARTERS = {
+    "python": _Starter(("layout_adapter.py",), ("Q4_0", "Q8_0", "Q4_K")),
+    "c": _Starter(
+        ("adapter.c", "protocol.c", "protocol.h"),
+        build=("cc", "-O2", "-o", "adapter", "adapter.c", "protocol.c", "-lm"),
+        command=("./adapter",),
+    ),
+    "java": _Starter(
+        ("Adapter.java", "Protocol.java"),
+        build=("javac", "-d", "build", "Adapter.java", "Protocol.java"),
+        command=("java", "-cp", "build", "Adapter"),
+    ),
+    "rust": _Starter(
+        ("src/main.rs", "src/protocol.rs", "Cargo.toml"),
+        build=("cargo", "build", "--release", "--target-dir", "target"),
+        command=("target/release/layout-adapter",),
+    ),
+}
+
+
+@click.command("init")
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default=".")
+@click.option(
+    "--lang",
+    type=click.Choice(list(_STARTERS), case_sensitive=False),
+    default="python",
+    show_default=True,
+    help="The language of the adapter.",
+)
+def command(folder: Path, lang: str) -> None:
+    """Write a working config and adapter to start from, in FOLDER or here. No file is ever overwritten."""
+    starter = _STARTERS[lang]
+    files = {folder / CONFIG_NAME: _config(starter).encode()}
+    files |= {folder / starter.target(name): (_TEMPLATES / lang / name).read_bytes() for name in starter.files}
+    if is_config(folder / PYPROJECT):
+        raise CouldNotCheck(printable(f"{folder / PYPROJECT} already has a config, which a {CONFIG_NAME} would hide"))
+    in_the_way = [path for path in files if os.path.lexists(path)]
+    in_the_way += {
+        parent for path in files for parent in path.parents if os.path.lexists(parent) and not parent.is_dir()
+    }
+    if in_the_way:
+        names = ", ".join(map(str, in_the_way))
+        raise CouldNotCheck(printable(f"nothing was written, because init never overwrites and found {names}"))
+    for path, content in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("xb") as file:
+            file.write(content)
+        click.echo(printable(f"wrote {path}"))
+    where = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
+    click.echo(
+        printable(
+            f"\nNext:\n  1. Run `{where}pytest --layout-conformance`. It passes, but checks only the stand-ins.\n"
+            f"  2. In {folder / starter.target(starter.files[0])}, replace the stand-ins with calls to your code.\n"
+            f"  3. In {folder / CONFIG_NAME}, declare your formats and layouts, and remove a subject that you lack."
+        )
+    )
+
+
+def _config(starter: _Starter) -> str:
+    major, minor, _ = load_contract().version.split(".")
+    source = (_TEMPLATES / f"{CONFIG_NAME}.jinja").read_text(encoding="utf-8")
+    return jinja2.Template(source, keep_trailing_newline=True).render(
+        contract=f">={major}.{minor},<{int(major) + 1}",
+        formats=json.dumps(starter.formats),
+        packer=starter.keys("pack"),
+        kernel=starter.keys("matmul"),
+    )

@@ -1,0 +1,94 @@
+"""`layout-conformance smoke`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import click
+import numpy as np
+
+from contract_fixtures import ContractError, fixture
+from contract_fixtures.errors import unknown_name
+from contract_fixtures.loader_files import TENSOR_NAME, write_loader_file
+
+from ..cases.bench import Bench
+from ..cases.loaders import plain_file
+from ..config.discovery import ConfigError
+from ..config.model import Config, SubjectSpec
+from ..reports.escaping import printable
+from ..subjects.base import Subject, SubjectError, Unsupported, Violation
+from ..subjects.opening import Opener
+from . import COULD_NOT_CHECK, CouldNotCheck
+from ._options import config_option
+
+
+@click.command("smoke")
+@click.argument("names", metavar="[SUBJECT]...", nargs=-1)
+@config_option
+def command(names: tuple[str, ...], config: Config) -> None:
+    """Check that each adapter builds, starts and answers, but not that its answers are right. Exits 2 if one fails."""
+    if unknown := [name for name in names if name not in config.subjects]:
+        raise CouldNotCheck(printable(f"{config.path}: {unknown_name('subject', unknown[0], config.subjects)}"))
+    opener, broken = Opener(config.contract), False
+    with ExitStack() as stack:
+        for name in names or config.subjects:
+            outcomes = list(_outcomes(config.subjects[name], opener, stack))
+            passed = [step for step, problem in outcomes if problem is None]
+            if passed:
+                click.echo(f"{name}: ok: {', '.join(passed)}")
+            for step, problem in outcomes:
+                if problem is not None:
+                    click.echo(printable(f"{name}: BROKEN at {step}: {problem}"))
+                    broken = True
+    if broken:
+        raise SystemExit(COULD_NOT_CHECK)
+    click.echo("Every adapter answers. `pytest --layout-conformance` checks the answers.")
+
+
+def _outcomes(spec: SubjectSpec, opener: Opener, stack: ExitStack) -> Iterator[tuple[str, str | None]]:
+    """Each step, with what went wrong in it. A format's step depends on no other format's."""
+    try:
+        subject = stack.enter_context(closing(opener.open(spec)))
+    except ConfigError as error:
+        yield "config" if spec.in_child else "import", str(error)
+        return
+    start = "start" if spec.in_child else "import"
+    steps = {"build": partial(opener.builder.build, spec)} if spec.build else {}
+    for step, action in {**steps, start: subject.start}.items():
+        yield step, (problem := _attempt(action, subject))
+        if problem is not None:
+            return
+    for format in spec.formats:
+        bench = Bench(subject, opener.contract.format(format), opener.contract)
+        yield f"{spec.role} {format}", _attempt(partial(_call_once, bench), subject)
+
+
+def _attempt(action: Callable[[], None], subject: Subject) -> str | None:
+    problem, log = None, ""
+    try:
+        with suppress(Violation):  # that is a wrong answer, which the suite explains
+            action()
+    except (SubjectError, ContractError) as error:
+        problem = f"answered `unsupported`: {error}" if isinstance(error, Unsupported) else str(error)
+    try:
+        log = subject.end_case()
+    except SubjectError as error:
+        problem = problem or str(error)
+    return problem and problem + "".join(f"\n  | {line}" for line in log.splitlines())
+
+
+def _call_once(bench: Bench) -> None:
+    subject, spec, name = bench.subject, bench.spec, bench.format.name
+    weight = fixture(name, spec.limits.telling_shape(bench.format), contract=bench.contract).canonical
+    if spec.role == "quantize":
+        subject.quantize(weight.decode(), name)
+    elif spec.role == "load":
+        with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            path = Path(folder, "smoke.gguf")
+            write_loader_file(path, *plain_file(weight))
+            subject.load(str(path), TENSOR_NAME)
+    else:
+        with subject.hold(bench.give(weight)) as call:
+            call(np.ones((1, weight.shape[1]), np.float32) if spec.role == "matmul" else None)
