@@ -25,19 +25,19 @@ def one_call(trial: Trial) -> tuple[int, Vectors]:
 
 def stale_weight(bench: Bench, trial: Trial, rerun: Trial) -> Diagnosis | None:
     """An ordinary case fails for a stale cache too, when the cache is keyed by shape or by object identity."""
+    if np.array_equal(rerun.found, trial.found, equal_nan=True):
+        other = fixture(bench.format.name, trial.given.shape, seed=1, contract=bench.contract).canonical
+        if not np.array_equal(bench.trial(trial.vectors, bench.give(other)).found, trial.found):
+            return None  # the answer depends on this weight and on nothing else
     if "stale" not in bench.notes:
         try:
             lapses = [run_succession(bench, batch) for batch in batches(bench)]
         except SubjectError:
             lapses = []
-        bench.notes["stale"] = next(
-            (repeated_answer(lapse) for lapse in lapses if lapse and lapse.repeats is not None), None
-        )
+        repeats = (repeated_answer(lapse) for lapse in lapses if lapse and lapse.repeats is not None)
+        bench.notes["stale"] = next(repeats, None)
     diagnosis: Diagnosis | None = bench.notes["stale"]
-    if diagnosis is None or not np.array_equal(rerun.found, trial.found):
-        return diagnosis
-    other = fixture(bench.format.name, trial.given.shape, seed=1, contract=bench.contract).canonical
-    return diagnosis if np.array_equal(bench.trial(trial.vectors, bench.give(other)).found, trial.found) else None
+    return diagnosis
 
 
 def repeated_answer(lapse: Lapse) -> Diagnosis:

@@ -25,18 +25,23 @@ from .reading import Reading, exam_shape, read_back, read_fixture
 
 Explanation = Callable[[Reading], Diagnosis | None]
 
-# An explanation that predicts every value comes before one that only fits a pattern.
-_ANY_SIZE: tuple[Explanation, ...] = (placement.wrong_layout, placement.misapplied_move)
-_OF_BYTES: tuple[Explanation, ...] = (
-    variations.float_codec,
-    variations.other_format,
-    scales.constant_factor,
-    variations.field_offset,
-    scales.scale_sign,
+_GAPS = (gaps.unwritten_rows, gaps.dropped_blocks)
+_SMALL, _MEDIUM = 1 << 16, 1 << 19
+# In the order that they are tried, each with the most elements that it is worth trying on. After the gaps, which
+# nothing else resembles, those that predict every value come before those that only fit a pattern.
+_EXPLANATIONS: tuple[tuple[Explanation, float], ...] = (
+    *((gap, math.inf) for gap in _GAPS),
+    (placement.wrong_layout, math.inf),
+    (placement.misapplied_move, math.inf),
+    (variations.float_codec, _MEDIUM),
+    (variations.other_format, _SMALL),
+    (scales.constant_factor, _MEDIUM),
+    (variations.field_offset, _MEDIUM),
+    (scales.scale_sign, _MEDIUM),
+    (placement.other_permutation, _MEDIUM),
+    (codes.code_fault, _MEDIUM),
+    (scales.sub_scales, _MEDIUM),
 )
-_OF_GAPS: tuple[Explanation, ...] = (gaps.unwritten_rows, gaps.dropped_blocks)
-_OF_PATTERNS: tuple[Explanation, ...] = (placement.other_permutation, codes.code_fault, scales.sub_scales)
-_MAX_DETAILED_ELEMENTS = 1 << 19
 _CODEBOOK_ROWS = 1152
 
 
@@ -91,15 +96,13 @@ def _small_readings(bench: Bench, batch: int | None) -> Iterator[Reading]:
 def _on_small_weights(bench: Bench, batch: int | None) -> Diagnosis | None:
     """The fault, if it shows whatever the shape. Every failing case asks, so the answer is kept."""
     if ("small", batch) not in bench.notes:
-        unnamed = None
+        found = None
         for reading in _small_readings(bench, batch):
             if not reading.trial.holds:
-                found = _remembered(reading)
+                latest = _remembered(reading)
+                found = latest if latest.fault != "unknown" else found or latest
                 if found.fault != "unknown":
                     break
-                unnamed = unnamed or found
-        else:
-            found = unnamed  # type: ignore[assignment]
         bench.notes["small", batch] = found and _with_batch(bench, batch, found)
     result: Diagnosis | None = bench.notes["small", batch]
     return result
@@ -144,17 +147,26 @@ def _on_this_weight(bench: Bench, trial: Trial, batch: int | None) -> Diagnosis:
         cause, shape = next(
             ((key, each) for key, each in shapes.items() if _fails_at(bench, each, batch)), ("this shape", weight.shape)
         )
-        for content in ("narrow", "wide"):
-            reading = read_fixture(bench, shape, batch, content)
-            if not reading.trial.holds:
-                found = explain(reading)
-                if found.fault == "unknown" and gaps.is_blank(reading):
-                    fault = "dropped-blocks" if shape[0] == rows and shape[1] < width else "unwritten-rows"
-                    found = Diagnosis(fault, f"gives no output at all for [{shape[0]}, {shape[1]}]")
-                return replace(found, message=f"{found.message} (it takes {cause}: [{rows}, {width}] is right)")
-    return Diagnosis(
-        "unknown", f"reads single weights back right, but not their sum over this x: {locate_trial(trial)}"
-    )
+        if ("shape", shape, batch) not in bench.notes:
+            bench.notes["shape", shape, batch] = _at_shape(bench, shape, batch)
+        if found := bench.notes["shape", shape, batch]:
+            return Diagnosis(
+                found.fault, f"{found.message} (only at {cause}: [{rows}, {width}] is right)", found.details
+            )
+    message = f"reads single weights back right, but not their sum over this x: {locate_trial(trial)}"
+    return Diagnosis("unknown", message)
+
+
+def _at_shape(bench: Bench, shape: Shape, batch: int | None) -> Diagnosis | None:
+    readings = (read_fixture(bench, shape, batch, content) for content in ("narrow", "wide"))
+    reading = next((each for each in readings if not each.trial.holds), None)
+    if reading is None:
+        return None
+    found, (rows, width) = explain(reading), exam_shape(bench)
+    if found.fault == "unknown" and gaps.is_blank(reading):
+        fault = "dropped-blocks" if shape[0] == rows and shape[1] < width else "unwritten-rows"
+        return Diagnosis(fault, f"gives no output at all for [{shape[0]}, {shape[1]}]")
+    return found
 
 
 def explain(reading: Reading, content_matters: bool = False) -> Diagnosis:
@@ -168,14 +180,12 @@ def explain(reading: Reading, content_matters: bool = False) -> Diagnosis:
         )
     if gaps.is_blank(reading) and not content_matters and (found := _on_larger_weights(reading)):
         return found
-    detailed = math.prod(reading.weight.shape) <= _MAX_DETAILED_ELEMENTS
-    for explanation in (*_ANY_SIZE, *_OF_BYTES * detailed, *_OF_GAPS * (not content_matters), *_OF_PATTERNS * detailed):
+    for explanation, largest in _EXPLANATIONS:
+        if math.prod(reading.weight.shape) > largest or (content_matters and explanation in _GAPS):
+            continue
         if found := explanation(reading):
-            return (
-                found
-                if found.fault != "unknown"
-                else replace(found, message=f"{found.message}; {locate_reading(reading)}")
-            )
+            where = f"; {locate_reading(reading)}" if found.fault == "unknown" else ""
+            return replace(found, message=found.message + where)
     what = "is wrong"
     if not np.isfinite(reading.found[reading.wrong]).any():
         what = "returns NaN or infinity"

@@ -55,9 +55,7 @@ def _feeding_bytes(reading: Reading, elements: Array) -> str:
 def locate_trial(trial: Trial) -> str:
     if trial.allowed is None:
         return f"the output is wrong in {_some('byte', trial.wrong)}"
-    first, second = ("row", "column") if trial.vectors.x is None else ("row of x", "output")
-    if trial.vectors.x is not None and not np.any(trial.wrong, axis=1).all():
-        return (
-            f"y is wrong in row{listing(np.any(trial.wrong, axis=1))} and {_some(second, np.any(trial.wrong, axis=0))}"
-        )
-    return f"the result is wrong in {_some(first, np.any(trial.wrong, axis=1))} and {_some(second, np.any(trial.wrong, axis=0))}"
+    rows, columns = np.any(trial.wrong, axis=1), np.any(trial.wrong, axis=0)
+    if trial.vectors.x is None:
+        return f"the result is wrong in {_some('row', rows)} and {_some('column', columns)}"
+    return f"the result is wrong for {_some('activation row', rows)}, in {_some('output', columns)}"

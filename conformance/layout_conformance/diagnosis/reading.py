@@ -88,7 +88,13 @@ class Reading:
     def is_weight(self, guess: PackedWeight, twin: PackedWeight | None = None) -> bool:
         """Whether the subject used `guess`. Where its `twin` differs, it depends on bytes that the kit cannot know."""
         values = guess.decode()
-        return self.is_matrix(values, self.bounds(guess), None if twin is None else values == twin.decode())
+        known = np.isfinite(values) if twin is None else values == twin.decode()
+        with np.errstate(all="ignore"):  # most guesses are far off, which is cheap to see
+            sizes = np.where(known, np.abs(values), 0).max(axis=1, keepdims=True)
+            far = np.abs(self.found - values[:, self.columns]) > sizes / 4 + 4 * tolerance.FP16_STEP
+        if (far & known[:, self.columns] & np.isfinite(self.found)).mean() > 0.01:
+            return False
+        return self.is_matrix(values, self.bounds(guess), known)
 
     def is_matrix(self, values: Array, allowed: Array, known: Array | None = None) -> bool:
         with np.errstate(all="ignore"):

@@ -63,6 +63,8 @@ def scale_sign(reading: Reading) -> Diagnosis | None:
         np.any(each.reshape(len(blocks), terms.sub_blocks, -1), axis=2) for each in (reading.wrong, terms.values != 0)
     )
     flipped = not tolerance.outside(-reading.found, reading.expected, reading.allowed)[reading.wrong].any()
+    if format.is_float and not flipped:
+        return None  # a kernel that clamps its result is also wrong for just the negative weights
     if format.sub_scales and not format.min and (format.sub_scales.signed or flipped):
         negative["sub-scale"] = format.sub_scales.read(blocks) < 0
         negative["scale or sub-scale"] = negative["scale"] | negative["sub-scale"]
@@ -104,10 +106,21 @@ def sub_scales(reading: Reading) -> Diagnosis | None:
     if not (np.abs(used - used.round()) <= 1e-3 + 4 * reading.rounding * np.abs(used).max())[wrong].all():
         return None  # a misread integer is still an integer
     if not (differs := wrong & (np.abs(used - meant) > 0.5)).any():
-        return Diagnosis("sub-scales", f"misreads the {format.name} sub-min of {where}") if format.min else None
+        return _sub_mins(reading, where)
     at = np.unravel_index(differs.argmax(), differs.shape)
     example = f"sub-scale {at[1]} of one block is {meant[at]:.0f}, and it used {used[at] + 0:.0f}"
     return Diagnosis("sub-scales", f"misreads the {format.name} sub-scales of {where}: {example}")
+
+
+def _sub_mins(reading: Reading, where: str) -> Diagnosis | None:
+    """What is added to each sub-block is wrong. It is the sub-min only if the error goes with the min."""
+    format, blocks = reading.format, reading.blocks.copy()
+    if format.min is None:
+        return None
+    format.min.write(blocks, 0)
+    if not reading.again(blocks).trial.holds:
+        return None
+    return Diagnosis("sub-scales", f"misreads the {format.name} sub-mins of {where}")
 
 
 def _fit(reading: Reading, first: Array, second: Array, parts: int) -> tuple[Array, Array] | None:
