@@ -38,8 +38,8 @@ class _Job:
 
 
 class LibrarySubject(Subject):
-    def __init__(self, spec: SubjectSpec, blocks: Mapping[str, Block]) -> None:
-        """Raises ConfigError."""
+    def __init__(self, spec: SubjectSpec, blocks: Mapping[str, Block], library: Any = None) -> None:
+        """Raises ConfigError. `library` stands in for the file: ctypes functions by symbol."""
         super().__init__(spec)
         self._blocks, self._signature, self._arena = blocks, parse_signature(spec, blocks), Arena()
         self._gives_floats = spec.role in ("decode", "matmul")
@@ -48,7 +48,7 @@ class LibrarySubject(Subject):
         self._misread_offset: dict[str, str | None] = {}  # by format
         path = (spec.folder / str(spec.library)).absolute()
         try:
-            library = ctypes.CDLL(str(path))
+            library = library or ctypes.CDLL(str(path))
         except OSError as error:
             reason = error if path.exists() else f"{path} does not exist"
             raise ConfigError(f"{spec.where}.library: cannot load it: {reason}") from None
