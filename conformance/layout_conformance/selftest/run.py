@@ -13,7 +13,16 @@ from contract_fixtures.plan import Limits
 
 from ..config.model import Config, SubjectSpec
 from ..suite import Suite
-from . import block_faults, honest, loop_faults, order_faults, state_faults
+from . import (
+    block_faults,
+    honest,
+    loader_faults,
+    loop_faults,
+    memory_faults,
+    order_faults,
+    quantizer_faults,
+    state_faults,
+)
 from .specimen import HONEST, Specimen
 
 FAILURES_JUDGED = 3
@@ -54,7 +63,16 @@ class Finding:
 
 
 def library() -> list[Specimen]:
-    modules = (order_faults, block_faults, loop_faults, state_faults, honest)
+    modules = (
+        order_faults,
+        block_faults,
+        loop_faults,
+        state_faults,
+        memory_faults,
+        loader_faults,
+        quantizer_faults,
+        honest,
+    )
     return [specimen for module in modules for specimen in module.specimens()]
 
 

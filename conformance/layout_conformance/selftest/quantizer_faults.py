@@ -1,0 +1,82 @@
+"""Quantizers: the one of `gguf`, and the same with its blocks spoilt."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import gguf
+import numpy as np
+
+from contract_fixtures.arrays import Array, Bytes
+
+from .anatomy import HIGH, LOW, SCALE, fp16
+from .engine import FLOATS, sizes, transposed
+from .specimen import HONEST, Specimen, calling
+
+_FP16_SCALED = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "TQ1_0", "TQ2_0")
+_QUANTIZED = (*_FP16_SCALED, "MXFP4")
+_FORMATS = (*FLOATS, *_QUANTIZED)
+
+
+def _quantize(values: Array, format: str) -> Bytes:
+    return gguf.quantize(values, gguf.GGMLQuantizationType[format]).reshape(-1).view(np.uint8).copy()
+
+
+def _edited(edit: Callable[[str, Bytes], None], values: Array, format: str) -> Bytes:
+    blocks = _quantize(values, format).reshape(-1, sizes(format)[1])
+    edit(format, blocks)
+    return blocks
+
+
+def _scale_stored(store: Callable[[Array], Array], format: str, blocks: Bytes) -> None:
+    field = blocks[:, SCALE[format] : SCALE[format] + 2]
+    field[...] = store(field.copy().view("<u2")).astype("<u2").view(np.uint8)
+
+
+def _consecutive(format: str, blocks: Bytes) -> None:
+    replace(LOW[format], run=1).put(blocks, LOW[format].get(blocks))
+
+
+def _no_fifth_bits(format: str, blocks: Bytes) -> None:
+    blocks[:, HIGH[format].span] = 0
+
+
+def _min_first(_format: str, blocks: Bytes) -> None:
+    blocks[:, :4] = blocks[:, [2, 3, 0, 1]]
+
+
+def _kernel_order(values: Array, format: str) -> Bytes:
+    return transposed(_quantize(values, format), len(values), values.shape[1] // sizes(format)[0])
+
+
+_EDITS: tuple[tuple[str, str, Callable[[str, Bytes], None], Iterable[str]], ...] = (
+    ("code-order", "neighbours share a byte", _consecutive, ("Q4_0", "Q4_1", "TQ2_0", "MXFP4")),
+    ("high-bits", "never written", _no_fifth_bits, ("Q5_0", "Q5_1")),
+    ("field-offset", "scale and min exchanged", _min_first, ("Q4_1", "Q5_1")),
+    ("scale-sign", "stores the scale's size", partial(_scale_stored, lambda bits: bits & 0x7FFF), ("Q4_0", "Q5_0")),
+    (
+        "subnormal-scale",
+        "flushed",
+        partial(_scale_stored, lambda bits: np.where(bits & 0x7C00, bits, 0)),
+        ("F16", *_FP16_SCALED),
+    ),
+    (
+        "wrong-float-codec",
+        "stores bf16 for fp16",
+        partial(_scale_stored, lambda bits: fp16(bits).view(np.uint32) >> 16),
+        ("F16", *_FP16_SCALED),
+    ),
+)
+
+
+def specimens() -> Iterator[Specimen]:
+    quantizer = partial(Specimen, role="quantize", formats=_FORMATS)
+    yield quantizer(HONEST, "gguf", open=calling(_quantize))
+    yield quantizer("wrong-layout", "writes kernel order", open=calling(_kernel_order))
+    yield quantizer("constant-factor", "halved", open=calling(lambda values, format: _quantize(values / 2, format)))
+    as_q4_0 = calling(lambda values, _: _quantize(values, "Q4_0"))
+    yield quantizer("wrong-format", "writes Q4_0", open=as_q4_0, formats=("IQ4_NL", "Q4_1", "Q5_0", "Q8_0", "MXFP4"))
+    flat = calling(lambda values, format: _quantize(values.reshape(1, -1), format))
+    yield quantizer("no-refusal", "lets blocks span rows", open=flat, formats=_QUANTIZED, declares={"guards": True})
+    for fault, variant, edit, formats in _EDITS:
+        yield quantizer(fault, variant, open=calling(partial(_edited, edit)), formats=formats)
