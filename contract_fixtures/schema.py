@@ -13,9 +13,13 @@ SCHEMAS = _HERE / "schemas" if (_HERE / "schemas").is_dir() else _HERE.parent / 
 
 def parse_json(data: bytes, where: str) -> Any:
     try:
-        return json.loads(data, object_pairs_hook=_without_repeats)
+        return json.loads(data, object_pairs_hook=_without_repeats, parse_constant=_no_constant)
     except (ValueError, RecursionError) as error:
         raise ContractError(f"{where}: not valid JSON: {error}") from None
+
+
+def _no_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a JSON number")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

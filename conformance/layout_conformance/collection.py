@@ -1,7 +1,6 @@
 """An active run inside pytest: the suite's cases as items, and the reports at the end."""
 
 import json
-import os
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -40,10 +39,8 @@ class Conformance:
         )
         self.suite = Suite(load_config(path), options)
         config.add_cleanup(self.suite.close)
-        try:
-            self.node_id = Path(os.path.relpath(path, config.rootpath)).as_posix()
-        except ValueError:  # on another drive
-            self.node_id = path.as_posix()
+        # --lf joins an id to rootdir and compares paths, so an id that began with ".." would never match.
+        self.node_id = (path.relative_to(config.rootpath) if path.is_relative_to(config.rootpath) else path).as_posix()
         self.cases = {f"{self.node_id}::{case.id}": case for case in self.suite.cases}
         self.records: dict[str, Record] = {}
         self.report: Record | None = None

@@ -106,8 +106,11 @@ class Reading:
             poisoned = ~usable.all(axis=1) & (np.isfinite(self.found).mean(axis=1) < 0.1)
             values, allowed = values[:, self.columns], allowed[:, self.columns]
             usable = usable[:, self.columns] & ~poisoned[:, None]
-            telling = usable & self.wrong & (np.abs(values) > 4 * allowed)
-        return bool(telling.sum() >= 4 and not (tolerance.outside(self.found, values, allowed) & usable).any())
+            # Within a low precision's bounds a guess can fit without being any nearer than the reference is.
+            wrong = usable & self.wrong
+            nearer = wrong & (np.abs(self.found - values) < np.abs(self.found - self.expected) / 2)
+            convinces = (nearer & (np.abs(values) > 4 * allowed)).sum() >= 4 and nearer.sum() >= wrong.sum() / 2
+        return bool(convinces and not (tolerance.outside(self.found, values, allowed) & usable).any())
 
 
 def read_back(bench: Bench, weight: PackedWeight, batch: int | None, grade: str = "wide") -> Reading:

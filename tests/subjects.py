@@ -1,0 +1,49 @@
+"""Subjects for the tests, written on `gguf` and NumPy alone, and a way to run one without pytest."""
+
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from contract_fixtures import load_contract
+from contract_fixtures.plan import Limits
+from contract_fixtures.tolerance import Accuracy
+from layout_conformance.cases.case import Options
+from layout_conformance.config.model import Config, SubjectSpec
+from layout_conformance.subjects.python import PythonSubject
+from layout_conformance.suite import Suite
+
+CONTRACT = load_contract()
+IN_GGUF = [name for name in CONTRACT.formats if name != "Q1_0"]  # gguf has no decoder for Q1_0
+
+
+def grid(weight):
+    """The blocks as [out, blocks, bytes]."""
+    elements, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[weight.format]]
+    out, blocks = weight.shape[0], weight.shape[1] // elements
+    if weight.layout == "ROW_MAJOR":
+        return weight.data.reshape(out, blocks, size)
+    return weight.data.reshape(blocks, out, size).transpose(1, 0, 2)
+
+
+def dequantize(blocks, format):
+    return gguf.dequantize(np.ascontiguousarray(blocks).reshape(len(blocks), -1), gguf.GGMLQuantizationType[format])
+
+
+def decode(weight):
+    return dequantize(grid(weight), weight.format)
+
+
+def multiply(matrix, x):
+    return x @ matrix.T
+
+
+def suite(role, function, format, *, prepare=None, level="quick", precision="f32", layout="ROW_MAJOR", **limits):
+    limits = Limits(**limits).within(CONTRACT.layout(layout))
+    spec = SubjectSpec("it", role, (format,), layout, accuracy=Accuracy(precision), limits=limits)
+    return Suite(Config(Path(), CONTRACT, {"it": spec}), Options(level), {"it": PythonSubject(spec, function, prepare)})
+
+
+def failures(suite):
+    """The verdicts that are not passes, as the cases run."""
+    return (verdict for case in suite.cases if (verdict := suite.run(case)).outcome != "passed")

@@ -1,0 +1,186 @@
+"""Right subjects pass, the smallest wrong ones fail, and a broken adapter is told from both."""
+
+import array
+import ctypes
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from contract_fixtures.probes import Probe, make_vectors
+from contract_fixtures.tolerance import Accuracy, outside
+from subjects import CONTRACT, IN_GGUF, decode, dequantize, failures, grid, multiply, suite
+
+
+def int8(matrix, x):
+    runs = x.reshape(len(x), -1, 32)
+    step = np.abs(runs).max(axis=2, keepdims=True) / 127
+    rounded = np.round(runs / np.where(step, step, 1)) * step.astype(np.float16)
+    return rounded.reshape(x.shape) @ matrix.T
+
+
+def rounding_to(dtype):
+    def kernel(matrix, x):
+        return (x.astype(dtype).astype(np.float32) @ matrix.astype(dtype).astype(np.float32).T).astype(dtype)
+
+    return kernel
+
+
+HONEST = {
+    "f32": (multiply, "f32"),
+    "int8": (int8, "f32"),
+    "f16": (rounding_to(np.float16), "f16"),
+    "bf16": (rounding_to(ml_dtypes.bfloat16), "bf16"),
+}
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q5_1", "Q5_K", "TQ1_0", "F16", "MXFP4"])
+@pytest.mark.parametrize("kind", HONEST)
+def test_honest_kernels_pass(name, kind):
+    kernel, precision = HONEST[kind]
+    assert not list(failures(suite("matmul", kernel, name, prepare=decode, precision=precision)))
+
+
+@pytest.mark.parametrize("name", IN_GGUF)
+def test_gguf_passes_as_a_decoder(name):
+    assert not list(failures(suite("decode", decode, name, layout="INPUT_BLOCK_MAJOR")))
+
+
+@pytest.mark.parametrize("name", [name for name, format in CONTRACT.formats.items() if not format.is_float])
+def test_misreading_any_one_bit_fails_the_first_case_even_in_bf16(name):
+    """Each bit of a block in turn, but for the scales', is read inverted in a single block."""
+    format = CONTRACT.format(name)
+    vectors = make_vectors(Probe("narrow", name, (4, 3 * format.elements), 32), CONTRACT)
+    expected, allowed = (each.T.reshape(12, -1)[7] for each in (vectors.expected, vectors.bounds(Accuracy("bf16"))))
+    block = vectors.weight.data.reshape(12, -1)[7]
+    misread = block ^ np.packbits(np.eye(8 * format.bytes, dtype=np.uint8), axis=1, bitorder="little")
+    misread = misread[
+        np.all([(each.patterns(misread) == each.patterns(block[None])).all(axis=1) for each in format.scales], axis=0)
+    ]
+    if name == "Q1_0":
+        values = (np.unpackbits(misread[:, 2:], axis=1, bitorder="little") * 2.0 - 1) * block[:2].view("<f2")
+    else:
+        values = dequantize(misread, name)
+    changes = (values != expected).any(axis=1)
+    assert changes.sum() >= format.elements
+    assert outside(values, expected, allowed).any(axis=1)[changes].all()
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q8_0", "Q6_K", "TQ2_0", "IQ3_S"])
+def test_one_misread_bit_fails_a_run_and_is_located(name):
+    def misread(weight):
+        blocks = grid(weight).copy()
+        blocks[:, :, 9] ^= 1
+        return dequantize(blocks, name)
+
+    verdict = next(failures(suite("matmul", HONEST["bf16"][0], name, prepare=misread, precision="bf16")))
+    field = CONTRACT.format(name).field_at(9)
+    assert verdict.diagnosis.fault == "unknown"
+    assert f"{9 - field.offset}" in verdict.diagnosis.message.partition("come from")[2]
+    assert f"`{field.name}`" in verdict.diagnosis.message
+
+
+def test_undeclared_rounding_fails_and_is_told_what_to_declare():
+    verdict = next(failures(suite("matmul", HONEST["f16"][0], "Q4_K", prepare=decode)))
+    assert verdict.diagnosis.fault == "unknown"
+    assert 'declare precision = "f16"' in verdict.diagnosis.message
+
+
+def test_an_f32_decoder_of_floats_must_be_exact():
+    assert next(failures(suite("decode", lambda weight: np.nextafter(decode(weight), np.float32(9)), "F32")))
+
+
+def test_the_f16_floor_does_not_excuse_flushed_scales():
+    def flushing(weight):
+        blocks = grid(weight).copy()
+        blocks[blocks[:, :, 1] & 0x7C == 0] = 0
+        return dequantize(blocks, "Q4_0")
+
+    found = failures(suite("matmul", HONEST["f16"][0], "Q4_0", prepare=flushing, precision="f16"))
+    assert {verdict.diagnosis.fault for verdict in found} == {"subnormal-scale"}
+
+
+def test_a_float_kernel_may_refuse_a_ragged_row_but_not_cut_it():
+    def cutting(matrix, x):
+        whole = x.shape[1] // 8 * 8
+        return x[:, :whole] @ matrix[:, :whole].T
+
+    assert not list(failures(suite("matmul", int8, "BF16", prepare=decode, level="standard")))
+    found = failures(suite("matmul", cutting, "BF16", prepare=decode, level="standard"))
+    assert {verdict.diagnosis.fault for verdict in found} == {"dropped-blocks"}
+
+
+def test_inputs_are_private_aligned_and_writable():
+    seen = []
+
+    def kernel(weight, x):
+        seen.extend(
+            each.ctypes.data % 64 == 0 and each.flags.writeable and each.flags.c_contiguous for each in (weight.data, x)
+        )
+        return x @ decode(weight).T
+
+    assert not list(failures(suite("matmul", kernel, "Q4_0")))
+    assert seen
+    assert all(seen)
+
+
+@pytest.mark.parametrize(("target", "fault"), [("weight", "changed-by-use"), ("x", "unknown")])
+def test_altering_an_input_fails(target, fault):
+    def kernel(weight, x):
+        y = x @ decode(weight).T
+        (weight.data if target == "weight" else x.reshape(-1))[-1] += 1
+        return y
+
+    diagnosis = next(failures(suite("matmul", kernel, "Q4_0"))).diagnosis
+    assert diagnosis.fault == fault
+    assert f"altered its input `{target}`" in diagnosis.message
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        np.ndarray.tolist,
+        np.ndarray.tobytes,
+        memoryview,
+        np.asfortranarray,
+        lambda y: array.array("f", y.ravel()),
+        lambda y: (ctypes.c_float * y.size)(*y.ravel()),
+    ],
+)
+def test_results_may_be_anything_array_like(wrap):
+    run = suite("decode", lambda weight: wrap(decode(weight)), "Q4_0")
+    assert run.run(run.cases[0]).outcome == "passed"
+
+
+@pytest.mark.parametrize(
+    ("function", "outcome", "text"),
+    [
+        (lambda weight: None, "error", "returned None"),
+        (lambda weight: "text", "error", "returned a str"),
+        (lambda weight: decode(weight).T, "error", "looks transposed"),
+        (lambda weight: decode(weight) * 1j, "error", "complex"),
+        (lambda weight: [[1], [1, 2]], "error", "returned a list"),
+        (lambda weight: 1 / 0, "error", "ZeroDivisionError"),
+        (lambda weight: exit(3), "error", "SystemExit"),
+        (lambda weight: decode(weight) * np.nan, "failed", "nan"),
+    ],
+)
+def test_a_bad_result_costs_its_case_and_says_why(function, outcome, text):
+    verdict = next(failures(suite("decode", function, "Q4_0")))
+    assert verdict.outcome == outcome
+    assert text in verdict.message
+    assert "layout_conformance" not in verdict.message
+
+
+@pytest.mark.parametrize(
+    ("change", "fault", "text"),
+    [
+        (lambda weight: weight.data.tobytes() + bytes(8), "unknown", "padding follows"),
+        (lambda weight: grid(weight)[:, :-1], "dropped-blocks", "first 2 of the 3"),
+        (lambda weight: grid(weight)[:-1], "unwritten-rows", "first 3 of the 4"),
+    ],
+)
+def test_a_converter_is_held_to_its_length(change, fault, text):
+    diagnosis = next(failures(suite("convert", change, "Q4_0"))).diagnosis
+    assert diagnosis.fault == fault
+    assert text in diagnosis.message
