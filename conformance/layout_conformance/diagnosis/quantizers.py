@@ -106,8 +106,10 @@ def _suspects(contract: Contract, failed: Encoding, sample: Encoding) -> Iterato
         yield _Suspect("sub-scales", "writes the right codes under wrong sub-scales", _with_refitted)
 
 
-def _fits(encoding: Encoding, decoded: Array) -> bool:
-    return not tolerance.outside(decoded.reshape(encoding.values.shape), encoding.values, encoding.allowed).any()
+def _fits(encoding: Encoding, decoded: Array, slack: float = 1) -> bool:
+    return not tolerance.outside(
+        decoded.reshape(encoding.values.shape), encoding.values, slack * encoding.allowed
+    ).any()
 
 
 def _in_format(format: Format, encoding: Encoding) -> bool:
@@ -132,8 +134,7 @@ def _in_field_order(order: tuple[Field, ...], encoding: Encoding) -> bool:
 def _with_bf16_scales(encoding: Encoding) -> bool:
     format, bf16 = encoding.format, FLOAT_TYPES["bf16"]
     format = replace(format, scale=replace(format.scale, type=bf16), min=format.min and replace(format.min, type=bf16))
-    errors = np.abs(codec.decode(format, encoding.blocks).reshape(encoding.values.shape) - encoding.values)
-    return bool((errors <= 2 * encoding.allowed).all())  # bf16's own rounding may cost another step
+    return _fits(encoding, codec.decode(format, encoding.blocks), slack=2)  # bf16's own rounding may cost another step
 
 
 def _terms(encoding: Encoding) -> tuple[Array, Array, Array]:
@@ -203,4 +204,5 @@ def _with_refitted(encoding: Encoding, whole_blocks: bool = False) -> bool:
         columns = [values]
     design = np.stack(columns, axis=-1).astype(float)
     design = design.reshape(len(values) if whole_blocks else multipliers.size, -1, len(columns))
-    return _fits(encoding, design @ (np.linalg.pinv(design) @ encoding.values.reshape(len(design), -1, 1)))
+    fitted = design @ (np.linalg.pinv(design) @ encoding.values.reshape(len(design), -1, 1))
+    return _fits(encoding, fitted, slack=2 if whole_blocks else 1)  # a near miss there is doubt enough

@@ -1,0 +1,204 @@
+"""Read and write a GGUF header. Unlike `gguf`'s reader, this one steps over the tokenizer and over unknown types."""
+
+import math
+import mmap
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from contract_fixtures.arrays import round_up
+from contract_fixtures.contract import Contract
+from contract_fixtures.loader_files import DEFAULT_ALIGNMENT
+
+from .record import RECORD_KEY, byte_shape, make_record
+from .tensors import MAX_DIMENSIONS, MAX_JSON_BYTES, MAX_TENSORS, PLAIN_TYPES, Checkpoint, CheckpointError, Tensor
+
+MAGIC = b"GGUF"
+MAX_HEADER_BYTES = 1 << 27
+MAX_KEYS = 1 << 14
+MAX_STRINGS = 1 << 22  # in all arrays together; the largest tokenizers have under a million
+MAX_NAME_BYTES = 512
+MAX_ALIGNMENT = 1 << 24
+
+_ALIGNMENT_KEY = "general.alignment"
+_STRING, _ARRAY = 8, 9
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_MAX_NESTING = 8
+_NESTED_ARRAY_COST = 32  # in strings: about how much longer it takes to step over
+_PLAIN_BY_ID = {type_id: (name, size) for name, (type_id, size) in PLAIN_TYPES.items()}
+
+
+class _Cursor:
+    """Reads forward through a header. No count is believed before the bytes behind it are known to be there."""
+
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self.path, self.data, self.at, self.strings_left = path, data, 0, MAX_STRINGS
+        self.reading = "the counts"
+
+    def refuse(self, why: str) -> CheckpointError:
+        return CheckpointError(self.path, f"{why} (at {self.reading}); the file is cut short or damaged")
+
+    def skip(self, size: int) -> int:
+        start, self.at = self.at, self.at + size
+        if self.at > len(self.data):
+            raise self.refuse(f"the header runs past the end of the file's {len(self.data):,} bytes")
+        if self.at > MAX_HEADER_BYTES:
+            raise self.refuse(f"the header is longer than the limit of {MAX_HEADER_BYTES:,} bytes")
+        return start
+
+    def take(self, codes: str) -> tuple[Any, ...]:
+        return struct.unpack_from(f"<{codes}", self.data, self.skip(struct.calcsize(f"<{codes}")))
+
+    def count(self, code: str, limit: int, what: str) -> int:
+        count: int = self.take(code)[0]
+        if count > limit:
+            raise self.refuse(f"it claims {count:,} {what}, and the limit is {limit:,}")
+        return count
+
+    def string(self, limit: int) -> bytes:
+        start = self.skip(self.count("Q", limit, "bytes in one string"))
+        return self.data[start : self.at]
+
+    def name(self) -> str:
+        try:
+            return self.string(MAX_NAME_BYTES).decode()
+        except UnicodeDecodeError:
+            raise self.refuse("a name is not UTF-8") from None
+
+    def skip_values(self, value_type: int, count: int, depth: int = 0) -> None:
+        if value_type in _SCALARS:
+            self.skip(count * struct.calcsize(_SCALARS[value_type]))
+            return
+        if value_type not in (_STRING, _ARRAY):
+            raise self.refuse(f"{value_type} is no type of value")
+        self.strings_left -= count * (1 if value_type == _STRING else _NESTED_ARRAY_COST)
+        if self.strings_left < 0 or depth > _MAX_NESTING:
+            raise self.refuse(f"its arrays hold more than {MAX_STRINGS:,} strings, or too many arrays")
+        if value_type == _ARRAY:
+            for _ in range(count):
+                inner_type, length = self.take("IQ")
+                self.skip_values(inner_type, length, depth + 1)
+            return
+        # Nearly all the time of opening a model goes here, so the bounds are checked once, afterwards.
+        length_at, at = struct.Struct("<Q").unpack_from, self.at
+        with memoryview(self.data) as whole, whole[:MAX_HEADER_BYTES] as header:
+            try:
+                for _ in range(count):
+                    at += 8 + length_at(header, at)[0]
+            except (struct.error, OverflowError):
+                at += 8
+        self.skip(at - self.at)
+
+
+def read_gguf(path: Path, contract: Contract) -> Checkpoint:
+    """One file, which begins with MAGIC."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        cursor = _Cursor(path, data)
+        _, version = cursor.take("4sI")
+        if version and not version & 0xFFFF:
+            raise CheckpointError(path, "it is big-endian, and the contract's bytes are little-endian")
+        if version not in (2, 3):
+            raise CheckpointError(path, f"it is GGUF version {version}; only versions 2 and 3 can be read")
+        tensor_count = cursor.count("Q", MAX_TENSORS, "tensors")
+        checkpoint = _read_keys(cursor, cursor.count("Q", MAX_KEYS, "metadata keys"))
+        tensors = list(_read_tensors(cursor, tensor_count, contract))
+        alignment = alignment_of(checkpoint)
+        if not 0 < alignment <= MAX_ALIGNMENT or alignment.bit_count() != 1:
+            raise CheckpointError(path, f"{_ALIGNMENT_KEY} is {alignment}, not a power of two up to {MAX_ALIGNMENT:,}")
+        return replace(checkpoint, tensors=_placed(tensors, round_up(cursor.at, alignment), len(data)))
+
+
+def alignment_of(checkpoint: Checkpoint) -> int:
+    return checkpoint.integers.get(_ALIGNMENT_KEY, DEFAULT_ALIGNMENT)
+
+
+def _read_keys(cursor: _Cursor, count: int) -> Checkpoint:
+    keys: dict[str, range] = {}
+    integers, record = {}, None
+    for index in range(count):
+        start, cursor.reading = cursor.at, f"key {index}"
+        key = cursor.name()
+        cursor.reading = f"key {key!r}"
+        (value_type,) = cursor.take("I")
+        is_integer = _SCALARS.get(value_type, "f") not in "f?d"
+        if key in keys:
+            raise cursor.refuse("a key is given twice")
+        if (key == RECORD_KEY and value_type != _STRING) or (key == _ALIGNMENT_KEY and not is_integer):
+            raise cursor.refuse("the value has the wrong type")
+        if key == RECORD_KEY:
+            record = cursor.string(MAX_JSON_BYTES)
+        elif is_integer:
+            (integers[key],) = cursor.take(_SCALARS[value_type])
+        else:
+            cursor.skip_values(value_type, 1)
+        keys[key] = range(start, cursor.at)
+    return Checkpoint("gguf", (cursor.path,), (), record, keys, integers)
+
+
+def _read_tensors(cursor: _Cursor, count: int, contract: Contract) -> Iterator[Tensor]:
+    """With offsets that still count from the start of the data."""
+    # An engine's format may share a built-in one's id. In a file the id means the built-in one.
+    formats = {format.ggml_type: format for format in reversed(list(contract.formats.values()))}
+    for index in range(count):
+        cursor.reading = f"tensor {index}"
+        name = cursor.name()
+        *ne, type_id, offset = cursor.take(f"{cursor.count('I', MAX_DIMENSIONS, 'dimensions')}QIQ")
+        format, size, unreadable = formats.get(type_id), 0, None
+        if format is not None:
+            type_name, size = format.name, math.prod(ne) // format.elements * format.bytes
+            if (*ne, 1)[0] % format.elements:
+                format, size, unreadable = None, 0, f"its rows are not whole {type_name} blocks"
+        elif type_id in _PLAIN_BY_ID:
+            type_name, size = _PLAIN_BY_ID[type_id][0], _PLAIN_BY_ID[type_id][1] * math.prod(ne)
+        else:
+            type_name, unreadable = f"type {type_id}", "its type is not in the contract"
+        yield Tensor(name, type_name, tuple(ne[::-1]), cursor.path, offset, size, type_id, format, None, unreadable)
+
+
+def _placed(tensors: list[Tensor], data_start: int, file_size: int) -> tuple[Tensor, ...]:
+    offsets = sorted({tensor.offset for tensor in tensors})
+    following = dict(zip(offsets, [*offsets[1:], file_size - data_start], strict=False))
+    return tuple(
+        replace(
+            tensor,
+            offset=data_start + tensor.offset,
+            size=max(1, following[tensor.offset] - tensor.offset) if tensor.unreadable else tensor.size,
+        )
+        for tensor in tensors
+    )
+
+
+def gguf_header(
+    source: Checkpoint, tensors: Sequence[Tensor], contract: Contract
+) -> tuple[bytearray, dict[str, int], int]:
+    """The header for `tensors` with the source's metadata, each tensor's offset, and the file's size.
+
+    A moved tensor is typed I8, so that no loader can decode it without reading the record.
+    """
+    moved = [tensor for tensor in tensors if tensor.recorded_layout]
+    kept = [span for key, span in source.keys.items() if key != RECORD_KEY and not key.startswith("split.")]
+    header = bytearray(struct.pack("<4sIQQ", MAGIC, 3, len(tensors), len(kept) + bool(moved)))
+    with source.paths[0].open("rb") as file:
+        for span in kept:
+            file.seek(span.start)
+            for start in span[:: 1 << 20]:
+                header += file.read(min(1 << 20, span.stop - start))
+    if moved:
+        header += _string(RECORD_KEY) + struct.pack("<I", _STRING) + _string(make_record(moved, contract))
+    alignment, offsets, end = alignment_of(source), {}, 0
+    for tensor in tensors:
+        shape, type_id = tensor.shape, tensor.ggml_type
+        if tensor.recorded_layout:
+            shape, type_id = byte_shape(tensor), PLAIN_TYPES["I8"][0]
+        if type_id is None:
+            raise CheckpointError(tensor.path, f"GGUF has no type for {tensor.name!r}, which is {tensor.type}")
+        header += _string(tensor.name) + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], type_id, end)
+        offsets[tensor.name], end = end, round_up(end + tensor.size, alignment)
+    start = round_up(len(header), alignment)
+    return header, {name: start + offset for name, offset in offsets.items()}, start + end
+
+
+def _string(text: str) -> bytes:
+    return struct.pack("<Q", len(text.encode())) + text.encode()

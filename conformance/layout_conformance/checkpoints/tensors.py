@@ -1,0 +1,81 @@
+"""What a checkpoint's header says: its tensors, and where their bytes are."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from contract_fixtures import ContractError
+from contract_fixtures.arrays import Shape
+from contract_fixtures.formats import Format
+from contract_fixtures.layouts import ROW_MAJOR
+
+MAX_TENSORS = 1 << 16
+MAX_DIMENSIONS = 8
+MAX_JSON_BYTES = 1 << 22  # parsed, JSON can take 30 times its size
+
+# The types that GGUF and safetensors share, under the same names: GGUF's id, and the bytes of an element.
+PLAIN_TYPES = {
+    "F32": (0, 4),
+    "F16": (1, 2),
+    "BF16": (30, 2),
+    "I8": (24, 1),
+    "I16": (25, 2),
+    "I32": (26, 4),
+    "I64": (27, 8),
+    "F64": (28, 8),
+}
+
+
+class CheckpointError(ContractError):
+    """A file that cannot be read, or cannot be written as asked."""
+
+    def __init__(self, path: Path, message: str) -> None:
+        super().__init__(f"{path}: {message}")
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    name: str
+    type: str  # a format's name, a plain type's, or "type 99"
+    shape: tuple[int, ...]  # outermost axis first
+    path: Path
+    offset: int
+    size: int
+    ggml_type: int | None = None
+    format: Format | None = None
+    recorded_layout: str | None = None
+    # Why its size is not known. `size` is then all the room up to the next tensor.
+    unreadable: str | None = None
+
+    @property
+    def layout(self) -> str:
+        return self.recorded_layout or ROW_MAJOR
+
+    @property
+    def has_grid(self) -> bool:
+        """Whether a layout means anything for it."""
+        return self.format is not None and len(self.shape) >= 2 and self.size > 0
+
+    @property
+    def matrix_shape(self) -> Shape:
+        return (1, 1, *self.shape)[-2], (1, *self.shape)[-1]
+
+    @property
+    def experts(self) -> int:
+        return math.prod(self.shape[:-2])
+
+    @property
+    def label(self) -> str:
+        return f"{self.type} {list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    container: str  # gguf or safetensors
+    paths: tuple[Path, ...]
+    tensors: tuple[Tensor, ...]
+    record: bytes | None = None  # relayout's, as JSON
+    # GGUF only, and of the first file: where each key lies with its value, and the values that are integers.
+    keys: Mapping[str, range] = field(default_factory=dict)
+    integers: Mapping[str, int] = field(default_factory=dict)

@@ -1,0 +1,40 @@
+"""What `audit` and `relayout` share: their options, their progress bar and their way of showing a tensor."""
+
+from collections.abc import Iterable
+from typing import NoReturn
+
+import click
+from tqdm import tqdm
+
+from ..checkpoints.placement import Placement
+from ..reports.escaping import printable
+
+
+def split_rules(_context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[tuple[str, str]]:
+    rules = [value.rpartition("=")[::2] for value in values]
+    for value, rule in zip(values, rules, strict=True):
+        if not all(rule):
+            raise click.BadParameter(f"{value!r} is not of the form {option.metavar}")
+    return rules
+
+
+layout_option = click.option("--layout", required=True, metavar="NAME", help="The layout of block-quantized matrices.")
+override_option = click.option(
+    "--override",
+    "overrides",
+    multiple=True,
+    metavar="PATTERN=LAYOUT",
+    callback=split_rules,
+    help="Another layout for the matrices that match, as in 'token_embd.*=ROW_MAJOR'. May be repeated.",
+)
+
+
+def progress_bar(placements: Iterable[Placement]) -> "tqdm[NoReturn]":
+    """On standard error, and only if that is a terminal."""
+    total = sum(placement.tensor.size for placement in placements)
+    return tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None)
+
+
+def echo_line(text: str) -> None:
+    """Whatever a tensor's name holds, it stays one line of plain text."""
+    click.echo(printable(text).replace("\n", "\\n"))

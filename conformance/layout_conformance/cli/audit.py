@@ -1,0 +1,107 @@
+"""`layout-conformance audit`."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import click
+
+from contract_fixtures import ContractError
+from contract_fixtures.contract import Contract
+
+from ..checkpoints.audit import STATUSES, Finding, audit
+from ..checkpoints.opening import open_checkpoint, open_model
+from ..checkpoints.placement import Rules, check_patterns, match, place, renamed
+from ..checkpoints.tensors import Tensor
+from . import COULD_NOT_CHECK, VIOLATION
+from ._checkpoints import echo_line, layout_option, override_option, progress_bar, split_rules
+from ._options import contract_option
+
+REPORT_VERSION = 1
+_EXIT_CODES = {"violation": VIOLATION, "incomplete": COULD_NOT_CHECK, "holds": 0}  # the worst first
+_SHOWN = 10  # of each status
+
+
+@click.command("audit")
+@click.argument("source", type=click.Path(path_type=Path))
+@click.argument("converted", type=click.Path(path_type=Path))
+@layout_option
+@override_option
+@click.option(
+    "--rename",
+    "renames",
+    multiple=True,
+    metavar="PATTERN=NAME",
+    callback=split_rules,
+    help="What tensors are called in CONVERTED, as in 'blk.*.attn_q.weight=layers.*.wq'. May be repeated.",
+)
+@click.option("--skip", "skips", multiple=True, metavar="PATTERN", help="Leave these tensors out. May be repeated.")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@click.option("--verbose", "-v", is_flag=True, help="List every tensor.")
+@contract_option
+def command(
+    source: Path,
+    converted: Path,
+    layout: str,
+    overrides: Rules,
+    renames: Rules,
+    skips: tuple[str, ...],
+    as_json: bool,
+    verbose: bool,
+    contract: Contract,
+) -> None:
+    """Compare a converted model with its source, tensor by tensor.
+
+    SOURCE is a GGUF file. CONVERTED is GGUF, safetensors, or a safetensors index.
+    """
+    model, output = open_model(source, contract), open_checkpoint(converted, contract)
+    placements, names = place(model, contract, layout, overrides), renamed(model, renames)
+    check_patterns("--skip", skips, model)
+    checked = [each for each in placements if all(match(skip, each.tensor.name) is None for skip in skips)]
+    if not checked:
+        raise ContractError("--skip leaves no tensor to check")
+    with progress_bar(checked) as bar:
+        findings = {each.tensor.name: found for each, found in audit(checked, output, names, contract, bar.update)}
+    rows = [
+        _row(each.tensor, each.layout.name, findings.get(each.tensor.name, Finding("skipped"))) for each in placements
+    ]
+    accounted = set(names.values())
+    extra = Finding("extra", "the source has no such tensor")
+    rows += [_row(tensor, None, extra) for tensor in output.tensors if tensor.name not in accounted]
+    counts = Counter(row["status"] for row in rows)
+    report = {
+        "audit_version": REPORT_VERSION,
+        "contract": (contract.base or contract).version,
+        "engine": {"name": contract.name, "version": contract.version} if contract.base else None,
+        "layout": contract.layout(layout).name,
+        "outcome": next(outcome for outcome in _EXIT_CODES if outcome in map(STATUSES.get, counts)),
+        "counts": {status: counts[status] for status in STATUSES if counts[status]},
+        "tensors": rows,
+    }
+    if as_json:
+        click.echo(json.dumps(report, indent=1))
+    else:
+        _print(report, verbose)
+    raise SystemExit(_EXIT_CODES[str(report["outcome"])])
+
+
+def _row(tensor: Tensor, layout: str | None, finding: Finding) -> dict[str, Any]:
+    about = {"name": tensor.name, "type": tensor.type, "shape": list(tensor.shape), "layout": layout}
+    return {**about, "status": finding.status, "message": finding.message, **finding.details}
+
+
+def _print(report: dict[str, Any], verbose: bool) -> None:
+    for status in report["counts"]:
+        rows = [row for row in report["tensors"] if row["status"] == status and (verbose or row["message"])]
+        for row in rows if verbose else rows[:_SHOWN]:
+            said = row["message"] or row["layout"]
+            echo_line(f"{status:15} {row['name']} ({row['type']} {row['shape']}): {said}")
+        if not verbose and len(rows) > _SHOWN:
+            echo_line(f"{status:15} and {len(rows) - _SHOWN} more; --verbose lists them")
+    counts = ", ".join(f"{count} {status}" for status, count in report["counts"].items())
+    echo_line(f"{report['outcome']}: {counts} ({report['layout']}, contract {report['contract']})")
+    if {"missing", "extra"} <= set(report["counts"]):
+        echo_line("If the converter renames tensors, say how with --rename.")
+    if "unchecked" in report["counts"]:
+        echo_line("Describe an unknown type in an engine's contract (--contract), or leave its tensors out (--skip).")
