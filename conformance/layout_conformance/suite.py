@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
 from contract_fixtures import ContractError
 from contract_fixtures.contract import ROLES_WITH_LAYOUT
@@ -111,7 +110,7 @@ class Suite:
             return Verdict("error", f"could not be checked: {error}")
         if verdict.outcome == "failed" and verdict.excusable:
             for pattern, reason in spec.xfail.items():
-                if _matches(pattern, case):
+                if case.matches(pattern):
                     return replace(verdict, outcome="xfailed", reason=reason)
         return verdict
 
@@ -123,7 +122,7 @@ class Suite:
         for spec in self.config.subjects.values():
             for pattern in spec.xfail:
                 found = [
-                    outcomes[case.id] for case in self.cases if case.subject == spec.name and _matches(pattern, case)
+                    outcomes[case.id] for case in self.cases if case.subject == spec.name and case.matches(pattern)
                 ]
                 if "xfailed" not in found:
                     why = (
@@ -137,8 +136,3 @@ class Suite:
     def close(self) -> None:
         for subject in self.subjects.values():
             subject.close()
-
-
-def _matches(pattern: str, case: Case) -> bool:
-    """With or without the subject's name, in any letter case."""
-    return any(fnmatchcase(name.lower(), pattern.lower()) for name in (case.id, f"{case.format}/{case.name}"))

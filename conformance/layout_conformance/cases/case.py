@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ..diagnosis.faults import Diagnosis
@@ -37,6 +38,10 @@ class Case:
     @property
     def id(self) -> str:
         return f"{self.subject}/{self.format}/{self.name}"
+
+    def matches(self, pattern: str) -> bool:
+        """With or without the subject's name, in any letter case."""
+        return any(fnmatchcase(name.lower(), pattern.lower()) for name in (self.id, f"{self.format}/{self.name}"))
 
 
 @dataclass(frozen=True)
