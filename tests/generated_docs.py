@@ -4,11 +4,14 @@ import re
 from pathlib import Path
 
 from contract_fixtures import load_contract
+from contract_fixtures.content import CONTENTS
 from contract_fixtures.describe import LEGENDS, describe_format, layouts_table, table
+from contract_fixtures.probes import KINDS
+from contract_fixtures.tolerance import EXPONENTS, PRECISIONS
 from layout_conformance.diagnosis.faults import FAULTS
 
 DOCS = Path(__file__).parents[1] / "docs"
-PAGES = [DOCS / "packed-weight-layout.md", DOCS / "faults.md"]
+PAGES = [DOCS / "packed-weight-layout.md", DOCS / "faults.md", DOCS / "verdicts.md"]
 
 
 def formats():
@@ -22,11 +25,30 @@ def formats():
 
 
 def faults():
-    rows = ((f"`{name}`", fault.rule or "", f"{fault.meaning} | {fault.fix}") for name, fault in FAULTS.items())
-    return "| id | rule | meaning | usual fix |\n| --- | --- | --- | --- |\n" + table("abc", rows).split("\n", 2)[2]
+    rows = ((f"`{name}`", fault.rule or "", fault.meaning, fault.fix) for name, fault in FAULTS.items())
+    return "\n".join(
+        f"| {' | '.join(map(str, row))} |" for row in [("id", "rule", "meaning", "usual fix"), ["---"] * 4, *rows]
+    )
 
 
-SECTIONS = {"packings": lambda: "\n\n".join(LEGENDS.values()), "formats": formats, "faults": faults}
+def tolerances():
+    header = ("grade", *(f"t for `{name}`" for name in PRECISIONS), "added for `approximate`")
+    return table(header, ((grade, *(f"2^{power}" for power in powers)) for grade, powers in EXPONENTS.items()))
+
+
+def probes():
+    rows = ((f"`{name}`", kind.content, kind.grade, kind.purpose) for name, kind in KINDS.items())
+    return table(("probe", "content", "grade", "purpose"), rows)
+
+
+SECTIONS = {
+    "packings": lambda: "\n\n".join(LEGENDS.values()),
+    "formats": formats,
+    "faults": faults,
+    "tolerances": tolerances,
+    "contents": lambda: table(("content", "holds"), ((f"`{name}`", text) for name, text in CONTENTS.items())),
+    "probes": probes,
+}
 
 
 def regenerate(text):

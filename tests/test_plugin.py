@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 import pytest
 from click.testing import CliRunner
 
+from contract_fixtures.schema import check_schema
 from layout_conformance.cli import main
 
 ADAPTER = """
@@ -81,7 +82,9 @@ def run(pytester, *arguments):
 
 def report_of(pytester, *arguments):
     result = run(pytester, "--layout-report", "out/r.json", *arguments)
-    return result, json.loads((pytester.path / "out/r.json").read_text())
+    report = json.loads((pytester.path / "out/r.json").read_text())
+    check_schema(report, "report", "r.json")
+    return result, report
 
 
 def faults(report, prefix=""):
