@@ -97,9 +97,13 @@ def command(folder: Path, lang: str) -> None:
 def _config(starter: _Starter) -> str:
     major, minor, _ = load_contract().version.split(".")
     source = (_TEMPLATES / f"{CONFIG_NAME}.jinja").read_text(encoding="utf-8")
-    return jinja2.Template(source, keep_trailing_newline=True).render(
-        contract=f">={major}.{minor},<{int(major) + 1}",
-        formats=json.dumps(starter.formats),
-        packer=starter.keys("pack"),
-        kernel=starter.keys("matmul"),
+    return (
+        jinja2.Environment(keep_trailing_newline=True)
+        .from_string(source)
+        .render(
+            contract=f">={major}.{minor},<{int(major) + 1}",
+            formats=json.dumps(starter.formats),
+            packer=starter.keys("pack"),
+            kernel=starter.keys("matmul"),
+        )
     )

@@ -54,9 +54,9 @@ def _outcomes(spec: SubjectSpec, opener: Opener, stack: ExitStack) -> Iterator[t
     except ConfigError as error:
         yield "config" if spec.in_child else "import", str(error)
         return
-    start = "start" if spec.in_child else "import"
-    steps = {"build": partial(opener.builder.build, spec)} if spec.build else {}
-    for step, action in {**steps, start: subject.start}.items():
+    steps: dict[str, Callable[[], None]] = {"build": partial(opener.builder.build, spec)} if spec.build else {}
+    steps["start" if spec.in_child else "import"] = subject.start
+    for step, action in steps.items():
         yield step, (problem := _attempt(action, subject))
         if problem is not None:
             return

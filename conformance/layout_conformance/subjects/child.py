@@ -100,8 +100,9 @@ class Child:
     def take_log(self) -> str:
         """What it has logged since the last time."""
         self._marked.clear()
-        os.write(self._marks, _MARK)
-        self._marked.wait(_GRACE)
+        with suppress(BlockingIOError):  # some runtimes make their stderr, and so this end too, non-blocking
+            os.write(self._marks, _MARK)
+            self._marked.wait(_GRACE)
         return self._log.take()
 
     def end(self, *, gently: bool = False) -> str:

@@ -66,6 +66,8 @@ class _Host:
     def load(self, request: Request) -> bytes:
         path, _, name = request.payload.partition(b"\0")
         values = self.subject.load(os.fsdecode(path), name.decode())
+        if not values.size:
+            raise SubjectError(f"returned an empty array, of shape {list(values.shape)}")
         return b"%s %s" % ("x".join(map(str, values.shape)).encode(), _body(values))
 
 

@@ -45,7 +45,7 @@ def _locate(program: str, folder: Path, search_path: str | None) -> str:
     """As a shell in `folder` would. Left to Popen, Windows would start from the kit's own folder."""
     if Path(program).name == program:
         if found := shutil.which(program, path=search_path):
-            return found
+            return str(Path(found).absolute())
         hint = f"; for the file in {folder}, write './{program}'" if (folder / program).is_file() else ""
         raise CannotRun(f"{program!r} is not on the PATH{hint}")
     path = folder / program
