@@ -124,13 +124,14 @@ def _loader_entries(name: str, contract: Contract, files: Files) -> Iterator[Jso
             continue
         tensors, stem = file.tensors(contract), f"{name}/gguf/{file.id.partition('/')[2].replace('/', '-')}"
         with tempfile.TemporaryDirectory() as scratch:
-            write_loader_file(Path(scratch, "file.gguf"), file, tensors)
+            offsets = write_loader_file(Path(scratch, "file.gguf"), file, tensors)
             path = files.add(f"{stem}.gguf", np.fromfile(Path(scratch, "file.gguf"), np.uint8))
         entries = [
             {
                 "name": tensor.name,
                 "format": name,
                 "shape": list(tensor.shape),
+                "offset": offsets[tensor.name],
                 "decoded": files.add(f"{stem}.{tensor.name}.decoded.bin", tensor.weight.decode()),
             }
             for tensor in tensors

@@ -51,10 +51,13 @@ class Bundle:
             raise Damaged(f"{path} has changed: its SHA-256 is not the manifest's")
         return data
 
-    def array(self, path: str, dtype: str, shape: tuple[int, ...]) -> Array:
+    def check_size(self, path: str, dtype: str, shape: tuple[int, ...]) -> None:
         size, needed = self.files[path]["bytes"], math.prod(shape) * np.dtype(dtype).itemsize
         if size != needed:
             raise ContractError(f"{path} has {size:,} bytes, but {np.dtype(dtype).name} {list(shape)} takes {needed:,}")
+
+    def array(self, path: str, dtype: str, shape: tuple[int, ...]) -> Array:
+        self.check_size(path, dtype, shape)
         return np.frombuffer(self.read(path), dtype).reshape(shape)
 
     def vectors(self, case: Json, grade: str = "wide") -> Vectors:

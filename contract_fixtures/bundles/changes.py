@@ -199,7 +199,7 @@ def _case_rules(old: Json | None, new: Json | None) -> Iterator[tuple[str, str]]
     if before and after:
         if old["values"] != new["values"]:
             yield "values-changed", ""
-        drift = _drift(old["tolerance"], new["tolerance"])
-        yield from ((rule, "") for rule in drift)
-        if old["bounds"] != new["bounds"] and not drift:
+        yield from ((rule, "") for rule in _drift(old["tolerance"], new["tolerance"]))
+        kept = [name for name, t in old["tolerance"].items() if new["tolerance"].get(name) == t]
+        if any(old["bounds"].get(name) != new["bounds"].get(name) for name in kept):
             yield "bounds-changed", ""

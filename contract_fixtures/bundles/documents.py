@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import Any
 
-from ..contract import Contract, parse_contract
+from ..contract import Contract, builtin_contract, parse_contract
 from ..errors import ContractError
 from ..parsing import Json
 from ..schema import check_schema, parse_json
@@ -39,10 +39,14 @@ def parse_document(kind: str, data: bytes, where: str) -> tuple[Json, Contract]:
             "the package contract-fixtures"
         )
     check_schema(document, kind, where)
-    base = None
-    if "base_contract" in document:
-        base = parse_contract(document["base_contract"], None, f"{where}: base_contract")
-    return document, parse_contract(document["contract"], base, f"{where}: contract")
+    base = _contract(document, "base_contract", None, where) if "base_contract" in document else None
+    return document, _contract(document, "contract", base, where)
+
+
+def _contract(document: Json, key: str, base: Contract | None, where: str) -> Contract:
+    if base is None and document[key] == builtin_contract().document:  # checking it again is most of the cost
+        return builtin_contract()
+    return parse_contract(document[key], base, f"{where}: {key}")
 
 
 def render(document: Json) -> bytes:

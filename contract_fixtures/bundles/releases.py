@@ -54,7 +54,7 @@ def release_of(manifest: Json, contract: Contract) -> Release:
             "inputs": case_inputs(case, files)[:DIGEST_LENGTH],
             "layouts": {name: files[path]["sha256"][:DIGEST_LENGTH] for name, path in case["layouts"].items()},
             "values": digest(values, case["format"], *case["shape"], *case.get("calls", ())),
-            "bounds": digest(case["bounds"][precision] for precision in precisions),
+            "bounds": {precision: digest([case["bounds"][precision]]) for precision in precisions},
             "tolerance": {precision: case["tolerance"][precision] for precision in precisions},
         }
     cases |= {name: {"inputs": inputs[:DIGEST_LENGTH]} for name, inputs in manifest["large_cases"].items()}

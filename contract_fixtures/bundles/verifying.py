@@ -1,5 +1,6 @@
 """Check a bundle: its files against the manifest, its values against its bytes, its bytes against the contract."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,10 +8,11 @@ import numpy as np
 
 from ..arrays import Array
 from ..contract import Contract, builtin_contract
-from ..errors import ContractError
+from ..layouts import ROW_MAJOR
 from ..parsing import Json
 from ..probes import Vectors
 from ..tolerance import bounds_at
+from ..weight import PackedWeight
 from .building import generated_digests, raw
 from .bundle import Bundle, case_inputs
 from .catalogue import catalogue, tolerances
@@ -35,6 +37,8 @@ def verify(bundle: Bundle) -> Findings:
             problems += [f"{case['id']}: {each}" for each in case_problems(bundle, case, bundle.vectors(case))]
         except ValueError as error:  # also from `gguf`, when the contract inside misdescribes a codebook format
             problems.append(f"{case['id']}: {error}")
+    for file in bundle.manifest.get("loader_files", ()):
+        problems += _loader_problems(bundle, file)
     # Any other version of the built-in contract may rightly generate other bytes.
     base = bundle.contract.base or bundle.contract
     if problems or "failure" in bundle.manifest or base.version != builtin_contract().version:
@@ -45,24 +49,38 @@ def verify(bundle: Bundle) -> Findings:
 def case_problems(bundle: Bundle, case: Json, vectors: Vectors) -> Iterator[str]:
     """Recompute each of a case's files from its canonical bytes and activations."""
     weight, x = vectors.weight, vectors.x
-
-    def compare(path: str, computed: Array, meaning: str) -> Iterator[str]:
-        stored = bundle.array(path, raw(computed).dtype.str, computed.shape)
-        if not np.array_equal(stored, computed, equal_nan=True):
-            wrong = np.flatnonzero(stored != computed)
-            yield f"{path} is not {meaning}: {len(wrong)} of {stored.size} items differ, the first at {wrong[0]}"
-
+    # Sizes first, so that nothing larger than a file is ever computed.
+    results = weight.shape if x is None else (len(x), weight.shape[0])
+    bundle.check_size(case["decoded"], "<f4", weight.shape)
+    for path in filter(None, [case.get("expected"), *case.get("bounds", {}).values()]):
+        bundle.check_size(path, "<f8", results)
     for layout, path in case["layouts"].items():
-        yield from compare(path, weight.to_layout(layout).data, f"the weight in {layout}")
-    yield from compare(case["decoded"], weight.decode(), "what the weight decodes to")
+        yield from _compare(bundle, path, weight.to_layout(layout).data, f"the weight in {layout}")
+    yield from _compare(bundle, case["decoded"], weight.decode(), "what the weight decodes to")
     if "expected" in case:
-        stored = bundle.files[case["expected"]]["bytes"]
-        if x is None or stored != 8 * len(x) * weight.shape[0]:  # before a product of any size is allocated
-            raise ContractError(f"{case['expected']} has {stored:,} bytes, which is not float64 [rows of x, out]")
-        yield from compare(case["expected"], vectors.expected, "the product of the activations and the weight")
+        yield from _compare(bundle, case["expected"], vectors.expected, "the product of the activations and the weight")
     for precision, path in case.get("bounds", {}).items():
         t = case["tolerance"][precision]
-        yield from compare(path, bounds_at(weight, x, t, precision), f"the bounds for t = {t:.3g}")
+        yield from _compare(bundle, path, bounds_at(weight, x, t, precision), f"the bounds for t = {t:.3g}")
+
+
+def _compare(bundle: Bundle, path: str, computed: Array, meaning: str) -> Iterator[str]:
+    stored = bundle.array(path, raw(computed).dtype.str, computed.shape)
+    if not np.array_equal(stored, computed, equal_nan=True):
+        wrong = np.flatnonzero(stored != computed)
+        yield f"{path} is not {meaning}: {len(wrong)} of {stored.size} items differ, the first at {wrong[0]}"
+
+
+def _loader_problems(bundle: Bundle, file: Json) -> Iterator[str]:
+    data = bundle.read(file["path"])
+    for tensor in file["tensors"]:
+        try:
+            rows = (math.prod(tensor["shape"][:-1]), math.prod(tensor["shape"][-1:]))
+            held = data[tensor["offset"] :][: bundle.contract.format(tensor["format"]).size(rows)]
+            values = PackedWeight(tensor["format"], ROW_MAJOR, rows, held, contract=bundle.contract).decode()
+            yield from _compare(bundle, tensor["decoded"], values, f"what {file['path']} holds")
+        except ValueError as error:
+            yield f"{file['path']}: {error}"
 
 
 def _departures(bundle: Bundle, base: Contract) -> Iterator[str]:

@@ -1,10 +1,12 @@
 """One failure in bundle form: what the subject was given, what was expected and what came back."""
 
+import math
 import re
 from pathlib import Path
 
+from contract_fixtures import ContractError
 from contract_fixtures.bundles.building import Files, weight_entry
-from contract_fixtures.bundles.bundle import write_bundle
+from contract_fixtures.bundles.bundle import MAX_FILE_BYTES, write_bundle
 from contract_fixtures.bundles.documents import new_document, sha256
 from contract_fixtures.contract import Contract
 
@@ -18,6 +20,8 @@ def write_reproduction(folder: Path, case: Case, verdict: Verdict, contract: Con
     trial, files = verdict.trial, Files()
     assert trial is not None
     vectors = trial.vectors
+    if max(4 * math.prod(vectors.weight.shape), 8 * trial.found.size) > MAX_FILE_BYTES:
+        raise ContractError(f"its values would pass the limit of {MAX_FILE_BYTES:,} bytes for a file")
     stem = f"{vectors.weight.format}/weight"
     entry = {"id": case.id, "purpose": case.purpose, **weight_entry(vectors.weight, stem, files)}
     if vectors.x is not None:
