@@ -18,7 +18,7 @@ from checkpoint_files import (
     write_gguf,
 )
 from contract_fixtures import PackedWeight
-from layout_conformance.checkpoints import matrices
+from layout_conformance.checkpoints import comparison, matrices
 
 ATTENTION, EXPERTS, ROUTER = "blk.0.attn.weight", "blk.0.experts.weight", "blk.0.router.weight"
 MODEL = small_model()
@@ -29,6 +29,8 @@ MOVED = in_kernel_order(MODEL)
 def check(request, tmp_path, monkeypatch):
     if request.param == "in windows":
         monkeypatch.setattr(matrices, "WINDOW_BYTES", 60)
+        monkeypatch.setattr(matrices, "MAX_WINDOW_BYTES", 1500)
+        monkeypatch.setattr(comparison, "BAND_BYTES", 200)
         monkeypatch.setattr(matrices, "WINDOW_ROWS", 5)
 
     def run(converted, *options, source=MODEL, **keywords):

@@ -84,9 +84,10 @@ def test_a_chain_of_layouts_leads_back_to_the_source(source):
 @pytest.mark.parametrize(
     "layout", [KERNEL, "GGML_8X8", "GGML_4X8", "PLANAR", "PLANAR_COLUMNS", "COLUMN_TILES", "PAIRS"]
 )
-@pytest.mark.parametrize("window", [40, 400])
+@pytest.mark.parametrize("window", [40, 400, 4000])
 def test_windows_give_the_same_bytes_as_a_move_in_memory(tmp_path, source, monkeypatch, layout, window):
     monkeypatch.setattr(matrices, "WINDOW_BYTES", window)
+    monkeypatch.setattr(matrices, "MAX_WINDOW_BYTES", window)
     monkeypatch.setattr(matrices, "WINDOW_ROWS", 7)
     engine = planar_engine(tmp_path)
     contract, output = load_contract(engine), convert(source, "out.gguf", layout, "--contract", engine)
@@ -107,7 +108,8 @@ def test_what_cannot_be_moved_stays_as_it_is_and_is_listed(tmp_path):
     said = cli("relayout", source, output, "--layout", "GGML_8X8").output
     for words in ("unknown: type 99", "ragged: GGML_8X8 takes rows in groups of 8", "not defined for Q8_0"):
         assert words in said
-    assert statuses(audit(source, output, layout="GGML_8X8")[1]) == {"unknown": "unchecked"}
+    left = dict.fromkeys(["ragged", "token_embd.weight"], "left-canonical")
+    assert statuses(audit(source, output, layout="GGML_8X8")[1]) == {"unknown": "unchecked", **left}
     assert convert(output, "back.gguf", "ROW_MAJOR").read_bytes() == source.read_bytes()
     assert "cannot go into safetensors" in refusal(source, tmp_path / "out.safetensors")
 

@@ -15,6 +15,7 @@ from .tensors import Checkpoint, Tensor
 # Each status, and what it makes of the audit.
 STATUSES = {
     "as-declared": "holds",
+    "left-canonical": "holds",
     "cannot-tell": "holds",
     "skipped": "holds",
     "extra": "holds",
@@ -100,6 +101,8 @@ def _judge_bytes(comparison: Comparison, placement: Placement, contract: Contrac
         damage = comparison.damage(layout, progress)
     if damage:
         return _another_order(comparison, layout, damage, contract) or _corrupt(source, damage)
+    if placement.why_not:
+        return Finding("left-canonical", placement.why_not)
     if source.format is None or not source.has_grid or (source.format.is_float and layout.is_canonical):
         return Finding("as-declared")
     out, width = source.matrix_shape[0], source.matrix_shape[1] // source.format.elements
@@ -107,7 +110,7 @@ def _judge_bytes(comparison: Comparison, placement: Placement, contract: Contrac
         return Finding("cannot-tell", f"its bytes are right, but on a grid of {out} × {width} blocks nothing moves")
     if layout.name != source.layout and comparison.first_unequal_byte() is None:
         return Finding("cannot-tell", f"its bytes are right, but they are the same in {source.layout}")
-    return Finding("as-declared", placement.why_not and f"it stays in {layout.name}: {placement.why_not}")
+    return Finding("as-declared")
 
 
 def _another_order(comparison: Comparison, declared: Layout, damage: Damage, contract: Contract) -> Finding | None:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from contract_fixtures import layouts
-from contract_fixtures.arrays import Array
+from contract_fixtures.arrays import Array, Bytes
 from contract_fixtures.layouts import Layout
 
-from .matrices import WINDOW_BYTES, File, Matrix, Progress, copy_matrix, expert_of, pieces, windows
+from .matrices import BAND_BYTES, MAX_WINDOW_BYTES, File, Matrix, Progress, copy_matrix, expert_of, pieces, windows
 from .tensors import Tensor
 
 
@@ -40,8 +40,8 @@ class Comparison:
             pieces(self.converted_file, self.converted.offset, size),
         )
         for expected, found in zip(ours, theirs, strict=True):
-            if (unequal := expected != found).any():
-                return at + int(unequal.argmax())
+            if not _equal(expected, found):
+                return at + int((expected != found).argmax())
             at += expected.size
             progress(expected.size)
         return None
@@ -69,7 +69,7 @@ class Comparison:
         """Whether the converted bytes are what comes of taking bytes already in `layout` for canonical ones."""
         for expert in experts:
             source, converted = self._matrices(layout, expert)
-            with SpooledTemporaryFile(4 * WINDOW_BYTES) as scratch:
+            with SpooledTemporaryFile(MAX_WINDOW_BYTES) as scratch:
                 once = replace(converted, file=scratch, offset=0)
                 copy_matrix(source, once)
                 if not _agree(replace(once, layout=Layout(layouts.ROW_MAJOR, 1)), converted):
@@ -92,10 +92,20 @@ def _differences(source: Matrix, converted: Matrix, progress: Progress = int) ->
     """For each band that differs: its first row and block, and which of its `[rows, blocks, bytes]` are unequal."""
     format, layout = source.format, converted.layout
     for window in windows(source, converted):
-        shape = source.shape_of(window)
-        expected, stored = source.read(window).reshape(shape[0], -1), converted.stored(window)
-        for start, stop in layouts.bands(format, layout, shape):  # compared while they are still in the cache
-            unequal = layouts.read_rows(format, layout, shape, stored, start, stop) != expected[start:stop]
-            if unequal.any():
-                yield window[0].start + start, window[1].start, unequal.reshape(stop - start, -1, format.bytes)
+        rows, columns = window
+        shape, stored = source.shape_of(window), converted.stored(window)
+        # Each band is compared while it is still in the CPU's cache, and so is read by itself where that is one read.
+        by_band = source.layout.is_canonical and shape[1] == source.shape[1]
+        whole = None if by_band else source.read(window).reshape(shape[0], -1)
+        for start, stop in layouts.bands(format, layout, shape, BAND_BYTES // format.size((1, shape[1]))):
+            found = layouts.read_rows(format, layout, shape, stored, start, stop)
+            expected = source.read((rows[start:stop], columns)) if whole is None else whole[start:stop]
+            if not _equal(found, expected):
+                grid = (stop - start, -1, format.bytes)
+                yield rows[start], columns.start, found.reshape(grid) != expected.reshape(grid)
         progress(stored.size)
+
+
+def _equal(first: Bytes, second: Bytes) -> bool:
+    word = np.uint8 if first.size % 8 else np.uint64
+    return not (first.reshape(-1).view(word) != second.reshape(-1).view(word)).any()

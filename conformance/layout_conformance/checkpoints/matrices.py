@@ -3,6 +3,7 @@
 Files are read, not mapped: mapped pages count as resident memory, and a full disk would be a signal, not an error.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
@@ -16,8 +17,10 @@ from contract_fixtures.layouts import Layout
 
 from .tensors import Tensor
 
-WINDOW_BYTES = 1 << 22
+BAND_BYTES = 1 << 18  # a few of these fit the CPU's cache
+WINDOW_BYTES = 1 << 20
 WINDOW_ROWS = 1024  # at least, so that each column of INPUT_BLOCK_MAJOR is worth a read of its own
+MAX_WINDOW_BYTES = 1 << 24  # only past this are rows cut into several windows
 
 File = IO[Any]
 Window = tuple[range, range]  # rows, and block columns
@@ -64,11 +67,10 @@ def expert_of(tensor: Tensor, file: File, layout: Layout, expert: int | None) ->
 def windows(first: Matrix, second: Matrix) -> Iterator[Window]:
     """Cover two matrices of one shape with windows that split no group of either's rows."""
     format, out, width = first.format, first.shape[0], first.shape[1] // first.format.elements
-    multiple = int(np.lcm(first.layout.rows_multiple, second.layout.rows_multiple))
+    multiple = math.lcm(first.layout.rows_multiple, second.layout.rows_multiple)
     least = 1 if first.layout.rows and second.layout.rows else WINDOW_ROWS
     rows = min(out, round_up(max(least, WINDOW_BYTES // (width * format.bytes)), multiple))
-    # Up to four times the usual size is better than cutting real rows into short reads.
-    columns = max(1, 4 * WINDOW_BYTES // (rows * format.bytes))
+    columns = max(1, MAX_WINDOW_BYTES // (rows * format.bytes))
     for row in range(0, out, rows):
         for column in range(0, width, columns):
             yield range(row, min(row + rows, out)), range(column, min(column + columns, width))
@@ -83,7 +85,7 @@ def copy_matrix(source: Matrix, target: Matrix, progress: Progress = int) -> Non
 
 def pieces(file: File, offset: int, size: int) -> Iterator[Bytes]:
     """A run of bytes, in pieces that fit the CPU's cache. Each is overwritten by the next."""
-    buffer = np.empty(min(size, 1 << 18), np.uint8)
+    buffer = np.empty(min(size, BAND_BYTES), np.uint8)
     for start in range(0, size, max(1, buffer.size)):
         piece = buffer[: size - start]
         _read_into(piece, file, offset, [(start, piece.size)])

@@ -39,7 +39,7 @@ def apply_record(checkpoint: Checkpoint, contract: Contract) -> Checkpoint:
     stated = record.get("record_version") if isinstance(record, dict) else None
     if isinstance(stated, int) and stated > RECORD_VERSION:
         raise CheckpointError(path, f"record_version {stated} is newer than this release reads; upgrade the package")
-    check_schema(record, "relayout", f"{path}: {RECORD_KEY}")
+    check_schema(_without_repeats(record), "relayout", f"{path}: {RECORD_KEY}")
     _check_contracts(path, record["contracts"], contract)
     tensors = {tensor.name: tensor for tensor in checkpoint.tensors}
     for name, entry in record["tensors"].items():
@@ -49,6 +49,14 @@ def apply_record(checkpoint: Checkpoint, contract: Contract) -> Checkpoint:
         except ContractError as error:
             raise CheckpointError(path, f"{RECORD_KEY}: tensor {name!r}: {error}") from None
     return replace(checkpoint, tensors=tuple(tensors.values()))
+
+
+def _without_repeats(record: Any) -> Any:
+    """A model's layers repeat a few entries, and checking them all would take a good part of an audit."""
+    match record:
+        case {"tensors": dict(entries)}:
+            return {**record, "tensors": dict({repr(item[1]): item for item in entries.items()}.values())}
+    return record
 
 
 def _check_contracts(path: Path, versions: dict[str, str], contract: Contract) -> None:

@@ -20,7 +20,7 @@ from ._options import contract_option
 
 REPORT_VERSION = 1
 _EXIT_CODES = {"violation": VIOLATION, "incomplete": COULD_NOT_CHECK, "holds": 0}  # the worst first
-_SHOWN = 10  # of each status
+_SHOWN = {"violation": 20, "incomplete": 20, "holds": 3}  # tensors of each status
 
 
 @click.command("audit")
@@ -94,11 +94,11 @@ def _row(tensor: Tensor, layout: str | None, finding: Finding) -> dict[str, Any]
 def _print(report: dict[str, Any], verbose: bool) -> None:
     for status in report["counts"]:
         rows = [row for row in report["tensors"] if row["status"] == status and (verbose or row["message"])]
-        for row in rows if verbose else rows[:_SHOWN]:
-            said = row["message"] or row["layout"]
-            echo_line(f"{status:15} {row['name']} ({row['type']} {row['shape']}): {said}")
-        if not verbose and len(rows) > _SHOWN:
-            echo_line(f"{status:15} and {len(rows) - _SHOWN} more; --verbose lists them")
+        shown = rows if verbose else rows[: _SHOWN[STATUSES[status]]]
+        for row in shown:
+            echo_line(f"{status:15} {row['name']} ({row['type']} {row['shape']}): {row['message'] or row['layout']}")
+        if len(shown) < len(rows):
+            echo_line(f"{status:15} and {len(rows) - len(shown)} more; --verbose lists them")
     counts = ", ".join(f"{count} {status}" for status, count in report["counts"].items())
     echo_line(f"{report['outcome']}: {counts} ({report['layout']}, contract {report['contract']})")
     if {"missing", "extra"} <= set(report["counts"]):
