@@ -1,0 +1,132 @@
+"""The case that searches shapes and contents with Hypothesis, and shrinks a failure to the smallest probe."""
+
+import math
+import shlex
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from random import Random
+
+from contract_fixtures.probes import KINDS, Probe
+
+from ..config.discovery import ConfigError
+from ..subjects.base import SubjectError, Unavailable, Violation
+from .bench import Bench
+from .case import Case, Verdict, run_case
+from .values import judge, probe_case
+
+try:
+    import hypothesis
+    from hypothesis import strategies as st
+except ModuleNotFoundError:
+    raise ConfigError("--layout-fuzz needs Hypothesis: pip install 'contract-fixtures[fuzz]'") from None
+
+from contract_fixtures.strategies import SEEDS, shapes
+
+MAX_OUT, MAX_IN, MAX_ELEMENTS, MAX_BATCH = 1100, 12288, 1 << 18, 70
+# A kernel's read-back takes a row of x for each column.
+MAX_READ_BACK_IN = 512
+
+_PURPOSE = "shapes, batches and contents that the fixed cases leave out are right too"
+
+
+def fuzz_cases(bench: Bench, examples: int, seed: int) -> list[Case]:
+    case = Case(bench.spec.name, bench.format.name, "fuzz/any", _PURPOSE, lambda: _check(bench, case, examples, seed))
+    return [case]
+
+
+def _probes(bench: Bench) -> st.SearchStrategy[Probe]:
+    spec, format, limits = bench.spec, bench.format, bench.spec.limits
+    multiplies, step = spec.role == "matmul", math.lcm(limits.in_multiple, format.unit)
+    extreme = "half-range" if spec.accuracy.precision == "f16" else "extreme"
+    read_backs = ["narrow", *["wide"] * multiplies, *["subnormal"] * format.scale.type.has_subnormals, extreme]
+
+    def of_kind(kind: str) -> st.SearchStrategy[Probe]:
+        longest = MAX_READ_BACK_IN if multiplies and KINDS[kind].activations != "lattice" else MAX_IN
+        sizes = shapes(
+            format.name,
+            rows_multiple=limits.rows_multiple,
+            in_multiple=step,
+            # However coarse the limits, there is room for a grid that tells layouts apart.
+            max_out=max(MAX_OUT, 3 * limits.rows_multiple),
+            max_in=max(longest, 2 * step),
+            max_elements=max(MAX_ELEMENTS, 6 * limits.rows_multiple * step),
+            contract=bench.contract,
+        )
+        batches = st.integers(1, limits.batch(MAX_BATCH)) if multiplies else st.none()
+        return st.builds(partial(Probe, kind, format.name), sizes, batches, SEEDS)
+
+    # Half of the examples go to shapes, where most faults that the fixed cases miss are.
+    return st.sampled_from(["dense" if multiplies else "shape"] * len(read_backs) + read_backs).flatmap(of_kind)
+
+
+@dataclass
+class _Search:
+    """Keeps the evidence of the smallest failure, since a subject with state need not fail twice."""
+
+    bench: Bench
+    known_failures: list[str]  # xfail patterns
+    tried: dict[Probe, bool] = field(default_factory=dict)
+    share: float | None = None
+    smallest: tuple[Probe, Callable[[], Verdict]] | None = None
+    unavailable: Unavailable | None = None
+
+    def fails(self, probe: Probe) -> bool:
+        if probe not in self.tried:
+            self.tried[probe] = not self.unavailable and self._try(probe)
+        return self.tried[probe]
+
+    def _try(self, probe: Probe) -> bool:
+        excused = any(map(probe_case(self.bench, replace(probe, seed=0)).matches, self.known_failures))
+        try:
+            trial = self.bench.trial(self.bench.vectors(probe))
+        except Unavailable as error:  # which says nothing about this probe, and ends the search
+            self.unavailable = error
+            return False
+        except (SubjectError, Violation) as error:
+            return not (excused and isinstance(error, Violation)) and self._keep(probe, partial(_raise, error))
+        if not trial.holds:  # diagnosis runs the subject again, so it waits for the smallest failure
+            return not excused and self._keep(probe, partial(judge, self.bench, trial))
+        if (share := judge(self.bench, trial).share) is not None:
+            self.share = max(share, self.share or 0.0)
+        return False
+
+    def _keep(self, probe: Probe, check: Callable[[], Verdict]) -> bool:
+        if self.smallest is None or _size(probe) < _size(self.smallest[0]):
+            self.smallest = probe, check
+        return True
+
+
+def _size(probe: Probe) -> tuple[int, ...]:
+    return math.prod(probe.shape), probe.batch or 0, probe.seed
+
+
+def _raise(error: Exception) -> Verdict:
+    raise error
+
+
+def _check(bench: Bench, case: Case, examples: int, seed: int) -> Verdict:
+    # A pattern that covers this very case is left to excuse it, or it would be reported as stale.
+    search = _Search(bench, [pattern for pattern in bench.spec.xfail if not case.matches(pattern)])
+    settings = hypothesis.settings(
+        max_examples=examples,
+        database=None,
+        deadline=None,
+        phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+    with suppress(hypothesis.errors.NoSuchExample):
+        hypothesis.find(_probes(bench), search.fails, settings=settings, random=Random(f"{seed}/{case.id}"))
+    if search.smallest is None:
+        if search.unavailable:
+            raise search.unavailable
+        return Verdict("passed", share=search.share)
+    found = replace(probe_case(bench, search.smallest[0]), check=search.smallest[1])
+    verdict = run_case(found, [])
+    lines = [
+        verdict.message,
+        f"This is the smallest failure that seed {seed} led to. To replay it, in the config file's folder:",
+        f"layout-conformance replay {shlex.quote(found.id)}",
+    ]
+    return replace(verdict, message="\n".join(filter(None, lines)))
