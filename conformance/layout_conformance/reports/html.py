@@ -1,0 +1,113 @@
+"""A run as one self-contained page."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from ..diagnosis.faults import FAULTS, RULES
+from .escaping import printable
+from .records import Record
+from .text import cell_text, fault_of, representatives
+
+# However many cases fail, the page stays small. The JSON report has them all.
+_SECTIONS_SHOWN = 40
+_CASES_LISTED = 12
+_LOG_LINES = 20
+_LONGEST_TEXT = 4000
+
+# The upper end of each shade of a heat map, in multiples of the bound. The last shade has none.
+_SHADES = (1, 10, 1e3, 1e5)
+_SHADE_LABELS = ("within the bound", "up to 10 times the bound", "1,000 times", "100,000 times", "more, or not finite")
+
+_BAD = ("failed", "error")
+
+
+@dataclass(frozen=True)
+class _Section:
+    """One failure in full, and the cases in which its subject has the same fault."""
+
+    anchor: str
+    record: Record
+    alike: list[Record]
+
+
+@dataclass(frozen=True)
+class _Cell:
+    text: str
+    outcome: str
+    anchor: str | None
+
+
+def render_html(report: Record) -> str:
+    cases = report["cases"]
+    bad = _grouped((record for record in cases if record["outcome"] in _BAD), "subject", "fault")
+    chosen = representatives(cases)
+    sections = [
+        _Section(f"fault-{number}", record, bad[record["subject"], fault_of(record)])
+        for number, record in enumerate(chosen[:_SECTIONS_SHOWN], 1)
+    ]
+    anchors = {(each.record["subject"], fault_of(each.record)): each.anchor for each in reversed(sections)}
+    environment = Environment(
+        loader=PackageLoader("layout_conformance"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_as_text,
+    )
+    return environment.get_template("report.html").render(
+        report=report,
+        outcomes=Counter(record["outcome"] for record in cases),
+        holds=bool(cases) and not bad and not report["errors"],
+        subjects=list(dict.fromkeys(record["subject"] for record in cases)),
+        formats=list(dict.fromkeys(record["format"] for record in cases)),
+        cells={key: _cell(records, anchors) for key, records in _grouped(cases, "subject", "format").items()},
+        sections=sections,
+        sections_hidden=len(chosen) - len(sections),
+        excused=_grouped((record for record in cases if record["outcome"] == "xfailed"), "subject", "reason"),
+        fault_of=fault_of,
+        strokes=_strokes,
+        faults=FAULTS,
+        rules=RULES,
+        shade_labels=_SHADE_LABELS,
+        cases_listed=_CASES_LISTED,
+        log_lines=_LOG_LINES,
+    )
+
+
+def _grouped(records: Iterable[Record], *keys: str) -> dict[tuple[str, ...], list[Record]]:
+    groups = defaultdict(list)
+    for record in records:
+        groups[tuple(fault_of(record) if key == "fault" else record.get(key, "") for key in keys)].append(record)
+    return dict(groups)
+
+
+def _cell(records: Sequence[Record], anchors: dict[tuple[str, str], str]) -> _Cell:
+    outcomes = {record["outcome"] for record in records}
+    worst = next((outcome for outcome in (*_BAD, "xfailed", "skipped") if outcome in outcomes), "passed")
+    first = next(record for record in records if record["outcome"] == worst)
+    anchor = anchors.get((first["subject"], fault_of(first))) if worst in _BAD else None
+    return _Cell(cell_text(records), worst, anchor)
+
+
+def _strokes(cells: Sequence[Sequence[float]]) -> dict[int, list[tuple[int, int, int]]]:
+    """For each shade, its runs of cells as (column, row, length): far fewer bytes than an element for each cell."""
+    runs = defaultdict(list)
+    for row, shares in enumerate(cells):
+        column = 0
+        for shade, run in groupby(bisect_left(_SHADES, share) for share in shares):
+            length = len(list(run))
+            runs[shade].append((column, row, length))
+            column += length
+    return dict(sorted(runs.items()))
+
+
+def _as_text(value: object) -> object:
+    """Escaping stops markup, but not control characters, or a log line of a megabyte."""
+    if type(value) is not str:  # a macro's result is a subclass, and already safe
+        return value
+    return printable(value if len(value) <= _LONGEST_TEXT else f"{value[:_LONGEST_TEXT]}…")
