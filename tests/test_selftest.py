@@ -1,0 +1,108 @@
+"""`layout-conformance selftest`: its library, its scoring, and that it can fail."""
+
+import json
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from contract_fixtures import fixture, load_contract, tolerance
+from layout_conformance.cases import values
+from layout_conformance.cli import main
+from layout_conformance.diagnosis.faults import FAULTS, Diagnosis
+from layout_conformance.selftest import anatomy, engine
+from layout_conformance.selftest.run import FAILURES_JUDGED, Failure, Finding, library
+from layout_conformance.selftest.score import holds, score_lines
+
+
+def selftest(*arguments):
+    return CliRunner().invoke(main, ["selftest", *arguments])
+
+
+def finding(fault, *names):
+    return Finding(fault, "variant", "decode", "Q4_0", 5, tuple(Failure("case", name, "seen") for name in names), 0.0)
+
+
+def test_the_library_covers_every_fault_and_every_format():
+    specimens = library()
+    assert {each.fault for each in specimens} == {*FAULTS, "honest"}
+    assert set(engine.FORMATS) == set(load_contract().formats)
+    assert len({(each.fault, each.variant, each.role) for each in specimens}) == len(specimens)
+
+
+@pytest.mark.parametrize("format", anatomy.SCALE)
+def test_a_misread_scale_is_the_only_thing_misread(format):
+    weight = fixture(format).canonical
+    blocks = weight.data.reshape(-1, engine.sizes(format)[1])
+    found = anatomy.rescaled(format, blocks, anatomy.fp16, anatomy.fp16)
+    np.testing.assert_allclose(found.reshape(weight.shape), weight.decode(), rtol=1e-6, atol=1e-6)
+
+
+def test_one_format_holds():
+    result = selftest("--formats", "q5_1", "--json")
+    report = json.loads(result.output)
+    assert (result.exit_code, report["holds"]) == (0, True)
+    assert report["faults"]["total"]["caught"] == sum(each["fault"] != "honest" for each in report["subjects"]) > 100
+
+
+def test_every_case_goes_on_after_the_first_failures():
+    def failures(*options):
+        report = json.loads(selftest("--formats", "Q4_0", "--faults", "scale-sign", "--json", *options).output)
+        return max(len(each["failures"]) for each in report["subjects"])
+
+    assert failures() == FAILURES_JUDGED < 50 < failures("--every-case")
+
+
+def test_a_kit_that_passes_everything_fails_it(monkeypatch):
+    monkeypatch.setattr(tolerance, "outside", lambda found, *_: np.zeros(found.shape, bool))
+    result = selftest("--formats", "IQ4_NL", "--faults", "codebook")
+    assert result.exit_code == 1
+    assert "codebook (decode, one entry 3% off): not caught on IQ4_NL" in result.output
+
+
+def test_a_kit_that_gives_a_wrong_name_fails_it(monkeypatch):
+    monkeypatch.setattr(values, "diagnose", lambda *_: Diagnosis("high-bits", "guessed"))
+    result = selftest("--formats", "IQ4_NL", "--faults", "codebook")
+    assert result.exit_code == 1
+    assert "wrongly named high-bits on IQ4_NL" in result.output
+
+
+@pytest.mark.parametrize(
+    ("odd_one", "passes", "line"),
+    [
+        (finding("codebook", "unknown", "codebook"), True, "total 20 20 20 0"),
+        (finding("codebook", "unknown"), True, "total 20 20 19 0"),
+        (finding("codebook", "codebook", "high-bits"), False, "total 20 20 19 1"),
+        (finding("codebook", "error"), False, "total 20 19 19 0"),
+        (finding("unknown", "codebook"), False, "unknown 1 1 0 1"),
+        (finding("honest", "error"), False, "0 of 1 honest subjects passed"),
+    ],
+)
+def test_scoring(odd_one, passes, line):
+    findings = [*[finding("codebook", "codebook")] * 19, odd_one]
+    assert holds(findings) == passes
+    assert line in " ".join(" ".join(score_lines(findings)).split())
+
+
+def test_too_few_names_fail_it():
+    assert not holds([finding("codebook", "codebook")] * 18 + [finding("codebook", "unknown")] * 2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--formats", "Q4K"], "did you mean 'Q4_K'"),
+        (["--faults", "hi-bits"], "did you mean 'high-bits'"),
+        (["--formats", "F32", "--faults", "codebook"], "none of these faults applies to F32"),
+    ],
+)
+def test_a_choice_that_runs_nothing_is_refused(arguments, cause):
+    result = selftest(*arguments)
+    assert result.exit_code == 2
+    assert cause in result.output
+
+
+@pytest.mark.slow
+def test_honest_subjects_pass_every_case():
+    result = selftest("--faults", "honest", "--every-case", "--jobs", "2")
+    assert result.exit_code == 0, result.output
