@@ -171,3 +171,10 @@ def test_workers_save_every_failure(pytester):
     project(pytester.path, layout="INPUT_BLOCK_MAJOR")
     result = pytester.runpytest_subprocess("--layout-repro", "repro", "--layout-level", "quick", "-n", "2")
     assert len(list(pytester.path.glob("repro/*/manifest.json"))) == result.parseoutcomes()["failed"] > 5
+
+
+def test_a_reproduction_that_cannot_be_saved_does_not_hide_the_failure(pytester):
+    project(pytester.path, layout="INPUT_BLOCK_MAJOR")
+    (pytester.path / "repro").write_text("mine")
+    output = pytester.runpytest("--layout-repro", "repro", "-k", "narrow", "-x").stdout.str()
+    assert "wrong-layout: s " in output and "saved   nothing: " in output and "write_bundle" not in output

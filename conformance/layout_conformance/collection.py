@@ -7,6 +7,8 @@ from typing import Any
 
 import pytest
 
+from contract_fixtures import ContractError
+
 from .cases.case import Case, Options, Verdict
 from .config.discovery import ConfigError
 from .config.load import load_config
@@ -142,7 +144,10 @@ class CaseItem(pytest.Item):
             from .reports.reproduction import write_reproduction
 
             contract = self.run.suite.config.contract
-            self.record["reproduction"] = str(write_reproduction(self.run.repro, self.case, verdict, contract))
+            try:
+                self.record["reproduction"] = str(write_reproduction(self.run.repro, self.case, verdict, contract))
+            except (ContractError, OSError) as error:  # the verdict must still be reported
+                self.record["reproduction"] = f"nothing: {error}"
         if verdict.outcome == "xfailed":
             pytest.xfail(verdict.reason)
         if verdict.outcome == "skipped":
