@@ -11,7 +11,7 @@ from layout_conformance.cases import values
 from layout_conformance.cli import main
 from layout_conformance.diagnosis.faults import FAULTS, Diagnosis
 from layout_conformance.selftest import anatomy, engine
-from layout_conformance.selftest.run import FAILURES_JUDGED, Failure, Finding, library
+from layout_conformance.selftest.run import FAILURES_JUDGED, Failure, Finding, examine, library
 from layout_conformance.selftest.score import holds, score_lines
 
 
@@ -38,11 +38,17 @@ def test_a_misread_scale_is_the_only_thing_misread(format):
     np.testing.assert_allclose(found.reshape(weight.shape), weight.decode(), rtol=1e-6, atol=1e-6)
 
 
-def test_one_format_holds():
-    result = selftest("--formats", "q5_1", "--json")
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_subject_of_each_fault_is_caught_and_named(fault):
+    specimen = next(each for each in library() if each.fault == fault)
+    assert examine(specimen, next(iter(specimen.formats))).rightly_named
+
+
+def test_honest_subjects_pass():
+    result = selftest("--formats", "q5_1", "--faults", "HONEST", "--json")
     report = json.loads(result.output)
     assert (result.exit_code, report["holds"]) == (0, True)
-    assert report["faults"]["total"]["caught"] == sum(each["fault"] != "honest" for each in report["subjects"]) > 100
+    assert {each["role"] for each in report["subjects"]} == {"convert", "decode", "matmul", "quantize", "load"}
 
 
 def test_every_case_goes_on_after_the_first_failures():
