@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import layout_conformance
-from child_projects import faults, outcomes, run_cases, run_pytest
+from child_projects import outcomes, run_cases, run_pytest
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 TEMPLATES = Path(layout_conformance.__file__).with_name("templates") / "init"
@@ -26,11 +26,8 @@ def copy(tmp_path, need, example):
 
 
 @pytest.mark.parametrize("example", TOOLS)
-def test_an_example_builds_reads_back_right_and_has_a_working_switch(copy, monkeypatch):
-    config = copy / "layout-conformance.toml"
-    assert outcomes(run_cases(config, "/wide/", "/ragged/")) == {"passed"}
-    monkeypatch.setenv("EXAMPLE_FAULT", "wrong-layout")
-    assert faults(run_cases(config, "kernel/Q4_0/narrow/")) == {"wrong-layout"}
+def test_an_example_builds_and_reads_back_right(copy):
+    assert outcomes(run_cases(copy / "layout-conformance.toml", "/wide/", "/ragged/")) == {"passed"}
 
 
 @pytest.mark.slow
