@@ -1,6 +1,8 @@
 """`audit`, on files that were converted without the kit."""
 
+import io
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -19,6 +21,7 @@ from checkpoint_files import (
 )
 from contract_fixtures import PackedWeight
 from layout_conformance.checkpoints import comparison, matrices
+from layout_conformance.cli import main
 
 ATTENTION, EXPERTS, ROUTER = "blk.0.attn.weight", "blk.0.experts.weight", "blk.0.router.weight"
 MODEL = small_model()
@@ -181,3 +184,13 @@ def test_names_stay_text(tmp_path):
         r"wrong-layout    ../\x1b[2J\nholds: all (Q4_0 [24, 160]): it is in ROW_MAJOR, not INPUT_BLOCK_MAJOR",
         "violation: 1 wrong-layout (INPUT_BLOCK_MAJOR, contract 1.0.0)",
     ]
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_the_progress_bar_is_only_for_a_terminal(tmp_path, monkeypatch, is_terminal):
+    path, stderr = str(write_gguf(tmp_path / "m.gguf", MODEL)), io.StringIO()
+    stderr.isatty = lambda: is_terminal
+    monkeypatch.setattr(sys, "stderr", stderr)
+    with pytest.raises(SystemExit, match="0"):
+        main(["audit", path, path, "--layout", "ROW_MAJOR"])
+    assert ("B/s" in stderr.getvalue()) == is_terminal

@@ -19,7 +19,7 @@ MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 1 << 27
 MAX_KEYS = 1 << 14
 MAX_STRINGS = 1 << 22  # in all arrays together; the largest tokenizers have under a million
-MAX_NAME_BYTES = 512
+MAX_NAME_BYTES = 256
 MAX_ALIGNMENT = 1 << 24
 
 _ALIGNMENT_KEY = "general.alignment"
