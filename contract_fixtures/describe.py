@@ -73,7 +73,7 @@ def _integers(name: str, index: str, integers: Integers) -> list[str]:
 
 def _packing(packing: Packing, index: str) -> str:
     if isinstance(packing, SixBitPairs):
-        return f"six-bit pairs in `{packing.field.name}`"
+        return f"`code[{index}]` of the six-bit pairs in `{packing.field.name}`"
     if isinstance(packing, Words):
         shifts = ", ".join(map(str, packing.shifts))
         return f"{packing.width} bits at bit {shifts} of each {packing.word_bytes}-byte word of `{packing.field.name}`"

@@ -6,6 +6,9 @@ import shutil
 import pytest
 from hypothesis import settings
 
+# The products here are small, and a BLAS thread for each core in each worker only makes the workers wait.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=20)
 settings.load_profile("seeded")
 
@@ -26,5 +29,5 @@ def need():
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport():
     report = (yield).get_result()
-    if os.environ.get("LAYOUT_REQUIRE_ALL") and report.skipped and not hasattr(report, "wasxfail"):
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
         report.outcome, report.longrepr = "failed", f"nothing may be skipped in CI: {report.longrepr[2]}"

@@ -10,12 +10,11 @@ from contract_fixtures.plan import PAST_INT16
 from contract_fixtures.quantizer_inputs import PURPOSES, input_kinds, quantizer_input
 
 from ..config.discovery import ConfigError
-from ..diagnosis.faults import Diagnosis
 from ..diagnosis.quantizers import diagnose_encoding
-from ..subjects.base import Refused, SubjectError, Unavailable, Unsupported
 from .bench import Bench
-from .case import PASSED, Case, Verdict, case_name
+from .case import Case, Verdict, case_name
 from .encoding import Encoding
+from .guards import expect_refusal, ragged
 
 
 def quantizer_cases(bench: Bench, level: str) -> list[Case]:
@@ -58,15 +57,5 @@ def _check(bench: Bench, kind: str, shape: Shape) -> Verdict:
 
 
 def _ragged(bench: Bench, shape: Shape) -> Verdict:
-    format = bench.format
-    what = f"in = {shape[1]}, which is not whole {format.name} blocks of {format.elements}"
-    try:
-        bench.subject.quantize(np.ones(shape, np.float32), format.name)
-    except Refused:
-        return PASSED
-    except (Unavailable, Unsupported):
-        raise
-    except SubjectError as error:
-        diagnosis = Diagnosis("no-refusal", f"breaks on {what}, instead of refusing it")
-        return Verdict("failed", str(error), diagnosis, excusable=False)
-    return Verdict("failed", diagnosis=Diagnosis("no-refusal", f"accepts {what}"))
+    attempt = partial(bench.subject.quantize, np.ones(shape, np.float32), bench.format.name)
+    return expect_refusal(attempt, ragged(bench.format, shape[1]))

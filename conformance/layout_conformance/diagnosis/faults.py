@@ -103,7 +103,7 @@ FAULTS = {
         5,
     ),
     "out-of-bounds": Fault(
-        "The subject writes outside its output.",
+        "The subject writes outside its output, or misapplies an offset.",
         "Store only the valid rows of a partial tile, and apply the offsets.",
         5,
     ),
