@@ -61,9 +61,10 @@ def test_every_case_goes_on_after_the_first_failures():
 
 def test_a_kit_that_passes_everything_fails_it(monkeypatch):
     monkeypatch.setattr(tolerance, "outside", lambda found, *_: np.zeros(found.shape, bool))
-    result = selftest("--formats", "IQ4_NL", "--faults", "codebook")
+    result = selftest("--formats", "IQ4_NL", "--faults", "codebook", "--every-role")
     assert result.exit_code == 1
-    assert "codebook (decode, one entry 3% off): not caught on IQ4_NL" in result.output
+    for role in ("decode", "matmul"):
+        assert f"codebook ({role}, one entry 3% off): not caught on IQ4_NL" in result.output
 
 
 def test_a_kit_that_gives_a_wrong_name_fails_it(monkeypatch):

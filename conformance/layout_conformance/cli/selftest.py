@@ -37,12 +37,17 @@ def _chosen(kind: str, text: str | None, valid: Collection[str]) -> list[str]:
     is_flag=True,
     help=f"Judge every case of a faulty subject, not its first {FAILURES_JUDGED} failures.",
 )
+@click.option("--every-role", is_flag=True, help="Run each variant of a fault in all its roles, not one a format.")
 @click.option("--jobs", type=click.IntRange(1), help="Processes to use.  [default: one a core, at most 8]")
 @click.option("--json", "as_json", is_flag=True, help="Print the counts and every finding as JSON.")
-def command(formats: str | None, faults: str | None, every_case: bool, jobs: int | None, as_json: bool) -> None:
+def command(
+    formats: str | None, faults: str | None, every_case: bool, every_role: bool, jobs: int | None, as_json: bool
+) -> None:
     """Check that the kit catches and names faulty subjects, and passes honest ones."""
     names = _chosen("format", formats, FORMATS)
-    work = partial(examine_format, faults=_chosen("fault", faults, [*FAULTS, HONEST]), every_case=every_case)
+    work = partial(
+        examine_format, faults=_chosen("fault", faults, [*FAULTS, HONEST]), every_case=every_case, every_role=every_role
+    )
     jobs = min(jobs or min(os.cpu_count() or 1, 8), len(names))
     with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
         batches = pool.map(work, names) if jobs > 1 else map(work, names)

@@ -1,6 +1,7 @@
 """Put each specimen through the suite, as a user's subject would be, and record what the kit said."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -76,9 +77,18 @@ def library() -> list[Specimen]:
     return [specimen for module in modules for specimen in module.specimens()]
 
 
-def examine_format(format: str, faults: Collection[str], every_case: bool) -> list[Finding]:
-    chosen = [each for each in library() if each.fault in faults and format in each.formats]
-    return [examine(specimen, format, every_case) for specimen in chosen]
+def examine_format(format: str, faults: Collection[str], every_case: bool, every_role: bool) -> list[Finding]:
+    variants = defaultdict(list)
+    for each in library():
+        if each.fault in faults and format in each.formats:
+            variants[each.fault, each.variant].append(each)
+    findings = []
+    for (fault, _), roles in variants.items():
+        # A fault that is the same in several roles takes them in turn, format by format.
+        turn = list(roles[0].formats).index(format) % len(roles)
+        chosen = roles if every_role or fault == HONEST else [roles[turn]]
+        findings += [examine(specimen, format, every_case) for specimen in chosen]
+    return findings
 
 
 def examine(specimen: Specimen, format: str, every_case: bool = False) -> Finding:
