@@ -15,8 +15,11 @@ ROW_MAJOR = "ROW_MAJOR"
 INPUT_BLOCK_MAJOR = "INPUT_BLOCK_MAJOR"
 
 # Rows move in bands, so that the scattered side of a copy stays in the CPU's cache.
-BAND_ROWS = 128
+BAND_ROWS = (32, 256)  # the fewest and most; between them, enough for a column's blocks to make a run
+BAND_RUN_BYTES = 1536
 BAND_BYTES = 1 << 24
+# Blocks smaller than a cache line are best fetched in order first, and then scattered from the cache.
+_SMALL_BLOCK = range(8, 32)
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,8 @@ def bands(format: Format, layout: Layout, shape: Shape, rows: int | None = None)
     """Row ranges of bounded size that never split a group."""
     if rows is None:
         row_bytes = format.size((1, shape[1]))
-        rows = min(max(BAND_ROWS, (1 << 18) // row_bytes), BAND_BYTES // row_bytes)
+        rows = min(max(BAND_ROWS[0], BAND_RUN_BYTES // format.bytes), BAND_ROWS[1])
+        rows = min(max(rows, (1 << 16) // row_bytes), BAND_BYTES // row_bytes)
     step = round_up(max(1, rows), layout.rows_multiple)
     return ((start, min(start + step, shape[0])) for start in range(0, shape[0], step))
 
@@ -111,7 +115,8 @@ def read_rows(
 
 def write_rows(format: Format, layout: Layout, shape: Shape, data: Bytes, start: int, rows: Bytes) -> None:
     """Store one of the `bands`, given as canonical `[rows, row bytes]`, in its places in `data`."""
-    if any(segment.xor or segment.swap_rows_with_sub_blocks for segment in layout.segments(format)):
+    recoded = any(segment.xor or segment.swap_rows_with_sub_blocks for segment in layout.segments(format))
+    if recoded or (layout.rows is None and format.bytes in _SMALL_BLOCK):
         rows = rows.copy()
         _recode(format, layout, rows)
     for canonical, laid_out in _views(format, layout, shape, data, start, rows):
