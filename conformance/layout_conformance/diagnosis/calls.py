@@ -1,5 +1,7 @@
 """Faults that depend on how a subject is called: on earlier weights, earlier calls, or the rest of the batch."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from contract_fixtures import fixture, tolerance
@@ -10,6 +12,7 @@ from ..cases.succession import Lapse, batches, run_succession
 from ..subjects.base import SubjectError
 from .faults import Diagnosis
 from .location import listing
+from .reading import Reading
 
 
 def one_call(trial: Trial) -> tuple[int, Vectors]:
@@ -76,6 +79,19 @@ def changed_by_use(bench: Bench, trial: Trial) -> Diagnosis | None:
         f"is right at batch {alone.calls[0]} on a freshly prepared weight, but wrong after calls at batch {before}"
     )
     return Diagnosis("changed-by-use", message)
+
+
+def not_linear(reading: Reading) -> Diagnosis | None:
+    """A read-back shows the matrix only if the subject is a product with one."""
+    vectors = one_call(reading.trial)[1]
+    if vectors.x is None or reading.bench.spec.accuracy.approximate:
+        return None
+    plus, minus = (reading.bench.trial(replace(vectors, x=x)) for x in (vectors.x, -vectors.x))
+    assert plus.allowed is not None
+    slack = 2 * (plus.allowed + reading.rounding * np.abs(plus.found).max(axis=0))
+    if not (np.abs(plus.found + minus.found) > slack).any():
+        return None
+    return Diagnosis("unknown", "does not negate its result when x is negated: look for a fused activation or a bias")
 
 
 def batch_rows(bench: Bench, trial: Trial) -> Diagnosis | None:

@@ -16,7 +16,7 @@ _FEWEST_BLOCKS, _MOST_BLOCKS = 24, 64
 
 def code_fault(reading: Reading) -> Diagnosis | None:
     format = reading.format
-    if format.is_float or not reading.is_complete or len(reading.blocks) < _FEWEST_BLOCKS:
+    if format.is_float or not reading.is_complete or len(reading.blocks) < _FEWEST_BLOCKS or not reading.is_systematic:
         return None
     terms = factors(reading)
     found, expected, allowed, wrong = map(

@@ -26,7 +26,7 @@ from .reading import Reading, exam_shape, read_back, read_fixture
 Explanation = Callable[[Reading], Diagnosis | None]
 
 _GAPS = (gaps.unwritten_rows, gaps.dropped_blocks)
-_SMALL, _MEDIUM = 1 << 16, 1 << 19
+_SMALL, _MEDIUM, _LARGE = 1 << 16, 1 << 19, 1 << 22
 # In the order that they are tried, each with the most elements that it is worth trying on. After the gaps, which
 # nothing else resembles, those that predict every value come before those that only fit a pattern.
 _EXPLANATIONS: tuple[tuple[Explanation, float], ...] = (
@@ -38,6 +38,7 @@ _EXPLANATIONS: tuple[tuple[Explanation, float], ...] = (
     (scales.constant_factor, _MEDIUM),
     (variations.field_offset, _MEDIUM),
     (scales.scale_sign, _MEDIUM),
+    (calls.not_linear, _MEDIUM),
     (placement.other_permutation, _MEDIUM),
     (codes.code_fault, _MEDIUM),
     (scales.sub_scales, _MEDIUM),
@@ -144,9 +145,9 @@ def _on_this_weight(bench: Bench, trial: Trial, batch: int | None) -> Diagnosis:
             return scales.subnormal_scale(reading) or explain(reading, content_matters=True)
     else:
         shapes = {"this row length": (rows, in_), "this row count": (out, width)}
-        cause, shape = next(
-            ((key, each) for key, each in shapes.items() if _fails_at(bench, each, batch)), ("this shape", weight.shape)
-        )
+        failing = (key for key, each in shapes.items() if math.prod(each) <= _LARGE and _fails_at(bench, each, batch))
+        cause = next(failing, "this shape")
+        shape = shapes.get(cause, weight.shape)
         if ("shape", shape, batch) not in bench.notes:
             bench.notes["shape", shape, batch] = _at_shape(bench, shape, batch)
         if found := bench.notes["shape", shape, batch]:
@@ -180,7 +181,7 @@ def explain(reading: Reading, content_matters: bool = False) -> Diagnosis:
         )
     if gaps.is_blank(reading) and not content_matters and (found := _on_larger_weights(reading)):
         return found
-    for explanation, largest in _EXPLANATIONS:
+    for explanation, largest in _EXPLANATIONS if reading.found.any() else ():
         if math.prod(reading.weight.shape) > largest or (content_matters and explanation in _GAPS):
             continue
         if found := explanation(reading):
@@ -198,6 +199,8 @@ def _on_larger_weights(reading: Reading) -> Diagnosis | None:
     """No output at all may be a remainder of rows or of blocks. A weight with more of each shows which."""
     bench, (out, in_) = reading.bench, reading.weight.shape
     for shape in ((out + 128, in_), (out, in_ + 8 * bench.format.unit)):
+        if math.prod(shape) > _LARGE:
+            continue
         larger = read_fixture(bench, bench.spec.limits.shape(bench.format, shape), reading.batch)
         if larger.wrong.any() and (found := gaps.unwritten_rows(larger) or gaps.dropped_blocks(larger)):
             return found

@@ -19,6 +19,7 @@ from ..cases.bench import Bench, Trial
 # A read-back costs the subject about calls × elements. Past these limits only some columns are read.
 _WORK = 1 << 27
 _COLUMNS = 1024
+_VALUES = 1 << 20  # kept of a decoder's or converter's result
 _LARGEST_F16 = 65504
 
 
@@ -64,6 +65,11 @@ class Reading:
     @cached_property
     def wrong(self) -> Array:
         return tolerance.outside(self.found, self.expected, self.allowed)
+
+    @property
+    def is_systematic(self) -> bool:
+        """A misreading of the format shows in many blocks. One damaged byte can mimic it in a single block."""
+        return bool(np.any(self.by_block(self.wrong), axis=1).sum() >= 3)
 
     @property
     def rounding(self) -> float:
@@ -126,8 +132,9 @@ def read_back(bench: Bench, weight: PackedWeight, batch: int | None, grade: str 
     if bench.spec.role == "convert":
         data = found if trial.is_whole else np.resize(found, weight.data.size)
         found = PackedWeight(weight.format, bench.spec.layout, weight.shape, data, contract=bench.contract).decode()
+    columns = _columns(bench.format, in_, max(8, _VALUES // out))
     with np.errstate(all="ignore"):
-        return Reading(bench, trial, np.arange(in_), found.astype(np.float64))
+        return Reading(bench, trial, columns, found[:, columns].astype(np.float64))
 
 
 def _columns(format: Format, in_: int, most: int) -> Array:

@@ -20,7 +20,11 @@ def constant_factor(reading: Reading) -> Diagnosis | None:
         return None
     factor = float((found * expected).sum() / (expected * expected).sum())
     scaled = np.abs(factor) * (reading.bounds(reading.weight)[:, reading.columns] + 2.0**-20 * np.abs(expected))
-    if not factor or tolerance.outside(found, factor * expected, scaled + reading.allowed).any():
+    if (
+        not factor
+        or abs(factor - 1) < 2.0**-16
+        or tolerance.outside(found, factor * expected, scaled + reading.allowed).any()
+    ):
         return None
     if tolerance.outside(factor * expected, expected, reading.allowed).sum() < reading.wrong.sum() / 2:
         return None  # the factor is too near 1 to be what is wrong
@@ -84,7 +88,7 @@ def sub_scales(reading: Reading) -> Diagnosis | None:
     terms, count = factors(reading), len(reading.blocks)
     if fit := _fit(reading, terms.multipliers * terms.values, terms.offsets, 1):
         return _block_factors(reading, *fit)
-    if terms.sub_blocks == 1:
+    if terms.sub_blocks == 1 or not reading.is_systematic:
         return None
     fit = _fit(reading, terms.values, np.full_like(terms.values, bool(format.min)), terms.sub_blocks)
     if fit is None:

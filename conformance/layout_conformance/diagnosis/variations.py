@@ -12,7 +12,7 @@ from contract_fixtures.floats import FLOAT_TYPES
 from contract_fixtures.formats import Format
 
 from .faults import Diagnosis
-from .reading import Reading
+from .reading import Reading, read_fixture
 
 _OTHER_CODEC = {"f16": "bf16", "bf16": "f16"}
 # Stand-ins for bytes outside the block or buffer. They differ in every bit, and make finite scales.
@@ -85,18 +85,23 @@ def field_offset(reading: Reading) -> Diagnosis | None:
         return None
     moves = list(_moves(format))
     sources = np.array([_source_bytes(format, offsets) for offsets in moves]) + _REACH
-    padded = [np.pad(reading.blocks, ((0, 0), (_REACH, _REACH)), constant_values=filler) for filler in _FILLERS]
     # One wrong block rules out nearly all of the thousand or so guesses.
     found, wrong = reading.by_block(reading.found), reading.by_block(reading.wrong)
     at = int((wrong & np.isfinite(found)).sum(axis=1).argmax())
-    values, twins = (codec.decode(format, each[at][sources]) for each in padded)
+    values, twins = (codec.decode(format, each[at][sources]) for each in _padded(reading))
     with np.errstate(all="ignore"):
         known = values == twins
         allowed = 4 * reading.rounding * np.abs(values).max(axis=1, keepdims=True) + 2 * tolerance.FP16_STEP
         likely = ~(tolerance.outside(found[at], values, allowed) & known).any(axis=1) & (known.mean(axis=1) >= 0.5)
+    if not likely.any():
+        return None
+    # A narrow scale's low byte is always zero, so reading it by mistake looks the same as reading nothing.
+    wide = read_fixture(reading.bench, reading.weight.shape, reading.batch, "wide")
     for index in np.flatnonzero(likely):
-        guess, twin = (reading.weight_of(each[:, sources[index]]) for each in padded)
-        if reading.is_weight(guess, twin):
+        if all(
+            each.is_weight(*(each.weight_of(blocks[:, sources[index]]) for blocks in _padded(each)))
+            for each in (reading, wide)
+        ):
             pairs = zip(format.fields, moves[index], strict=True)
             moved = [
                 f"`{field.name}` from offset {offset}, not {field.offset}"
@@ -105,6 +110,10 @@ def field_offset(reading: Reading) -> Diagnosis | None:
             ]
             return Diagnosis("field-offset", f"takes {format.name}'s {', and '.join(moved)}")
     return None
+
+
+def _padded(reading: Reading) -> list[Bytes]:
+    return [np.pad(reading.blocks, ((0, 0), (_REACH, _REACH)), constant_values=filler) for filler in _FILLERS]
 
 
 def _moves(format: Format) -> Iterator[list[int]]:
