@@ -75,7 +75,8 @@ def rows() -> Iterator[Row]:
         peers = [partial(gguf_decode, weight)] + ([partial(ggml_decode, library, weight)] if library else [])
         own, peer, *native = best(weight.decode, *peers)
         decode[name] = peer / own
-        ggml |= {name: peer / taken for taken in native}
+        if native:
+            ggml[name] = peer / native[0]
         product = partial(matmul_weight_transposed, x, weight)
         matmul[name] = 1 / ratio(product, partial(gguf_matmul, x, weight), rounds=3)
         memory = max(memory, peak_megabytes(product))

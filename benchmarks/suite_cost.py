@@ -67,6 +67,7 @@ NO_NUMPY = "import sys\n\ndef pytest_sessionfinish():\n    print('numpy' in sys.
 def pytest(folder: str, *arguments: str) -> tuple[float, str]:
     """Other plugins are kept out: they would slow the empty run, and so flatter the ratio."""
     environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled once
     start = time.perf_counter()
     command = [sys.executable, "-m", "pytest", "-q", *arguments]
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)

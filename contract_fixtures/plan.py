@@ -76,8 +76,10 @@ class Plan:
 def plan(format: Format, role: str, level: str, limits: Limits, precision: str = "f32") -> Plan:
     """The probes for a convert, decode or matmul subject. Each level includes the one before."""
     wanted = [*_read_backs(format, level, limits, precision), *_shapes(format, level)]
-    if level != "quick":  # at one block a row a converter would have nothing to move
-        wanted.append(Probe("dense", format.name, (PAST_INT16, format.unit * (2 if role == "convert" else 1)), 1))
+    if level != "quick":  # where it is cheap, a converter also gets more blocks than uint16 counts
+        wanted.append(
+            Probe("dense", format.name, (PAST_INT16, round_up(64 if role == "convert" else 1, format.unit)), 1)
+        )
     if role != "matmul":
         kinds = {"dense": "shape", "reuse": "shape"}
         wanted = [replace(probe, kind=kinds.get(probe.kind, probe.kind), batch=None) for probe in wanted]

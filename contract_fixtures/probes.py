@@ -1,7 +1,8 @@
 """A probe is one weight, the activations to multiply it by, and the fault that it is there to catch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -43,6 +44,7 @@ KINDS = {
 
 _SAMPLED_COLUMNS = 12
 _SPOT_ROWS = 4
+_SMALL_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -84,10 +86,23 @@ class Vectors:
         return tolerance.bounds(self.weight, self.x, self.grade, accuracy)
 
 
-def make_vectors(probe: Probe, contract: Contract) -> Vectors:
-    kind = KINDS[probe.kind]
-    weight = fixture(probe.format, probe.shape, content=kind.content, seed=probe.seed, contract=contract).canonical
-    return vectors_for(probe, weight)
+def _weight(format: str, shape: Shape, content: str, seed: int, contract: Contract) -> PackedWeight:
+    return fixture(format, shape, content=content, seed=seed, contract=contract).canonical
+
+
+def make_vectors(probe: Probe, contract: Contract, weight: Callable[..., PackedWeight] = _weight) -> Vectors:
+    return vectors_for(probe, weight(probe.format, probe.shape, KINDS[probe.kind].content, probe.seed, contract))
+
+
+def remembering_source() -> Callable[[Probe, Contract], Vectors]:
+    """`make_vectors` that keeps the latest weights, since a converter and a kernel are given the same ones."""
+    small, large = lru_cache(128)(_weight), lru_cache(2)(_weight)
+
+    def source(probe: Probe, contract: Contract) -> Vectors:
+        size = contract.format(probe.format).size(probe.shape)
+        return make_vectors(probe, contract, small if size <= _SMALL_BYTES else large)
+
+    return source
 
 
 def vectors_for(probe: Probe, weight: PackedWeight) -> Vectors:

@@ -84,4 +84,6 @@ def share(found: Array, expected: Array, allowed: Array) -> Array:
     """Each element's error as a share of its bound."""
     with np.errstate(all="ignore"):
         error = np.abs(found - expected)
-        return np.where(error == 0, 0.0, np.nan_to_num(error / allowed, nan=np.inf, posinf=np.inf))
+        shares: Array = np.fmin(error / allowed, np.inf)  # a NaN becomes infinity
+        shares[error == 0] = 0
+    return shares

@@ -11,9 +11,9 @@ import click
 import pytest
 import yaml
 from click.testing import CliRunner
-from generated_docs import PAGES, regenerate
 
 from contract_fixtures.schema import SCHEMAS
+from generated_docs import PAGES, regenerate
 from layout_conformance.cli import main
 from layout_conformance.diagnosis.faults import RULES
 

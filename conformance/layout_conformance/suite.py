@@ -1,13 +1,13 @@
 """All the cases of one configuration. The plugin and the command line are shells over this."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from contract_fixtures import ContractError
-from contract_fixtures.contract import ROLES_WITH_LAYOUT, Contract
+from contract_fixtures.contract import ROLES_WITH_LAYOUT
 from contract_fixtures.plan import plan
-from contract_fixtures.probes import Probe, Vectors, make_vectors
+from contract_fixtures.probes import remembering_source
 
 from .cases.bench import Bench
 from .cases.case import Case, Options, Verdict, run_case
@@ -32,7 +32,7 @@ class Suite:
         self.subjects = subjects or {name: opener.open(spec) for name, spec in config.subjects.items()}
         self.unfitted: Counter[str] = Counter()  # by subject: cases that its limits rule out
         try:
-            source: Callable[[Probe, Contract], Vectors] = make_vectors
+            source = remembering_source()
             if bundle := self.options.bundle or config.bundle:
                 from .cases.pinned import pinned_source
 
@@ -42,7 +42,10 @@ class Suite:
                 for name, spec in config.subjects.items()
                 for format in spec.formats
             }
-            self.cases = [case for bench in self.benches.values() for case in self._cases(bench)]
+            # Format by format, so that subjects share the weights just made.
+            formats = list(dict.fromkeys(format for _, format in self.benches))
+            by_format = sorted(self.benches.values(), key=lambda bench: formats.index(bench.format.name))
+            self.cases = [case for bench in by_format for case in self._cases(bench)]
             if self.options.gguf:
                 from .cases.model import model_cases
 

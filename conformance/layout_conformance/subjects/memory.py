@@ -1,5 +1,6 @@
 """Private, writable, 64-byte-aligned copies of a subject's inputs, at addresses that the kit chooses."""
 
+import ctypes
 import weakref
 from collections import defaultdict
 
@@ -12,8 +13,7 @@ _SLACK = 1 << 14  # room to find an unused address, and to absorb a read just pa
 
 
 def _address(array: Array) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
+    return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
 
 
 def aligned_copy(array: Array) -> Array:

@@ -70,9 +70,9 @@ class PythonSubject(Subject):
 
 def check_unchanged(copy: Array, original: Array, name: str) -> None:
     """Raise Violation if the subject wrote to its input `name`: the weight, or an array of numbers."""
-    after, before = copy.reshape(-1), original.reshape(-1)
-    if after.tobytes() == before.tobytes():
+    if copy.tobytes() == original.tobytes():
         return
+    after, before = copy.reshape(-1), original.reshape(-1)
     changed = np.flatnonzero(after.view(np.uint8) != np.ascontiguousarray(before).view(np.uint8))
     where = f"{len(changed)} of {after.nbytes} bytes changed, the first at offset {changed[0]}"
     raise Violation("changed-by-use" if name == "weight" else "unknown", f"altered its input `{name}`: {where}")
