@@ -15,11 +15,11 @@ ROW_MAJOR = "ROW_MAJOR"
 INPUT_BLOCK_MAJOR = "INPUT_BLOCK_MAJOR"
 
 # Rows move in bands, so that the scattered side of a copy stays in the CPU's cache.
-BAND_ROWS = (32, 256)  # the fewest and most; between them, enough for a column's blocks to make a run
-BAND_RUN_BYTES = 1536
+BAND_ROWS = 64
+BAND_RUN_BYTES = 512  # the least that one block column of a band should hold
 BAND_BYTES = 1 << 24
 # Blocks smaller than a cache line are best fetched in order first, and then scattered from the cache.
-_SMALL_BLOCK = range(8, 32)
+_SMALL_BLOCK = range(8, 40)
 
 
 @dataclass(frozen=True)
@@ -94,8 +94,7 @@ def bands(format: Format, layout: Layout, shape: Shape, rows: int | None = None)
     """Row ranges of bounded size that never split a group."""
     if rows is None:
         row_bytes = format.size((1, shape[1]))
-        rows = min(max(BAND_ROWS[0], BAND_RUN_BYTES // format.bytes), BAND_ROWS[1])
-        rows = min(max(rows, (1 << 16) // row_bytes), BAND_BYTES // row_bytes)
+        rows = min(max(BAND_ROWS, BAND_RUN_BYTES // format.bytes, (1 << 16) // row_bytes), BAND_BYTES // row_bytes)
     step = round_up(max(1, rows), layout.rows_multiple)
     return ((start, min(start + step, shape[0])) for start in range(0, shape[0], step))
 
