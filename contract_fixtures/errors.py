@@ -12,12 +12,13 @@ class ContractError(ValueError):
 
 
 def unknown_name(kind: str, name: object, valid: Iterable[str]) -> str:
-    by_folded = {each.casefold(): each for each in valid}
+    names = list(valid)
+    by_folded = {each.casefold(): each for each in names}
     if not by_folded:
         return f"unknown {kind} {name!r}; there is none to choose from"
     nearest = difflib.get_close_matches(str(name).casefold(), by_folded, n=1, cutoff=0.4)
     hint = f"did you mean {by_folded[nearest[0]]!r}? Valid" if nearest else "valid"
-    return f"unknown {kind} {name!r}; {hint}: {', '.join(by_folded.values())}"
+    return f"unknown {kind} {name!r}; {hint}: {', '.join(names)}"
 
 
 def look_up(kind: str, name: str, table: Mapping[str, T]) -> T:

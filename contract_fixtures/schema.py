@@ -11,6 +11,9 @@ _HERE = Path(__file__).parent
 SCHEMAS = _HERE / "schemas" if (_HERE / "schemas").is_dir() else _HERE.parent / "schemas"
 
 
+_FORMS = {"array": 'a list, such as ["a", "b"]', "object": "a table (in JSON, an object)", "string": "in quotes"}
+
+
 def parse_json(data: bytes, where: str) -> Any:
     try:
         return json.loads(data, object_pairs_hook=_without_repeats, parse_constant=_no_constant)
@@ -56,7 +59,15 @@ def check_schema(document: Any, name: str, where: str) -> None:
     if error.validator == "additionalProperties":
         valid = error.schema["properties"]
         path.append(next(key for key in error.instance if key not in valid))
-        message = unknown_name("key", path[-1], valid)
+        misplaced = len(path) > 1 and path[-1] in _validator(name).schema["properties"]
+        message = (
+            "this key belongs at the top, outside any table" if misplaced else unknown_name("key", path[-1], valid)
+        )
     elif error.validator == "enum":
         message = unknown_name("value", error.instance, map(str, error.validator_value))
+    elif "examples" in error.schema:
+        examples = " or ".join(map(json.dumps, error.schema["examples"]))
+        message = f"{error.instance!r:.100} is not valid here; write it like {examples}"
+    elif error.validator == "type" and str(error.validator_value) in _FORMS:
+        message = f"{error.instance!r:.100} must be {_FORMS[error.validator_value]}"
     raise ContractError(": ".join(filter(None, [where, ".".join(path), message])))

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -35,6 +36,9 @@ def kernel(weight, x):
     out, blocks, size = grid(weight)
     rows = weight.data.reshape(blocks, out, size).transpose(1, 0, 2).reshape(out, -1)
     return x @ gguf.dequantize(rows, gguf.GGMLQuantizationType.Q4_0).T
+
+def halved(weight, x):
+    return kernel(weight, x) / 2
 
 def broken(weight):
     raise RuntimeError("no device")
@@ -165,7 +169,7 @@ def test_one_fault_is_printed_once_with_a_map_and_a_rule(pytester, project):
     text = run(pytester).stdout.str()
     assert text.count("rule 3") == 1
     assert re.search(r"0\.0 1\.0 2\.0 3\.0 +0\.0 0\.1 0\.2 1\.0", text)
-    assert f"{MOVING - 1} more failures repeat" in text
+    assert f"repeat those above: {MOVING - 1}" in text
     assert "layout_conformance" not in text
 
 
@@ -224,6 +228,8 @@ def test_config_in_pyproject_with_crlf_and_a_byte_order_mark(pytester, project):
         ("role =", 'feeds = "packer"\nrole =', "subjects.packer.feeds: *another"),
         ("role =", "timeout = 3\nrole =", "subjects.packer.timeout: *isolate"),
         ("role =", "rows_multiple = 65536\nin_multiple = 65536\nrole =", "subjects.packer: *no case that tells"),
+        ("role =", 'level = "quick"\nrole =', "subjects.packer.level: *at the top"),
+        ('["q4_0"]', '"Q4_0"', "subjects.packer.formats: 'Q4_0' must be a list"),
         ("role =", "role", "not valid TOML*line 6"),
     ],
 )
@@ -260,3 +266,34 @@ def test_explain():
     assert "plane(qh, 1, 32)[i] * 16" in CliRunner().invoke(main, ["explain", "q5_k"]).output
     result = CliRunner().invoke(main, ["explain", "Q5K"])
     assert (result.exit_code, "did you mean 'Q5_K'" in result.output) == (2, True)
+
+
+def test_a_wrong_consumer_is_blamed_once_and_not_its_converter(pytester, project):
+    project(PACKER + KERNEL.replace(":kernel", ":halved"))
+    result = run(pytester)
+    result.stdout.fnmatch_lines(["Q4_0 *constant-factor in kernel (3/*constant-factor (*"])
+    assert result.stdout.str().count("rule 8") == 1
+
+
+def test_a_run_that_cannot_start_leaves_no_old_report(pytester, project):
+    assert report_of(pytester)[0].ret == 0
+    project(PACKER.replace("convert", "x"))
+    assert run(pytester, "--layout-report", "out/r.json").ret == pytest.ExitCode.USAGE_ERROR
+    assert not (pytester.path / "out/r.json").exists()
+
+
+def test_the_command_line_survives_a_pipe_that_cannot_encode_a_name(pytester, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    result = pytester.run(sys.executable, "-m", "layout_conformance", "init", "日本")
+    assert (result.ret, "\\u65e5" in result.stdout.str()) == (0, True)
+
+
+def test_commands_follow_the_configs_engine_from_a_subfolder(pytester, project, monkeypatch):
+    interfaces = {"matmul": {"role": "matmul", "formats": ["Q4_0"], "layout": "PAIRS"}}
+    contract = {"schema_version": 1, "name": "mine", "version": "1.0.0", "extends": ">=1", "interfaces": interfaces}
+    project(PACKER + '[engine]\npath = "c.json"')
+    for rows, status in ((2, 0), (4, 1)):
+        (pytester.path / "c.json").write_text(json.dumps({**contract, "layouts": {"PAIRS": {"rows": rows}}}))
+        assert "PAIRS" in CliRunner().invoke(main, ["explain", "Q4_0"]).output
+        assert CliRunner().invoke(main, ["bundle", "release"]).exit_code == status
+        monkeypatch.chdir(pytester.mkdir(f"sub{rows}"))

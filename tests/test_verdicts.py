@@ -184,3 +184,27 @@ def test_a_converter_is_held_to_its_length(change, fault, text):
     diagnosis = next(failures(suite("convert", change, "Q4_0"))).diagnosis
     assert diagnosis.fault == fault
     assert text in diagnosis.message
+
+
+@pytest.mark.parametrize(
+    ("width", "xor", "text"),
+    [(2, 0x88, "(`d`, `qs` by 2 xor 0x88)"), (4, 0, "(`d`, `qs` by 4),")],
+    ids=["width", "xor"],
+)
+def test_a_tile_with_one_thing_changed_is_described(width, xor, text):
+    def repack(weight):
+        tiles = grid(weight).reshape(weight.shape[0] // 4, 4, -1, 18).swapaxes(1, 2).reshape(-1, 4, 18)
+        codes = tiles[:, :, 2:].reshape(len(tiles), 4, -1, width).swapaxes(1, 2) ^ xor
+        return np.hstack([tiles[:, :, :2].reshape(len(tiles), -1), codes.reshape(len(tiles), -1)])
+
+    diagnosis = next(failures(suite("convert", repack, "Q4_0", layout="GGML_4X4"))).diagnosis
+    assert diagnosis.fault == "wrong-layout"
+    assert text in diagnosis.message
+
+
+def test_a_padded_block_struct_is_described():
+    def padded(weight):
+        return dequantize(np.resize(weight.data, (*grid(weight).shape[:2], 212))[..., :210], "Q6_K")
+
+    with np.errstate(all="ignore"):
+        assert "steps 212 bytes" in next(failures(suite("decode", padded, "Q6_K"))).diagnosis.message

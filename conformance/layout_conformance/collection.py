@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,9 @@ class Conformance:
         for report in self.report_paths:
             if report.suffix.lower() not in (".json", ".html") or report.is_dir():
                 raise ConfigError(f"--layout-report: {report} must be a file whose name ends in .json or .html")
+            if not hasattr(config, "workerinput") and not option.collectonly:
+                with suppress(OSError):  # writing will say why
+                    report.unlink()  # a run that cannot start must not leave an old green report behind
         if option.layout_gguf_all and not option.layout_gguf:
             raise ConfigError("--layout-gguf-all needs --layout-gguf MODEL")
         if (option.layout_fuzz or 0) < 0:
@@ -69,6 +73,10 @@ class Conformance:
         report = (yield).get_result()
         if isinstance(item, CaseItem) and call.when == "call":
             report.layout_record = item.record  # xdist sends a report's attributes to the controller
+            if item.record and (crash := getattr(report.longrepr, "reprcrash", None)) and report.failed:
+                crash.message = failure_text(item.record).partition("\n")[
+                    0
+                ]  # in CI, pytest's summary repeats all of it
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         case = self.cases.get(report.nodeid)
@@ -110,7 +118,7 @@ class Conformance:
                 terminalreporter.line(line, red=line.startswith("error:"))
             if hidden:
                 terminalreporter.line(
-                    f"{hidden} more failures repeat those above; -vv or --layout-report shows them all"
+                    f"failures not shown, as they repeat those above: {hidden} (see -vv or --layout-report)"
                 )
 
 

@@ -111,6 +111,11 @@ class Suite:
             verdict = run_case(case, [self.subjects[name] for name in (spec.name, *self._consumers(spec.feeds))])
         except ContractError as error:  # such as a pinned bundle that lacks the case
             return Verdict("error", f"could not be checked: {error}")
+        if spec.library and verdict.outcome != "passed":
+            call = f"{spec.symbol}({', '.join(spec.arguments or ())})"
+            verdict = replace(
+                verdict, note=f"It was called as {call}. If that is not its signature, correct `arguments`."
+            )
         if verdict.outcome == "failed" and verdict.excusable:
             for pattern, reason in spec.xfail.items():
                 if case.matches(pattern):

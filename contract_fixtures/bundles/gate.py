@@ -28,7 +28,10 @@ class Ruling:
 def judge(old: Release, new: Release, origin: str = "") -> Ruling:
     """Whether `new` may follow `old`."""
     if old.contract.name != new.contract.name:
-        raise ContractError(f"{old}{origin} and {new} are different contracts, so their versions cannot be compared")
+        hint = "; check --contract, and that the folder of releases holds one contract's records" * bool(origin)
+        raise ContractError(
+            f"{old}{origin} and {new} are different contracts, so their versions cannot be compared{hint}"
+        )
     found = changes(old, new)
     required = max((change.bump for change in found), default=Bump.NONE)
     major, minor, _ = old.number
@@ -60,7 +63,7 @@ def check(today: Release, folder: Path, ref: str | None = None) -> list[Ruling]:
     """Whether today's bytes are the release that they claim to be, and that release was rightly numbered."""
     rulings = admit(today, folder, ref)
     if today.version not in folder_records(folder) and all(ruling.holds for ruling in rulings):
-        advice = "run `layout-conformance bundle release` and commit the file"
+        advice = "run `layout-conformance bundle release` with the same options, and commit the file"
         rulings.append(Ruling(False, f"refused: {folder} has no record of {today}; {advice}"))
     return rulings
 

@@ -21,6 +21,7 @@ class Verdict:
     share: float | None = None  # of the tolerance, at the worst element of a pass
     excusable: bool = True  # whether an xfail pattern may excuse this failure
     log: str = ""
+    note: str = ""  # another cause to rule out
     reason: str = ""  # of the xfail pattern that excused it
 
 
@@ -66,10 +67,12 @@ def run_case(case: Case, subjects: list[Subject]) -> Verdict:
     try:
         verdict = case.check()
     except Violation as violation:
-        verdict = Verdict("failed", diagnosis=Diagnosis(violation.fault, str(violation)))
+        details = {"fix": ""} if violation.fault == "unknown" else {}  # its message is all that there is to say
+        verdict = Verdict("failed", diagnosis=Diagnosis(violation.fault, str(violation), details))
     except Unsupported as error:
         message = f"declares {case.format}, but answers `unsupported`: {error}"
-        verdict = Verdict("failed", diagnosis=Diagnosis("unknown", message), excusable=False)
+        fix = f"Handle {case.format} in the adapter, or take it out of `formats`."
+        verdict = Verdict("failed", diagnosis=Diagnosis("unknown", message, {"fix": fix}), excusable=False)
     except SubjectError as error:
         verdict = Verdict("error", str(error))
     for subject in subjects:

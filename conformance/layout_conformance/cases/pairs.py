@@ -1,6 +1,5 @@
 """Cases across a boundary: declarations that must agree, and a converter's real output in the real consumer."""
 
-from dataclasses import replace
 from functools import partial
 
 from contract_fixtures.contract import Interface
@@ -54,7 +53,7 @@ def pair_cases(converter: Bench, consumer: Bench, name: str = "pair") -> list[Ca
         probes.append(Probe("dense", format.name, large, 3))
     else:
         probes = [Probe("wide", format.name, small), Probe("shape", format.name, large)]
-    purpose = f"the converter's real output is right in {consumer.spec.name!r}"
+    purpose = f"runs the converter's real output through {consumer.spec.name!r}"
     by_name = {
         case_name(name, probe.shape, probe.batch): probe for probe in (limits.fit(format, each) for each in probes)
     }
@@ -87,5 +86,5 @@ def _check(converter: Bench, consumer: Bench, probe: Probe) -> Verdict:
         )
         diagnosis = Diagnosis("permuted-twice", message, {**alone.details, "rule": 4})
     else:
-        diagnosis = replace(alone, message=f"is right, but feeds {consumer.spec.name!r}, which {alone.message}")
+        diagnosis = Diagnosis(alone.fault, alone.message, {**alone.details, "culprit": consumer.spec.name})
     return Verdict("failed", trial.summary(), diagnosis, trial)

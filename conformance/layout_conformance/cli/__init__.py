@@ -4,7 +4,9 @@ Exit status: 0 when the contract holds, 1 for a violation, 2 when it could not b
 """
 
 import importlib
+import io
 import pkgutil
+import sys
 from typing import Any
 
 import click
@@ -32,6 +34,8 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot encode every name
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().invoke(ctx)
         except BrokenPipeError:

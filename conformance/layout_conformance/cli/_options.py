@@ -7,15 +7,20 @@ import click
 from contract_fixtures import load_contract
 from contract_fixtures.contract import Contract
 
-from ..config.discovery import find_config
+from ..config.discovery import find_config, nearest_config, read_table
 from ..config.load import load_config
 from ..config.model import Config
 
 
 def _contract(_context: click.Context, _option: click.Parameter, value: str | None) -> Contract:
-    if value is None or value.lower().endswith(".json") or Path(value).is_file():
-        return load_contract(value)
-    return load_contract(name=value)
+    if value is None:
+        path = nearest_config([Path.cwd()])
+        return load_config(path).contract if path and "engine" in read_table(path) else load_contract()
+    if value == load_contract().name:
+        return load_contract()
+    return (
+        load_contract(value) if value.lower().endswith(".json") or Path(value).is_file() else load_contract(name=value)
+    )
 
 
 def _config(_context: click.Context, _option: click.Parameter, value: Path | None) -> Config:
@@ -23,7 +28,10 @@ def _config(_context: click.Context, _option: click.Parameter, value: Path | Non
 
 
 contract_option = click.option(
-    "--contract", metavar="FILE|NAME", callback=_contract, help="An engine's contract: its path, or its installed name."
+    "--contract",
+    metavar="FILE|NAME",
+    callback=_contract,
+    help="A contract's path or installed name.  [default: the config's [engine], else contract-fixtures]",
 )
 config_option = click.option(
     "--config", type=click.Path(path_type=Path), callback=_config, help="The config file.  [default: the nearest one]"

@@ -9,6 +9,7 @@ import click
 
 from contract_fixtures import ContractError
 from contract_fixtures.contract import Contract
+from contract_fixtures.layouts import ROW_MAJOR
 
 from ..checkpoints.audit import STATUSES, Finding, audit
 from ..checkpoints.opening import open_checkpoint, open_model
@@ -103,5 +104,8 @@ def _print(report: dict[str, Any], verbose: bool) -> None:
     echo_line(f"{report['outcome']}: {counts} ({report['layout']}, contract {report['contract']})")
     if {"missing", "extra"} <= set(report["counts"]):
         echo_line("If the converter renames tensors, say how with --rename.")
+    moved = [row["status"] for row in report["tensors"] if row["layout"] not in (None, ROW_MAJOR)]
+    if "corrupt" in moved and "as-declared" not in moved:
+        echo_line("No moved tensor is right. Check --layout, and that the source comes before the converted model.")
     if "unchecked" in report["counts"]:
         echo_line("Describe an unknown type in an engine's contract (--contract), or leave its tensors out (--skip).")

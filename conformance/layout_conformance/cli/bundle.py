@@ -14,6 +14,7 @@ from contract_fixtures.bundles.verifying import verify
 from contract_fixtures.contract import Contract
 from contract_fixtures.parsing import Json
 
+from ..config.discovery import nearest_config
 from ..reports.escaping import printable
 from . import VIOLATION
 from ._options import contract_option
@@ -36,8 +37,19 @@ _formats_option = click.option(
     callback=_names,
     help="Only these.  [default: all that the contract covers]",
 )
+
+
+def _project_releases() -> Path:
+    """Not the working folder's: from a subfolder, every release would look like the first."""
+    config = nearest_config([Path.cwd()])
+    return config.parent / "releases" if config and config.parent != Path.cwd() else Path("releases")
+
+
 _releases_option = click.option(
-    "--releases", type=_PATH, default="releases", show_default=True, help="The folder of release records."
+    "--releases",
+    type=_PATH,
+    default=_project_releases,
+    help="The folder of release records.  [default: releases, beside the config file or else here]",
 )
 _against_option = click.option("--against", metavar="REF", help="Also judge by the records at this git tag or commit.")
 
@@ -107,6 +119,8 @@ def release_command(target: Path | None, contract: Contract, releases: Path, aga
     manifest, files = generate(contract)
     today = release_of(manifest, contract)
     _announce(gate.admit(today, releases, against))
+    if not gate.folder_records(releases):
+        _say(f"this is a first release: there is no earlier record in {releases.absolute()}")
     if target:
         _write(target, manifest, files)
     path = gate.record(today, releases)

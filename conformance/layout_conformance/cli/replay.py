@@ -58,7 +58,7 @@ def _case(suite: Suite, case_id: str) -> Case:
 def command(case_id: str, config: Config) -> None:
     """Run one case by its id, such as the smallest one that --layout-fuzz found."""
     with closing(Suite(config)) as suite:
-        case = _case(suite, case_id)
+        case = _case(suite, case_id.rpartition("::")[2])  # pytest prints the file before it
         verdict = suite.run(case)
     if verdict.outcome == "passed":
         click.echo(printable(f"passed: {case.id}"))

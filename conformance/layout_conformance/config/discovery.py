@@ -1,6 +1,6 @@
 """Find the config file and read its table."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,9 @@ def read_table(path: Path) -> Any:
     except UnicodeDecodeError:
         raise ConfigError(f"{path}: not UTF-8 text, which TOML requires; save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ConfigError(f"{path}: not valid TOML: {error}") from None
+        escapes = "hex value" in str(error) or "\\" in str(error)
+        hint = "; put a path with backslashes in 'single quotes'" * escapes
+        raise ConfigError(f"{path}: not valid TOML: {error}{hint}") from None
     return document.get("tool", {}).get(TOOL_KEY) if path.name == PYPROJECT else document
 
 
@@ -37,15 +39,17 @@ def is_config(path: Path) -> bool:
     return path.name == CONFIG_NAME and path.is_file()
 
 
-def find_config(starts: Iterable[Path]) -> Path:
+def nearest_config(starts: Iterable[Path]) -> Path | None:
     """The nearest config file at or above the first of `starts` that has one."""
-    folders = list(starts)
-    for start in folders:
-        for folder in (start, *start.parents):
-            for name in (CONFIG_NAME, PYPROJECT):
-                if is_config(folder / name):
-                    return folder / name
+    folders = (folder for start in starts for folder in (start, *start.parents))
+    return next(filter(is_config, (folder / name for folder in folders for name in (CONFIG_NAME, PYPROJECT))), None)
+
+
+def find_config(starts: Sequence[Path]) -> Path:
+    if path := nearest_config(starts):
+        return path
+    misnamed = next(starts[0].glob("*layout*conformance*.toml*"), None)
+    advice = f"rename {misnamed.name}" if misnamed else "`layout-conformance init` writes one to start from"
     raise ConfigError(
-        f"no {CONFIG_NAME}, and no [tool.{TOOL_KEY}] in a {PYPROJECT}, in {folders[0]} or above it; "
-        "`layout-conformance init` writes one to start from"
+        f"no {CONFIG_NAME}, and no [tool.{TOOL_KEY}] in a {PYPROJECT}, in {starts[0]} or above it; {advice}"
     )

@@ -85,4 +85,6 @@ def wrong_length(bench: Bench, trial: Trial) -> Diagnosis:
                 )
     padded = size > trial.expected.size and np.array_equal(trial.found[: trial.expected.size], trial.expected)
     message = f"returns {size} bytes for {format.name} [{out}, {in_}], which takes {trial.expected.size}"
+    if size in (2 * trial.expected.size, 4 * trial.expected.size, 8 * trial.expected.size):
+        message += "; is the array's dtype uint8?"
     return Diagnosis("unknown", message + "; the bytes are right, but padding follows them" * padded)

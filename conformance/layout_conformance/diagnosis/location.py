@@ -38,8 +38,8 @@ def locate_reading(reading: Reading) -> str:
         parts.append(
             f"{_some('element', elements)} of a block, whose codes come from {_feeding_bytes(reading, elements)}"
         )
-    sampled = "" if reading.is_complete else f", of which {len(reading.columns)} columns were read back,"
-    return f"{format.name} [{out}, {in_}]{sampled} is wrong in {'; '.join(parts)}"
+    sampled = "" if reading.is_complete else f" at {len(reading.columns)} columns"
+    return f"in a read-back of {format.name} [{out}, {in_}]{sampled}, the errors are in {'; '.join(parts)}"
 
 
 def _feeding_bytes(reading: Reading, elements: Array) -> str:

@@ -1,13 +1,15 @@
 """Faults that put right blocks in wrong places."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from contract_fixtures import layouts, tolerance
 from contract_fixtures.arrays import Array, Bytes, Shape
-from contract_fixtures.layouts import INPUT_BLOCK_MAJOR, ROW_MAJOR, Layout
+from contract_fixtures.describe import describe_layout
+from contract_fixtures.layouts import INPUT_BLOCK_MAJOR, ROW_MAJOR, Layout, Segment
 
 from ..subjects.base import SubjectError
 from .faults import Diagnosis
@@ -39,6 +41,40 @@ def wrong_layout(reading: Reading) -> Diagnosis | None:
         message += ": the bytes come back unmoved"
     details = {"layout": found[0], "rule": _RULE_OF_LAYOUT.get(spec.layout, 4)}
     return Diagnosis("wrong-layout", message, {**details, **_small_map(reading)})
+
+
+def varied_tile(reading: Reading) -> Diagnosis | None:
+    """The declared tile layout, with one thing changed."""
+    bench, format, shape = reading.bench, reading.format, reading.weight.shape
+    declared = bench.contract.layout(bench.spec.layout)
+    if declared.keeps_blocks_whole:
+        return None
+    is_converter = bench.spec.role == "convert"
+    for segments in _tile_variations(declared.segments(format)):
+        variant = replace(declared, tiles={format.name: segments})
+        if is_converter:
+            fits = np.array_equal(reading.trial.found, layouts.arrange(format, variant, shape, reading.weight.data))
+        else:
+            fits = reading.is_weight(
+                reading.weight_of(layouts.restore(format, variant, shape, reading.trial.given.data))
+            )
+        if fits:
+            found, meant = (describe_layout(each, format).partition("; ")[2] for each in (variant, declared))
+            verb = "writes" if is_converter else "reads"
+            return Diagnosis(
+                "wrong-layout", f"{verb} a {format.name} tile as ({found}), but {declared.name} is ({meant})"
+            )
+    return None
+
+
+def _tile_variations(segments: tuple[Segment, ...]) -> Iterator[tuple[Segment, ...]]:
+    for index, segment in enumerate(segments):
+        before, after, size = segments[:index], segments[index + 1 :], segment.field.bytes
+        changed = [replace(segment, by=by) for by in range(1, size + 1) if size % by == 0]
+        changed += [replace(segment, xor=0), replace(segment, swap_rows_with_sub_blocks=False)]
+        yield from ((*before, each, *after) for each in changed if each != segment)
+        if after:
+            yield (*before, after[0], segment, *after[1:])
 
 
 def misapplied_move(reading: Reading) -> Diagnosis | None:
@@ -155,4 +191,4 @@ def _small_map(reading: Reading) -> dict[str, Any]:
         small = reading
     chosen = small if small.wrong.any() else reading
     sources = block_sources(chosen)
-    return {} if sources is None else {"block_map": block_map(chosen, sources)}
+    return {} if sources is None or (sources < 0).all() else {"block_map": block_map(chosen, sources)}

@@ -79,6 +79,22 @@ def _resized(rows: Bytes, size: int, filler: int) -> Bytes:
     return np.pad(rows[:, :size], ((0, 0), (0, max(0, size - rows.shape[1]))), constant_values=filler)
 
 
+def block_stride(reading: Reading) -> Diagnosis | None:
+    """Each block is read right, but from where it would be if blocks were another size."""
+    format, given = reading.format, reading.trial.given
+    if format.is_float or reading.bench.spec.role == "convert":
+        return None
+    count = len(reading.blocks)
+    for stride in range(max(1, format.bytes - _REACH), format.bytes + 4 * _REACH):
+        places = np.arange(count)[:, None] * stride + np.arange(format.bytes)
+        data = (_resized(given.data[None], int(places.max()) + 1, filler)[0, places] for filler in _FILLERS)
+        if reading.is_weight(*(reading.weight_of(each, given.layout) for each in data)):
+            return Diagnosis(
+                "unknown", f"steps {stride} bytes from block to block, but a {format.name} block is {format.bytes}"
+            )
+    return None
+
+
 def field_offset(reading: Reading) -> Diagnosis | None:
     format = reading.format
     if format.is_float or not reading.is_complete:

@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from ..diagnosis.faults import FAULTS, RULES
 from .escaping import printable
 from .records import Record
-from .text import cell_text, fault_of, representatives
+from .text import cell_text, culprit, fault_of, representatives
 
 # However many cases fail, the page stays small. The JSON report has them all.
 _SECTIONS_SHOWN = 40
@@ -44,13 +44,13 @@ class _Cell:
 
 def render_html(report: Record) -> str:
     cases = report["cases"]
-    bad = _grouped((record for record in cases if record["outcome"] in _BAD), "subject", "fault")
+    bad = _grouped((record for record in cases if record["outcome"] in _BAD), "culprit", "fault")
     chosen = representatives(cases)
     sections = [
-        _Section(f"fault-{number}", record, bad[record["subject"], fault_of(record)])
+        _Section(f"fault-{number}", record, bad[culprit(record), fault_of(record)])
         for number, record in enumerate(chosen[:_SECTIONS_SHOWN], 1)
     ]
-    anchors = {(each.record["subject"], fault_of(each.record)): each.anchor for each in reversed(sections)}
+    anchors = {(culprit(each.record), fault_of(each.record)): each.anchor for each in reversed(sections)}
     environment = Environment(
         loader=PackageLoader("layout_conformance"),
         autoescape=True,
@@ -70,6 +70,7 @@ def render_html(report: Record) -> str:
         sections_hidden=len(chosen) - len(sections),
         excused=_grouped((record for record in cases if record["outcome"] == "xfailed"), "subject", "reason"),
         fault_of=fault_of,
+        culprit=culprit,
         strokes=_strokes,
         faults=FAULTS,
         rules=RULES,
@@ -82,7 +83,8 @@ def render_html(report: Record) -> str:
 def _grouped(records: Iterable[Record], *keys: str) -> dict[tuple[str, ...], list[Record]]:
     groups = defaultdict(list)
     for record in records:
-        groups[tuple(fault_of(record) if key == "fault" else record.get(key, "") for key in keys)].append(record)
+        known = {**record, "fault": fault_of(record), "culprit": culprit(record)}
+        groups[tuple(known.get(key, "") for key in keys)].append(record)
     return dict(groups)
 
 
@@ -90,7 +92,7 @@ def _cell(records: Sequence[Record], anchors: dict[tuple[str, str], str]) -> _Ce
     outcomes = {record["outcome"] for record in records}
     worst = next((outcome for outcome in (*_BAD, "xfailed", "skipped") if outcome in outcomes), "passed")
     first = next(record for record in records if record["outcome"] == worst)
-    anchor = anchors.get((first["subject"], fault_of(first))) if worst in _BAD else None
+    anchor = anchors.get((culprit(first), fault_of(first))) if worst in _BAD else None
     return _Cell(cell_text(records), worst, anchor)
 
 

@@ -29,7 +29,7 @@ def case_record(case: Case, verdict: Verdict) -> Record:
     if verdict.share is not None:
         record["tolerance_used"] = verdict.share
     if verdict.outcome != "passed":
-        extras = {"message": verdict.message, "log": verdict.log, "reason": verdict.reason}
+        extras = {"message": verdict.message, "log": verdict.log, "note": verdict.note, "reason": verdict.reason}
         record |= {key: text for key, text in extras.items() if text}
         if verdict.trial and verdict.trial.is_whole:
             record["heat_map"] = _heat_map(verdict.trial)

@@ -13,10 +13,15 @@ _LOG_LINES = 20
 _UNNAMED_SHOWN = 3
 
 
+def culprit(record: Record) -> str:
+    """The case's subject or, where a right converter feeds a wrong consumer, that one."""
+    return str((record["diagnosis"] or {}).get("culprit", record["subject"]))
+
+
 def headline(record: Record) -> str:
     diagnosis = record["diagnosis"]
     if diagnosis:
-        return f"{diagnosis['fault']}: {record['subject']} {diagnosis['message']}"
+        return f"{diagnosis['fault']}: {culprit(record)} {diagnosis['message']}"
     return f"{record['outcome']}: {record['subject']} {record.get('message', '')}"
 
 
@@ -29,8 +34,10 @@ def failure_text(record: Record) -> str:
         rows.append(("blocks", "\n".join(block_map_lines(diagnosis["block_map"]))))
     if diagnosis.get("rule"):
         rows.append((f"rule {diagnosis['rule']}", RULES[diagnosis["rule"]]))
-    if diagnosis:
+    if diagnosis.get("fix"):
         rows.append(("fix", diagnosis["fix"].replace("FORMAT", record["format"])))
+    if "note" in record:
+        rows.append(("note", record["note"]))
     if "log" in record:
         rows.append(("log", "\n".join(record["log"].splitlines()[-_LOG_LINES:])))
     if "reproduction" in record:
@@ -66,10 +73,10 @@ def fault_of(record: Record) -> str:
 def representatives(records: Iterable[Record]) -> list[Record]:
     """The failures worth printing whole: one for each subject's named fault, and a few that have no name."""
     kept: defaultdict[tuple[str, str], dict[str, Record]] = defaultdict(dict)
-    for record in records:
+    for record in sorted(records, key=lambda each: culprit(each) != each["subject"]):  # a subject's own cases first
         if record["outcome"] in ("failed", "error"):
             fault = fault_of(record)
-            group = kept[record["subject"], fault]
+            group = kept[culprit(record), fault]
             if len(group) < (_UNNAMED_SHOWN if fault in ("unknown", "error") else 1):
                 # Messages that differ only in their numbers say the same thing.
                 words = "".join(char for char in headline(record).partition("\n")[0] if not char.isdigit())
@@ -81,7 +88,8 @@ def cell_text(records: Sequence[Record]) -> str:
     """One subject and format: "ok", or what went wrong in how many of its cases."""
     outcomes = Counter(record["outcome"] for record in records)
     if bad := [record for record in records if record["outcome"] in ("failed", "error")]:
-        names = [name for name, _ in Counter(map(fault_of, bad)).most_common()]
+        faults = (fault_of(each) + f" in {culprit(each)}" * (culprit(each) != each["subject"]) for each in bad)
+        names = [name for name, _ in Counter(faults).most_common()]
         return f"{', '.join(names)} ({len(bad)}/{len(records)})"
     others = "".join(f", {count} {outcome}" for outcome, count in outcomes.items() if outcome != "passed")
     return f"ok ({outcomes['passed']}{others})" if outcomes["passed"] else others[2:] or "-"

@@ -95,7 +95,9 @@ class LibrarySubject(Subject):
             # Adding to a NaN leaves it as it was, so only a second call tells accumulating from not writing.
             again = self._call(replace(job, fill=0))[left]
             if (np.isfinite(again) & (again != 0)).any():
-                raise Violation("unknown", "accumulates into its output: the result depends on what `y` held before")
+                raise Violation(
+                    "unknown", "accumulates into its output: the result depends on what `y` held. Assign to `y`"
+                )
         if (y.view(np.uint8) == _UNWRITTEN).all():
             raise Violation("unwritten-rows", f"writes nothing to `y`, for a weight of shape {list(job.shape)}")
         if job.format not in self._misread_offset:

@@ -112,7 +112,10 @@ def _resolve(spec: SubjectSpec, key: str) -> Function:
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
             near = [each.name for each in pkgutil.iter_modules([str(spec.folder)])]
-            raise ConfigError(f"{where}: in {spec.folder}, {unknown_name('module', module_name, near)}") from None
+            places = "A module must be in that folder, installed, or on the PYTHONPATH"
+            raise ConfigError(
+                f"{where}: in {spec.folder}, {unknown_name('module', module_name, near)}. {places}"
+            ) from None
         raise ConfigError(f"{where}: importing {module_name!r} raised {_describe(error)}") from None
     try:
         function: Function = attrgetter(attribute)(module)
