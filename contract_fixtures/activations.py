@@ -48,6 +48,6 @@ def spots(rows: int, in_: int, stream: Stream) -> Array:
 
 def _scaled(x: Array, stream: Stream) -> Array:
     # Neighbouring rows never share a power, or a kernel could take the wrong row's int8 scale unseen.
-    exponents = (int((stream / "powers").below(5, 1)[0]) + 2 * np.arange(len(x))) % 5 - 7
+    exponents = (int((stream / "powers").below(3, 1)[0]) + np.arange(len(x))) % 3 - 6
     scaled: Array = x * np.ldexp(np.float32(1), exponents)[:, None]
     return scaled

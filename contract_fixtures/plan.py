@@ -76,10 +76,6 @@ class Plan:
 def plan(format: Format, role: str, level: str, limits: Limits, precision: str = "f32") -> Plan:
     """The probes for a convert, decode or matmul subject. Each level includes the one before."""
     wanted = [*_read_backs(format, level, limits, precision), *_shapes(format, level)]
-    if level != "quick":  # where it is cheap, a converter also gets more blocks than uint16 counts
-        wanted.append(
-            Probe("dense", format.name, (PAST_INT16, round_up(64 if role == "convert" else 1, format.unit)), 1)
-        )
     if role != "matmul":
         kinds = {"dense": "shape", "reuse": "shape"}
         wanted = [replace(probe, kind=kinds.get(probe.kind, probe.kind), batch=None) for probe in wanted]
@@ -95,6 +91,7 @@ def _read_backs(format: Format, level: str, limits: Limits, precision: str) -> I
         yield Probe("narrow", name, shape, batch)
     for batch in (*batches, 8) if level == "thorough" else batches[:1]:
         yield Probe("wide", name, shape, batch)
+    exponents = "half-range" if precision == "f16" else "extreme"
     # Enough rows for every exponent to occur.
     patterns = scale.largest if scale.bytes == 1 else len(scale.exponents)
     scales_a_row = shape[1] // format.elements * format.scale.count
@@ -102,12 +99,21 @@ def _read_backs(format: Format, level: str, limits: Limits, precision: str) -> I
     for batch in batches:
         if scale.has_subnormals:
             yield Probe("subnormal", name, shape, batch)
-        yield Probe("half-range" if precision == "f16" else "extreme", name, tall, batch)
+        yield Probe(exponents, name, tall, batch)
     if format.is_float and scale.name == "f16":
         yield Probe("patterns", name, (248, 256), READ_BACK_BATCH)
     if format.codebook and level != "quick":
         yield Probe("codebook", name, (1152, format.elements), READ_BACK_BATCH)
     yield Probe("reuse", name, shape, READ_BACK_BATCH + 1)
+    if level == "quick":
+        return
+    # So small a weight may never leave a kernel's scalar tail. Give the vector body the same contents.
+    aligned, ragged = (64, 8 * format.unit), (67, 9 * format.unit)
+    yield Probe("reuse", name, aligned, 65)
+    yield Probe("sampled", name, aligned, 65)
+    yield Probe(exponents, name, aligned, 8)
+    if scale.has_subnormals:
+        yield from (Probe("subnormal", name, *each) for each in ((aligned, 1), (aligned, 65), (ragged, 1), (ragged, 8)))
 
 
 def _shapes(format: Format, level: str) -> Iterator[Probe]:
@@ -125,6 +131,7 @@ def _shapes(format: Format, level: str) -> Iterator[Probe]:
     if level != "quick":
         yield Probe("dense", name, (12, round_up(576, unit)), 4)
         yield Probe("dense", name, (67, round_up(1056, unit)), 67)  # ragged and large in all three at once
+        yield Probe("dense", name, (PAST_INT16, round_up(64, unit)), 1)  # small blocks also outnumber a uint16
         if format.is_float:
             yield from (Probe("tail", name, (5, in_), batch) for in_, batch in ((7, 1), (33, 3), (111, 17)))
     if level == "thorough":

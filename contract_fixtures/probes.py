@@ -27,6 +27,7 @@ class Kind:
 KINDS = {
     "narrow": Kind("narrow", "narrow", "every", "reads back weights that every precision holds exactly"),
     "wide": Kind("wide", "wide", "every", "reads back full-mantissa scales and full-range sub-scales"),
+    "sampled": Kind("narrow", "narrow", "sample", "reads back exact weights from the path for large, aligned shapes"),
     "subnormal": Kind("subnormal", "wide", "sample", "subnormal and zero scales are neither flushed nor misread"),
     "extreme": Kind("extreme", "wide", "sample", "scales of every exponent are read right"),
     "half-range": Kind(
@@ -37,9 +38,7 @@ KINDS = {
     "shape": Kind("wide", "wide", "every", "every block gets to its place at this row count and row length"),
     "dense": Kind("wide", "dense", "lattice", "every block, row and batch row counts at this shape and batch"),
     "tail": Kind("wide", "dense", "lattice", "a float row that is no multiple of 32 is handled right, or refused"),
-    "reuse": Kind(
-        "wide", "dense", "sequence", "one prepared weight stays right through a large batch, 1, and a large one"
-    ),
+    "reuse": Kind("wide", "dense", "sequence", "one prepared weight stays right through batches of changing size"),
 }
 
 _SAMPLED_COLUMNS = 12
@@ -112,7 +111,7 @@ def vectors_for(probe: Probe, weight: PackedWeight) -> Vectors:
         return Vectors(weight, "narrow" if kind.grade == "narrow" else "wide")
     stream = Stream(f"{probe.id}/x")
     if kind.activations == "sequence":
-        calls = (batch, 1, batch, 1)
+        calls = (batch, 1, min(4, batch), batch, 1)
         x = np.vstack([activations.spots(rows, in_, stream / str(rows)) for rows in calls])
         return Vectors(weight, kind.grade, x, calls)
     if kind.activations == "lattice":

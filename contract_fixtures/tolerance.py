@@ -15,7 +15,7 @@ PRECISIONS = ("f32", "f16", "bf16")
 EXPONENTS = {
     "narrow": (-10, -10, -10, -10),
     "wide": (-19, -8, -5, -6),
-    "dense": (-19, -7, -7, -4),
+    "dense": (-19, -7, -6, -4),
 }
 LONG_ROW = 1024
 FP16_STEP = 2.0**-24

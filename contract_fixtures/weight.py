@@ -14,6 +14,10 @@ from .errors import ContractError
 from .formats import Format
 
 
+class _NoTranspose(ContractError, AttributeError):
+    """Also an AttributeError, so that `hasattr` and debuggers can look at `.T`."""
+
+
 @dataclass(frozen=True, eq=False, init=False)
 class PackedWeight:
     """The bytes of a logical `[out, in]` matrix. `data` is a read-only view of the buffer given, not a copy."""
@@ -49,7 +53,7 @@ class PackedWeight:
         return values
 
     def transpose(self, *_axes: object) -> NoReturn:
-        raise ContractError(
+        raise _NoTranspose(
             f"a packed {self.format} weight has no transpose: its blocks run along `in` (rule 5). For x · Wᵀ call "
             "matmul_weight_transposed(x, weight); to reorder the blocks for a kernel call weight.to_layout(...)"
         )
@@ -63,6 +67,9 @@ class PackedWeight:
             return NotImplemented
         labels_match = (self.format, self.layout, self.shape) == (other.format, other.layout, other.shape)
         return labels_match and np.array_equal(self.data, other.data)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, data=_flat_view(state["data"]))  # a copy is read-only too
 
     def __hash__(self) -> int:
         return hash((self.format, self.layout, self.shape))
@@ -84,6 +91,8 @@ def _flat_view(data: Any) -> Bytes:
         view = memoryview(data)
     except (TypeError, ValueError):
         raise ContractError(f"data must be a buffer of bytes, not {type(data).__name__}") from None
+    if view.format == "O":
+        raise ContractError("data must be a buffer of bytes, not of Python objects")
     if not view.c_contiguous:
         raise ContractError("data is not contiguous; pass numpy.ascontiguousarray(data)")
     flat = np.frombuffer(data, np.uint8)

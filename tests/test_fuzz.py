@@ -84,7 +84,7 @@ def test_a_fault_between_the_fixed_cases_is_found_shrunk_and_replayed(project):
     assert replayed.exit_code == 1
     assert seen in replayed.output
     assert CliRunner().invoke(main, ["replay", "kernel/Q4_0/dense/3x32/b35/seed7"]).exit_code == 0
-    assert CliRunner().invoke(main, ["replay", "kernel/Q4_0/stale/10x64/b1"]).exit_code == 0
+    assert CliRunner().invoke(main, ["replay", "kernel/Q4_0/stale/10x96/b1"]).exit_code == 0
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_right_functions_pass(tmp_path, library, keys):
         ("whole_tiles_only", "/7x", "unwritten-rows", ""),
         ("alters_x", "/7x", "unknown", "altered its input `x`"),
         ("alters_w", "/7x", "changed-by-use", "altered its input `weight`"),
-        ("caches_by_address", "/stale/10x64/b1", "stale-weight", ""),
+        ("caches_by_address", "/stale/10x96/b1", "stale-weight", ""),
     ],
 )
 def test_faults_are_caught_and_named(tmp_path, library, symbol, case, fault, said):

@@ -34,7 +34,7 @@ def load(path, name):
     tensor = next(each for each in gguf.GGUFReader(path).tensors if each.name == name)
     return -gguf.dequantize(tensor.data, tensor.tensor_type)
 """
-STORED, LARGE, UNLISTED = (Probe("dense", "Q8_0", shape, 1) for shape in ((4, 96), (32771, 32), (20, 96)))
+STORED, LARGE, UNLISTED = (Probe("dense", "Q8_0", shape, 1) for shape in ((4, 96), (32771, 64), (20, 96)))
 
 
 def project(folder, role="matmul", function="matmul", layout="ROW_MAJOR", extra=""):
@@ -81,7 +81,7 @@ def test_stored_cases_use_the_bundles_bytes_and_the_others_notice_a_changed_gene
     write_bundle(tmp_path / "b", manifest, files.data)
     source = pinned_source(tmp_path / "b", load_contract())
     assert source(STORED, load_contract()).weight == fixture("Q8_0", seed=7).canonical
-    with pytest.raises(ContractError, match="does not generate the pinned Q8_0/dense/32771x32/b1"):
+    with pytest.raises(ContractError, match="does not generate the pinned Q8_0/dense/32771x64/b1"):
         source(LARGE, load_contract())
     with pytest.raises(ContractError, match="cannot stand in"):
         source(UNLISTED, load_contract())

@@ -2,6 +2,8 @@
 
 import array
 import ctypes
+import weakref
+from itertools import islice
 
 import ml_dtypes
 import numpy as np
@@ -208,3 +210,62 @@ def test_a_padded_block_struct_is_described():
 
     with np.errstate(all="ignore"):
         assert "steps 212 bytes" in next(failures(suite("decode", padded, "Q6_K"))).diagnosis.message
+
+
+def flushed(weight):
+    blocks = grid(weight).copy()
+    blocks[blocks[:, :, 1] & 0x7C == 0] = 0
+    return dequantize(blocks, weight.format)
+
+
+def cached_by(key):
+    cache = {}
+    return lambda weight, x: x @ cache.setdefault(key(weight, x), decode(weight)).T
+
+
+def repacking():
+    repacked = weakref.WeakSet()
+
+    def kernel(weight, x):
+        if len(x) == 1 and weight.shape[0] % 8 == 0:
+            repacked.add(weight)
+        return x @ np.roll(decode(weight), 32 * (len(x) > 1 and weight in repacked)).T
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    ("kernel", "fault"),
+    [
+        (lambda w, x: x @ (flushed(w) if w.shape[0] % 8 == 0 else decode(w)).T, "subnormal-scale"),
+        (lambda w, x: x @ (flushed(w) if len(x) > 32 else decode(w)).T, "subnormal-scale"),
+        (repacking(), "changed-by-use"),
+        (cached_by(lambda w, x: (w.shape, w.data[:64].tobytes(), w.data[-16:].tobytes())), "stale-weight"),
+        (cached_by(lambda w, x: w.data.ctypes.data if w.shape[0] >= 64 and len(x) == 8 else object()), "stale-weight"),
+        (
+            lambda w, x: x @ decode(w).T * (np.arange(w.shape[0]) < w.shape[0] // 8 * 8 + 8 * (len(x) == 1)),
+            "unwritten-rows",
+        ),
+        (lambda w, x: x @ decode(w).T * (np.arange(len(x)) < len(x) // 2 * 2)[:, None], "batch-rows"),
+    ],
+)
+def test_a_fault_on_one_path_is_caught_and_named(kernel, fault):
+    found = islice(failures(suite("matmul", kernel, "Q4_0", level="standard")), 4)
+    assert {verdict.diagnosis.fault for verdict in found} == {fault}
+
+
+def test_dequantizing_in_bf16_arithmetic_is_honest():
+    def kernel(weight, x):
+        blocks, half = grid(weight).reshape(-1, 20), ml_dtypes.bfloat16
+        d, m = blocks[:, :4].copy().view("<f2").astype(half).T[:, :, None]
+        values = d * np.hstack([blocks[:, 4:] & 15, blocks[:, 4:] >> 4]).astype(half) + m
+        return (x @ values.astype(np.float32).reshape(weight.shape).T).astype(half)
+
+    assert not list(failures(suite("matmul", kernel, "Q4_1", level="standard", precision="bf16")))
+
+
+def test_a_skip_during_diagnosis_does_not_lose_the_failure():
+    def decoder(weight):
+        return -decode(weight) if weight.shape[0] == 4 else pytest.skip("no memory")
+
+    assert next(failures(suite("decode", decoder, "Q4_0"))).outcome == "failed"

@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import subprocess
 import sys
@@ -49,6 +50,8 @@ def test_it_is_an_immutable_view_with_names_in_any_case():
         weight.data[0] = 1
     with pytest.raises(dataclasses.FrozenInstanceError):
         weight.layout = "INPUT_BLOCK_MAJOR"
+    assert not copy.deepcopy(weight).data.flags.writeable
+    assert not hasattr(weight, "T")
 
 
 @pytest.mark.parametrize("ask", [lambda weight: weight.T, lambda weight: weight.transpose(), np.transpose])

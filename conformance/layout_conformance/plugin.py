@@ -22,7 +22,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    asked = any(value for key, value in vars(config.option).items() if key in _OPTIONS)
+    asked = any(
+        value is not None and value is not False for key, value in vars(config.option).items() if key in _OPTIONS
+    )
     here = config.invocation_params.dir
     if not asked and not any(CONFIG_NAME in argument or PYPROJECT in argument for argument in config.args):
         return
@@ -45,5 +47,6 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 _OPTIONS = {
-    f"layout_{name}" for name in ("conformance", "level", "report", "repro", "bundle", "fuzz", "gguf", "gguf_all")
+    f"layout_{name}"
+    for name in ("conformance", "level", "report", "repro", "bundle", "fuzz", "fuzz_seed", "gguf", "gguf_all")
 }

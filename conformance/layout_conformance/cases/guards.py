@@ -16,29 +16,28 @@ from .case import PASSED, Case, Verdict, case_name
 
 
 def guard_cases(bench: Bench) -> list[Case]:
-    format, (out, in_) = bench.format, bench.spec.limits.telling_shape(bench.format)
-    size, batch = format.size((out, in_)), 1 if bench.spec.role == "matmul" else None
-    bad = [("short", "a buffer too short for its shape is refused", in_, (size - 1, size - format.bytes))]
+    format, spec = bench.format, bench.spec
+    out, in_ = spec.limits.telling_shape(format)
+    size = format.size((out, in_))
+    bad = [("short", "a buffer too short for its shape is refused", (out, in_), (size - 1, size - format.bytes))]
     if format.elements > 1:
         # A length check alone passes whichever way it rounds the partial block, so give it both lengths.
         sizes = (size, format.size((out, in_ + format.elements)))
-        bad.append(("ragged", "a row that ends inside a block is refused", in_ + format.elements // 2, sizes))
+        bad.append(("ragged", "a row that ends inside a block is refused", (out, in_ + format.elements // 2), sizes))
+    batches = dict.fromkeys([1, spec.limits.batch(33)] if spec.role == "matmul" else [None])
     return [
         Case(
-            bench.spec.name,
-            format.name,
-            case_name(name, (out, width), batch),
-            purpose,
-            partial(_check, bench, (out, width), sizes),
+            spec.name, format.name, case_name(name, shape, batch), purpose, partial(_check, bench, shape, sizes, batch)
         )
-        for name, purpose, width, sizes in bad
+        for name, purpose, shape, sizes in bad
+        for batch in batches
     ]
 
 
-def _check(bench: Bench, shape: Shape, sizes: tuple[int, int]) -> Verdict:
+def _check(bench: Bench, shape: Shape, sizes: tuple[int, int], batch: int | None) -> Verdict:
     format = bench.format
     good = bench.give(fixture(format.name, bench.spec.limits.telling_shape(format), contract=bench.contract).canonical)
-    x = np.ones((1, shape[1]), np.float32) if bench.spec.role == "matmul" else None
+    x = np.ones((batch, shape[1]), np.float32) if batch else None
 
     def attempt(size: int) -> None:
         with bench.subject.hold(Weight(format.name, good.layout, shape, np.resize(good.data, size))) as call:

@@ -5,27 +5,24 @@ from functools import partial
 from ..diagnosis.examiner import diagnose_lapse
 from .bench import Bench
 from .case import PASSED, Case, Verdict, case_name
-from .succession import batches, run_succession, succession_shape
-
-_PURPOSE = "a new weight at a released address, and more weights than a cache of 64 holds"
+from .succession import Series, all_series, run_series
 
 
 def stale_cases(bench: Bench) -> list[Case]:
-    shape = succession_shape(bench)
     return [
         Case(
             bench.spec.name,
             bench.format.name,
-            case_name("stale", shape, batch),
-            _PURPOSE,
-            partial(_check, bench, batch),
+            case_name("stale", series.shape, series.batch),
+            f"{series.weights} weights stay apart: in turn at released addresses, and then held all at once",
+            partial(_check, bench, series),
         )
-        for batch in batches(bench)
+        for series in all_series(bench)
     ]
 
 
-def _check(bench: Bench, batch: int | None) -> Verdict:
-    lapse = run_succession(bench, batch)
+def _check(bench: Bench, series: Series) -> Verdict:
+    lapse = run_series(bench, series)
     if lapse is None:
         return PASSED
     return Verdict("failed", lapse.trial.summary(), diagnose_lapse(bench, lapse), lapse.trial)

@@ -8,7 +8,7 @@ from contract_fixtures import fixture, tolerance
 from contract_fixtures.probes import Vectors
 
 from ..cases.bench import Bench, Trial, run_calls
-from ..cases.succession import Lapse, batches, run_succession
+from ..cases.succession import Lapse, all_series, run_series
 from ..subjects.base import SubjectError
 from .faults import Diagnosis
 from .location import listing
@@ -34,7 +34,7 @@ def stale_weight(bench: Bench, trial: Trial, rerun: Trial) -> Diagnosis | None:
             return None  # the answer depends on this weight and on nothing else
     if "stale" not in bench.notes:
         try:
-            lapses = [run_succession(bench, batch) for batch in batches(bench)]
+            lapses = [run_series(bench, series) for series in all_series(bench)]
         except SubjectError:
             lapses = []
         repeats = (repeated_answer(lapse) for lapse in lapses if lapse and lapse.repeats is not None)
@@ -62,7 +62,7 @@ def lapse_fault(bench: Bench, lapse: Lapse) -> Diagnosis | None:
         return Diagnosis(
             "changed-by-use", "is right the first time that a prepared weight is used, and wrong the second"
         )
-    again = run_succession(bench, next(iter(vectors.calls), None))
+    again = run_series(bench, lapse.series)
     if again and max(again.weight, lapse.weight) <= 1:  # at once, both times: not by chance
         return Diagnosis("stale-weight", "is right for a weight at a new address, and wrong for it at a reused one")
     return Diagnosis(
@@ -106,20 +106,22 @@ def batch_rows(bench: Bench, trial: Trial) -> Diagnosis | None:
         assert vectors.x is not None
         return bench.trial(Vectors(vectors.weight, vectors.grade, np.tile(vectors.x[row], (times, 1)), (times,)))
 
-    if call.holds or not repeated(1).holds:
-        return None
+    approximate = vectors.bounds(replace(bench.spec.accuracy, approximate=True))
+    if not tolerance.outside(call.found, call.expected, approximate).any():
+        return None  # this may be no more than one int8 scale for the whole batch
     same = repeated(batch)
     assert same.allowed is not None
-    if same.holds:
-        return Diagnosis(
-            "batch-rows",
-            f"mixes up the rows of a batch of {batch}: row {row} is wrong beside other rows, and right alone",
-        )
     wrong = np.any(same.wrong, axis=1)
-    blank = not np.nan_to_num(same.found).any()
+    if not np.array_equal(wrong, np.any(repeated(batch).wrong, axis=1)):
+        return None  # it depends on earlier calls
+    if wrong.any() and not wrong.all():
+        return Diagnosis(
+            "batch-rows", f"gets row{listing(wrong)} of a batch of {batch} wrong, and the same x right in others"
+        )
+    if not repeated(1).holds:
+        return None
     varies = np.isfinite(same.found).all() and tolerance.outside(same.found, call.found[row], 2 * same.allowed).any()
-    if wrong.all() and not blank and not varies:
+    if wrong.all() and not varies:
         return None  # the batched path has a fault of its own, whatever is in the batch
-    return Diagnosis(
-        "batch-rows", f"gets row{listing(wrong)} of a batch of {batch} wrong, though the same x is right alone"
-    )
+    message = f"mixes up the rows of a batch of {batch}: row {row} depends on the others, and is right alone"
+    return Diagnosis("batch-rows", message)

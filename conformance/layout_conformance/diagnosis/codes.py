@@ -8,6 +8,7 @@ from contract_fixtures.formats import Format, Integers
 from contract_fixtures.packing import Planes
 
 from .faults import Diagnosis
+from .placement import is_permutation
 from .reading import Reading, factors
 
 # Columns that agree down this many blocks do not agree by chance. More than the upper number only costs time.
@@ -52,7 +53,11 @@ def _code_order(format: Format, sources: Array, what: str = "codes") -> Diagnosi
     moved = np.flatnonzero(sources != np.arange(len(sources)))[:6]
     these, those = (", ".join(map(str, each)) for each in (moved, sources[moved]))
     message = f"gives elements {these} of a {format.name} block the {what} of elements {those}"
-    return Diagnosis("code-order", message + ", and so on" * (len(moved) == 6), {"element_sources": sources.tolist()})
+    return Diagnosis(
+        "code-order" if is_permutation(sources) else "unknown",
+        message + ", and so on" * (len(moved) == 6),
+        {"element_sources": sources.tolist()},
+    )
 
 
 def _planes(

@@ -45,6 +45,7 @@ _EXPLANATIONS: tuple[tuple[Explanation, float], ...] = (
     (codes.code_fault, _MEDIUM),
     (scales.sub_scales, _MEDIUM),
 )
+_READABLE_ROW = 1280  # past the 1024 at which kernels often change path, and short enough to read back whole
 _CODEBOOK_ROWS = 1152
 
 
@@ -60,8 +61,10 @@ def _guarded(trial: Trial, examine: Callable[[], Diagnosis]) -> Diagnosis:
     try:
         with np.errstate(all="ignore"):
             return examine()
-    except (SubjectError, Violation) as error:
-        cause = str(error).partition("\n")[0]
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # even an adapter's pytest.skip: the verdict is in, and must not be lost
+        cause = (str(error) if isinstance(error, SubjectError | Violation) else f"led to {error!r}").partition("\n")[0]
         return Diagnosis("unknown", f"is wrong ({locate_trial(trial)}), and on a further probe it {cause}")
 
 
@@ -120,7 +123,7 @@ def _remembered(reading: Reading) -> Diagnosis:
 
 
 def _with_batch(bench: Bench, batch: int | None, diagnosis: Diagnosis) -> Diagnosis:
-    other = bench.spec.limits.batch(READ_BACK_BATCH) if batch == 1 else 1
+    other = _other_batch(bench, batch)
     if batch in (None, other):
         return diagnosis
     if ("right", other) not in bench.notes:
@@ -146,7 +149,8 @@ def _on_this_weight(bench: Bench, trial: Trial, batch: int | None) -> Diagnosis:
         if not reading.trial.holds:
             return scales.subnormal_scale(reading) or explain(reading, content_matters=True)
     else:
-        shapes = {"this row length": (rows, in_), "this row count": (out, width)}
+        long_row = bench.spec.limits.shape(bench.format, (rows, min(in_, _READABLE_ROW)))
+        shapes = {"some row lengths": long_row, "this row length": (rows, in_), "this row count": (out, width)}
         failing = (key for key, each in shapes.items() if math.prod(each) <= _LARGE and _fails_at(bench, each, batch))
         cause = next(failing, "this shape")
         shape = shapes.get(cause, weight.shape)
@@ -198,7 +202,7 @@ def explain(reading: Reading, content_matters: bool = False) -> Diagnosis:
 
 
 def _on_larger_weights(reading: Reading) -> Diagnosis | None:
-    """No output at all may be a remainder of rows or of blocks. A weight with more of each shows which."""
+    """No output at all may be a remainder of rows, of blocks or of the batch. More of each shows which."""
     bench, (out, in_) = reading.bench, reading.weight.shape
     for shape in ((out + 128, in_), (out, in_ + 8 * bench.format.unit)):
         if math.prod(shape) > _LARGE:
@@ -206,7 +210,15 @@ def _on_larger_weights(reading: Reading) -> Diagnosis | None:
         larger = read_fixture(bench, bench.spec.limits.shape(bench.format, shape), reading.batch)
         if larger.wrong.any() and (found := gaps.unwritten_rows(larger) or gaps.dropped_blocks(larger)):
             return found
+    if reading.batch:
+        other = _other_batch(bench, reading.batch)
+        if other != reading.batch and read_back(bench, reading.weight, other).trial.holds:
+            return Diagnosis("batch-rows", f"gives no output for a batch of {reading.batch}")
     return None
+
+
+def _other_batch(bench: Bench, batch: int | None) -> int:
+    return bench.spec.limits.batch(READ_BACK_BATCH) if batch == 1 else 1
 
 
 def _accuracy_hint(bench: Bench, trial: Trial) -> str:

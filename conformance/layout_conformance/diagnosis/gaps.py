@@ -5,7 +5,6 @@ import numpy as np
 from contract_fixtures import PackedWeight
 from contract_fixtures.arrays import Array
 from contract_fixtures.layouts import ROW_MAJOR
-from contract_fixtures.probes import Vectors
 
 from ..cases.bench import Bench, Trial
 from .faults import Diagnosis
@@ -30,9 +29,8 @@ def unwritten_rows(reading: Reading) -> Diagnosis | None:
     blank = _blank_rows(reading) & wrong
     if is_blank(reading) or wrong.all():
         return None
-    if not blank.any() and reading.batch:  # leftovers in memory are not blank, but they survive an x of zeros
-        x = np.zeros((reading.batch, in_), np.float32)
-        blank = np.any(reading.bench.trial(Vectors(reading.weight, "wide", x, (reading.batch,))).wrong, axis=0) & wrong
+    if (wrong & ~blank).any():
+        blank |= np.any(reading.leftovers, axis=1) & wrong
     # A row index that wraps also writes over other rows, but over no more than it leaves out.
     if not blank.any() or (wrong & ~blank).sum() > blank.sum():
         return None
@@ -43,15 +41,19 @@ def unwritten_rows(reading: Reading) -> Diagnosis | None:
 
 
 def dropped_blocks(reading: Reading) -> Diagnosis | None:
-    if reading.found[reading.wrong].any() or is_blank(reading):
+    if is_blank(reading):
         return None
     format, in_ = reading.format, reading.weight.shape[1]
     block_of_column = reading.columns // format.elements
     dropped = np.zeros(in_ // format.elements, bool)
     dropped[block_of_column[np.any(reading.wrong, axis=0)]] = True
     rows = np.any(reading.wrong, axis=1)
-    if dropped.all() or reading.found[rows][:, dropped[block_of_column]].any():
+    if dropped.all():
         return None
+    if reading.found[rows][:, dropped[block_of_column]].any():  # not zeros, but perhaps never written
+        unset = block_of_column[np.any(reading.leftovers, axis=0)] if reading.batch is None else []
+        if not np.array_equal(np.unique(unset), np.flatnonzero(dropped)):
+            return None
     if format.is_float and reading.wrong.sum() < 2 < len(rows):
         return None  # a single lost weight is no lost block column
     unit = "element" if format.is_float else "block"

@@ -18,7 +18,7 @@ from ..cases.bench import Bench, Trial
 
 # A read-back costs the subject about calls × elements. Past these limits only some columns are read.
 _WORK = 1 << 27
-_COLUMNS = 1024
+_COLUMNS = 1280
 _VALUES = 1 << 20  # kept of a decoder's or converter's result
 _LARGEST_F16 = 65504
 
@@ -91,6 +91,11 @@ class Reading:
         """The same read-back of other blocks."""
         return read_back(self.bench, self.weight_of(blocks), self.batch, self.trial.vectors.grade)
 
+    @cached_property
+    def leftovers(self) -> Array:
+        """Where the result is not zero for a weight of zero bytes: memory that the subject never wrote."""
+        return np.asarray(self.again(np.zeros_like(self.blocks)).found != 0)
+
     def is_weight(self, guess: PackedWeight, twin: PackedWeight | None = None) -> bool:
         """Whether the subject used `guess`. Where its `twin` differs, it depends on bytes that the kit cannot know."""
         values = guess.decode()
@@ -123,7 +128,8 @@ def read_back(bench: Bench, weight: PackedWeight, batch: int | None, grade: str 
     out, in_ = weight.shape
     if batch:
         columns = _columns(bench.format, in_, min(_COLUMNS, batch * max(2, _WORK // (4 * out * in_))))
-        value = 1.0 if grade == "narrow" else SURVIVOR
+        # An int8 kernel gives 1.0 back inexactly, and a low precision gives 127/128 back inexactly.
+        value = 1.0 if grade == "narrow" and bench.spec.accuracy != tolerance.Accuracy() else SURVIVOR
         x = one_hot(np.resize(columns, round_up(len(columns), batch)), in_, value)
         trial = bench.trial(Vectors(weight, grade, x, (batch,) * (len(x) // batch)))
         return Reading(bench, trial, columns, trial.found[: len(columns)].T.astype(np.float64) / value)

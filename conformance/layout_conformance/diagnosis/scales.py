@@ -26,6 +26,8 @@ def constant_factor(reading: Reading) -> Diagnosis | None:
         or tolerance.outside(found, factor * expected, scaled + reading.allowed).any()
     ):
         return None
+    if np.linalg.norm(found - factor * expected) > np.linalg.norm(found) / 16:
+        return None  # any output is within the bounds of a tiny factor
     if tolerance.outside(factor * expected, expected, reading.allowed).sum() < reading.wrong.sum() / 2:
         return None  # the factor is too near 1 to be what is wrong
     return Diagnosis(

@@ -29,6 +29,8 @@ def float_codec(reading: Reading) -> Diagnosis | None:
     names = ("scale", "min")[: len(format.scales)]
     for chosen in (*combinations(names, 2), *combinations(names, 1)):
         what = "weights" if format.is_float else " and ".join(chosen)
+        if chosen == ("min",) and _ignores_min(reading):
+            continue
         if _is_format(
             reading, replace(format, **{name: replace(getattr(format, name), type=other) for name in chosen})
         ):
@@ -39,6 +41,14 @@ def float_codec(reading: Reading) -> Diagnosis | None:
     if reading.is_weight(reading.weight_of(swapped)):
         return Diagnosis("unknown", f"reads {format.name}'s {kind.name} numbers big-endian; they are little-endian")
     return None
+
+
+def _ignores_min(reading: Reading) -> bool:
+    """A small fp16 taken for a bf16 is nearly zero, so that fault can look like this one."""
+    assert reading.format.min
+    blocks = reading.blocks.copy()
+    reading.format.min.write(blocks, 0)
+    return reading.is_weight(reading.weight_of(blocks))
 
 
 def _is_format(reading: Reading, variant: Format) -> bool:
