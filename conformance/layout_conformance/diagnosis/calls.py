@@ -106,9 +106,8 @@ def batch_rows(bench: Bench, trial: Trial) -> Diagnosis | None:
         assert vectors.x is not None
         return bench.trial(Vectors(vectors.weight, vectors.grade, np.tile(vectors.x[row], (times, 1)), (times,)))
 
-    approximate = vectors.bounds(replace(bench.spec.accuracy, approximate=True))
-    if not tolerance.outside(call.found, call.expected, approximate).any():
-        return None  # this may be no more than one int8 scale for the whole batch
+    if call.holds:
+        return None
     same = repeated(batch)
     assert same.allowed is not None
     wrong = np.any(same.wrong, axis=1)
@@ -120,6 +119,9 @@ def batch_rows(bench: Bench, trial: Trial) -> Diagnosis | None:
         )
     if not repeated(1).holds:
         return None
+    approximate = vectors.bounds(replace(bench.spec.accuracy, approximate=True))
+    if not tolerance.outside(call.found, call.expected, approximate).any():
+        return None  # this may be no more than one int8 scale for the whole batch
     varies = np.isfinite(same.found).all() and tolerance.outside(same.found, call.found[row], 2 * same.allowed).any()
     if wrong.all() and not varies:
         return None  # the batched path has a fault of its own, whatever is in the batch

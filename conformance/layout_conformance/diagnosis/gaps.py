@@ -29,8 +29,9 @@ def unwritten_rows(reading: Reading) -> Diagnosis | None:
     blank = _blank_rows(reading) & wrong
     if is_blank(reading) or wrong.all():
         return None
-    if (wrong & ~blank).any():
-        blank |= np.any(reading.leftovers, axis=1) & wrong
+    garbled = ~blank & (reading.wrong.mean(axis=1) > 0.5)
+    if garbled.any():
+        blank |= garbled & np.any(reading.leftovers, axis=1)
     # A row index that wraps also writes over other rows, but over no more than it leaves out.
     if not blank.any() or (wrong & ~blank).sum() > blank.sum():
         return None
@@ -51,7 +52,8 @@ def dropped_blocks(reading: Reading) -> Diagnosis | None:
     if dropped.all():
         return None
     if reading.found[rows][:, dropped[block_of_column]].any():  # not zeros, but perhaps never written
-        unset = block_of_column[np.any(reading.leftovers, axis=0)] if reading.batch is None else []
+        garbled = reading.batch is None and reading.wrong[rows][:, dropped[block_of_column]].mean() > 0.5
+        unset = block_of_column[np.any(reading.leftovers, axis=0)] if garbled else []
         if not np.array_equal(np.unique(unset), np.flatnonzero(dropped)):
             return None
     if format.is_float and reading.wrong.sum() < 2 < len(rows):
