@@ -26,6 +26,13 @@ def one_call(trial: Trial) -> tuple[int, Vectors]:
     return index, Vectors(vectors.weight, vectors.grade, vectors.x[stops[index] - rows : stops[index]], (rows,))
 
 
+def _returns_unset_memory(bench: Bench, trial: Trial) -> bool:
+    """Such memory often holds an earlier answer, which would pass for a stale cache or another batch row."""
+    zeros = replace(trial.given, data=np.zeros_like(trial.given.data))
+    found = bench.trial(trial.vectors, zeros).found
+    return bool(found.any()) and (bench.spec.role != "convert" or len(np.unique(found)) > 2)  # zero, and an xor
+
+
 def stale_weight(bench: Bench, trial: Trial, rerun: Trial) -> Diagnosis | None:
     """An ordinary case fails for a stale cache too, when the cache is keyed by shape or by object identity."""
     if np.array_equal(rerun.found, trial.found, equal_nan=True):
@@ -63,7 +70,8 @@ def lapse_fault(bench: Bench, lapse: Lapse) -> Diagnosis | None:
             "changed-by-use", "is right the first time that a prepared weight is used, and wrong the second"
         )
     again = run_series(bench, lapse.series)
-    if again and max(again.weight, lapse.weight) <= 1:  # at once, both times: not by chance
+    at_once = again and max(again.weight, lapse.weight) <= 1  # both times, so not by chance
+    if at_once and not _returns_unset_memory(bench, lapse.trial):
         return Diagnosis("stale-weight", "is right for a weight at a new address, and wrong for it at a reused one")
     return Diagnosis(
         "unknown", f"is right for a weight alone, but was wrong for it as weight {lapse.weight} of a series"
@@ -91,7 +99,9 @@ def not_linear(reading: Reading) -> Diagnosis | None:
     slack = 2 * (plus.allowed + reading.rounding * np.abs(plus.found).max(axis=0))
     if not (np.abs(plus.found + minus.found) > slack).any():
         return None
-    return Diagnosis("unknown", "does not negate its result when x is negated: look for a fused activation or a bias")
+    return Diagnosis(
+        "unknown", "does not negate its result with x: look for unwritten output, a fused activation or a bias"
+    )
 
 
 def batch_rows(bench: Bench, trial: Trial) -> Diagnosis | None:
@@ -123,7 +133,7 @@ def batch_rows(bench: Bench, trial: Trial) -> Diagnosis | None:
     if not tolerance.outside(call.found, call.expected, approximate).any():
         return None  # this may be no more than one int8 scale for the whole batch
     varies = np.isfinite(same.found).all() and tolerance.outside(same.found, call.found[row], 2 * same.allowed).any()
-    if wrong.all() and not varies:
+    if (wrong.all() and not varies) or _returns_unset_memory(bench, call):
         return None  # the batched path has a fault of its own, whatever is in the batch
     message = f"mixes up the rows of a batch of {batch}: row {row} depends on the others, and is right alone"
     return Diagnosis("batch-rows", message)

@@ -52,7 +52,9 @@ def dropped_blocks(reading: Reading) -> Diagnosis | None:
     if dropped.all():
         return None
     if reading.found[rows][:, dropped[block_of_column]].any():  # not zeros, but perhaps never written
-        garbled = reading.batch is None and reading.wrong[rows][:, dropped[block_of_column]].mean() > 0.5
+        garbled = (
+            reading.batch is None and rows.sum() > 1 and reading.wrong[rows][:, dropped[block_of_column]].mean() > 0.5
+        )
         unset = block_of_column[np.any(reading.leftovers, axis=0)] if garbled else []
         if not np.array_equal(np.unique(unset), np.flatnonzero(dropped)):
             return None
