@@ -26,8 +26,10 @@ def constant_factor(reading: Reading) -> Diagnosis | None:
         or tolerance.outside(found, factor * expected, scaled + reading.allowed).any()
     ):
         return None
-    if np.linalg.norm(found - factor * expected) > np.linalg.norm(found) / 16:
-        return None  # any output is within the bounds of a tiny factor
+    if np.linalg.norm(found - factor * expected) > min(
+        np.linalg.norm(found) / 16, np.linalg.norm(found - expected) / 2
+    ):
+        return None  # any output is within the bounds of a tiny factor, and any small error within a low precision's
     if tolerance.outside(factor * expected, expected, reading.allowed).sum() < reading.wrong.sum() / 2:
         return None  # the factor is too near 1 to be what is wrong
     return Diagnosis(

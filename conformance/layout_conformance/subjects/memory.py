@@ -28,16 +28,16 @@ class Arena:
 
     def __init__(self) -> None:
         self._seen: set[int] = set()
-        self._recyclable: defaultdict[int, list[tuple[memoryview, weakref.ref[Bytes]]]] = defaultdict(list)
+        self._recyclable: defaultdict[int, list[tuple[memoryview, weakref.ref[object]]]] = defaultdict(list)
 
     def copy(self, data: Bytes, *, recycle: bool = False) -> Bytes:
         slots = self._recyclable[data.size] if recycle else []
         free = next((index for index, (_, user) in enumerate(slots) if user() is None), None)
         memory = self._unseen(data.size) if free is None else slots.pop(free)[0]
-        # An array made from a memoryview is the base of all its views, so it lives while the subject holds any.
-        copy = np.frombuffer(memory, np.uint8)
+        # The copy's base is a memoryview of its own, which lives while the subject holds it, the copy or any view.
+        copy = np.frombuffer(memory[:], np.uint8)
         copy[...] = data
-        slots.append((memory, weakref.ref(copy)))
+        slots.append((memory, weakref.ref(copy.base)))
         return copy
 
     def _unseen(self, size: int) -> memoryview:
