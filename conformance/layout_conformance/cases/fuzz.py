@@ -28,6 +28,7 @@ MAX_OUT, MAX_IN, MAX_ELEMENTS, MAX_BATCH = 1100, 12288, 1 << 18, 70
 # A kernel's read-back takes a row of x for each column.
 MAX_READ_BACK_IN = 512
 
+_ROW_COUNTS_TRIED = 64
 _PURPOSE = "shapes, batches and contents that the fixed cases leave out are right too"
 
 
@@ -77,6 +78,13 @@ class _Search:
             self.tried[probe] = not self.unavailable and self._try(probe)
         return self.tried[probe]
 
+    def try_fewer_rows(self, probe: Probe) -> None:
+        """The row count bounds the row length, and some releases of Hypothesis stop shrinking it early."""
+        step = self.bench.spec.limits.rows_multiple
+        for out in range(step, probe.shape[0], step)[:_ROW_COUNTS_TRIED]:
+            if self.fails(replace(probe, shape=(out, probe.shape[1]))):
+                return
+
     def _try(self, probe: Probe) -> bool:
         excused = any(map(probe_case(self.bench, replace(probe, seed=0)).matches, self.known_failures))
         try:
@@ -122,6 +130,7 @@ def _check(bench: Bench, case: Case, examples: int, seed: int) -> Verdict:
         if search.unavailable:
             raise search.unavailable
         return Verdict("passed", share=search.share)
+    search.try_fewer_rows(search.smallest[0])
     found = replace(probe_case(bench, search.smallest[0]), check=search.smallest[1])
     verdict = run_case(found, [])
     lines = [
