@@ -20,6 +20,7 @@ BATCHES = ((1,), (2,), (3,), (8,), (9,), (16,), (17, 31), (33, 65))
 # Real row lengths. The longest go with the fewest rows, to keep the weights small.
 LONG_ROWS = {1: 11008, 3: 11008, 7: 11008, 33: 4096, 64: 4096, 96: 2880, 128: 2880, 515: 1056}
 READ_BACK_BATCH = 32
+CODEBOOK_ROWS = 1152  # of one block: each of 2,048 entries occurs about 18 times
 PAST_INT16, PAST_UINT16 = 32771, 65539
 
 
@@ -103,7 +104,7 @@ def _read_backs(format: Format, level: str, limits: Limits, precision: str) -> I
     if format.is_float and scale.name == "f16":
         yield Probe("patterns", name, (248, 256), READ_BACK_BATCH)
     if format.codebook and level != "quick":
-        yield Probe("codebook", name, (1152, format.elements), READ_BACK_BATCH)
+        yield Probe("codebook", name, (CODEBOOK_ROWS, format.elements), READ_BACK_BATCH)
     yield Probe("reuse", name, shape, READ_BACK_BATCH + 1)
     if level == "quick":
         return

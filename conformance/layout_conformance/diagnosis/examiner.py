@@ -12,7 +12,7 @@ import numpy as np
 
 from contract_fixtures import tolerance
 from contract_fixtures.arrays import Shape
-from contract_fixtures.plan import READ_BACK_BATCH
+from contract_fixtures.plan import CODEBOOK_ROWS, READ_BACK_BATCH
 from contract_fixtures.probes import Probe, make_vectors
 
 from ..cases.bench import Bench, Trial
@@ -46,7 +46,6 @@ _EXPLANATIONS: tuple[tuple[Explanation, float], ...] = (
     (scales.sub_scales, _MEDIUM),
 )
 _READABLE_ROW = 1280  # past the 1024 at which kernels often change path, and short enough to read back whole
-_CODEBOOK_ROWS = 1152
 
 
 def diagnose(bench: Bench, trial: Trial) -> Diagnosis:
@@ -91,7 +90,7 @@ def _small_readings(bench: Bench, batch: int | None) -> Iterator[Reading]:
     shape = exam_shape(bench)
     wanted = [(shape, "narrow"), (shape, "wide")]
     if bench.format.codebook:
-        wanted.append((bench.spec.limits.shape(bench.format, (_CODEBOOK_ROWS, bench.format.elements)), "narrow"))
+        wanted.append((bench.spec.limits.shape(bench.format, (CODEBOOK_ROWS, bench.format.elements)), "narrow"))
     for each, content in wanted:
         try:
             yield read_fixture(bench, each, batch, content)
