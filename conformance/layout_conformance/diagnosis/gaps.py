@@ -30,7 +30,7 @@ def unwritten_rows(reading: Reading) -> Diagnosis | None:
     if is_blank(reading) or wrong.all():
         return None
     garbled = ~blank & (reading.wrong.mean(axis=1) > 0.5)
-    if garbled.any():
+    if garbled.sum() * in_ > reading.format.elements:  # one damaged scale garbles one block, whatever the weight
         blank |= garbled & np.any(reading.leftovers, axis=1)
     # A row index that wraps also writes over other rows, but over no more than it leaves out.
     if not blank.any() or (wrong & ~blank).sum() > blank.sum():
