@@ -22,7 +22,7 @@ from contract_fixtures.bundles.releases import release_of
 
 def test_todays_bytes_are_the_release_that_they_claim_to_be():
     status, output = bundle("check", "--releases", ROOT / "releases")
-    assert status == 0, f"{output}\nIf this version was never published, run `python tests/record_releases.py`."
+    assert status == 0, output
 
 
 @pytest.fixture
