@@ -3,10 +3,10 @@
 Only the names in `__all__` are supported. Submodules are internal.
 """
 
-from .contract import load_contract
 from .errors import ContractError
 from .fixtures import Fixture, block_tag_fixture, fixture
 from .matmul import matmul_weight_transposed
+from .spec.contract import load_contract
 from .weight import PackedWeight
 
 __all__ = [

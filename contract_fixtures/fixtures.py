@@ -6,13 +6,12 @@ from functools import cached_property
 import numpy as np
 
 from .arrays import Shape
-from .content import make_blocks
-from .contract import Contract, builtin_contract
 from .errors import ContractError
-from .formats import Format
-from .layouts import INPUT_BLOCK_MAJOR, ROW_MAJOR
+from .formats.layout import INPUT_BLOCK_MAJOR, ROW_MAJOR
+from .formats.protocol import Format
+from .spec.contract import Contract, builtin_contract
 from .stream import Stream
-from .weight import PackedWeight, checked_shape
+from .weight import PackedWeight
 
 STANDARD_GRID = (4, 3)
 MAX_ELEMENTS = 1 << 31
@@ -40,12 +39,12 @@ def fixture(
     """A weight of `shape` `(out, in)`: by default 4 rows of 3 blocks, the smallest grid on which all orders differ."""
     contract = contract or builtin_contract()
     described = contract.format(format)
-    out, in_ = checked_shape(described, standard_shape(described) if shape is None else shape)
+    out, in_ = described.checked_shape(standard_shape(described) if shape is None else shape)
     if out * in_ > MAX_ELEMENTS:
         raise ContractError(f"a fixture holds at most {MAX_ELEMENTS:,} elements, and [{out}, {in_}] is more")
     name = f"{described.name}/{content}/{out}x{in_}" + (f"/seed{seed}" if seed else "")
-    blocks = make_blocks(described, content, out * in_ // described.elements, Stream(name))
-    return Fixture(name, PackedWeight(format, ROW_MAJOR, (out, in_), blocks, contract=contract))
+    arrays = described.generate(content, (out, in_), Stream(name))
+    return Fixture(name, PackedWeight(format, ROW_MAJOR, (out, in_), arrays, contract=contract))
 
 
 def block_tag_fixture(format: str, grid: Shape = STANDARD_GRID, *, contract: Contract | None = None) -> Fixture:

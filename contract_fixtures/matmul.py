@@ -3,10 +3,12 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from . import codec
-from .arrays import Array, round_up
+from .arrays import Array
 from .errors import ContractError
-from .weight import PackedWeight, canonical_bands
+from .weight import PackedWeight
+
+# Longer rows of x are widened piece by piece, as they are used.
+_WIDENED_AT_ONCE = 1 << 17
 
 
 def matmul_weight_transposed(x: ArrayLike, weight: PackedWeight) -> Array:
@@ -20,16 +22,12 @@ def matmul_weight_transposed(x: ArrayLike, weight: PackedWeight) -> Array:
     if x.shape[-1:] != (in_,):
         hint = "; it equals `out`, so the weight's label may be swapped" if x.shape[-1:] == (out,) else ""
         raise ContractError(f"x has shape {x.shape}, but its last axis must be the weight's in = {in_}{hint}")
-    format, rows_of_x = weight.contract.format(weight.format), x.reshape(-1, in_)
-    span = round_up(codec.PIECE_ELEMENTS, format.elements)
-    if in_ <= span:  # else each part of x is widened as it is used
+    format, layout = weight.contract.format(weight.format), weight.contract.layout(weight.layout)
+    rows_of_x = x.reshape(-1, in_)
+    if in_ <= _WIDENED_AT_ONCE:
         rows_of_x = rows_of_x.astype(np.float64, copy=False)
     y = np.zeros((len(rows_of_x), out))  # adding to +0 also keeps the sign of a zero sum from depending on the BLAS
     with np.errstate(all="ignore"):
-        for rows, blocks in canonical_bands(weight):
-            grid = blocks.reshape(rows.stop - rows.start, -1, format.bytes)
-            for start in range(0, in_, span):
-                part = grid[:, start // format.elements : (start + span) // format.elements]
-                values = codec.decode(format, part.reshape(-1, format.bytes)).reshape(len(grid), -1)
-                y[:, rows] += rows_of_x[:, start : start + span] @ values.astype(np.float64).T
+        for rows, columns, values in format.decode_pieces(weight.arrays, weight.shape, layout):
+            y[:, rows] += rows_of_x[:, columns] @ values.astype(np.float64).T
     return y.reshape(*x.shape[:-1], out)

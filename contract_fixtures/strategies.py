@@ -10,12 +10,12 @@ except ModuleNotFoundError as error:
         "contract_fixtures.strategies needs Hypothesis: pip install 'contract-fixtures[fuzz]'", name=error.name
     ) from None
 
-from .activations import lattice
 from .arrays import Array, Shape
-from .contract import Contract, builtin_contract
 from .errors import ContractError
 from .fixtures import fixture
+from .spec.contract import Contract, builtin_contract
 from .stream import Stream
+from .suite.activations import lattice
 from .weight import PackedWeight
 
 __all__ = ["activations", "packed_weights", "shapes"]

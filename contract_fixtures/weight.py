@@ -1,17 +1,15 @@
 """A packed weight that knows its format, layout and shape."""
 
-import operator
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import numpy as np
 
-from . import codec, layouts
-from .arrays import Array, Bytes, Shape
-from .contract import Contract, builtin_contract
+from .arrays import DATA, Array, Arrays, Bytes, Shape
 from .errors import ContractError
-from .formats import Format
+from .formats.layout import Layout
+from .formats.protocol import Format
+from .spec.contract import Contract, builtin_contract
 
 
 class _NoTranspose(ContractError, AttributeError):
@@ -27,30 +25,36 @@ class PackedWeight:
     shape: Shape
     data: Bytes = field(repr=False)
     contract: Contract = field(repr=False)
+    arrays: Arrays = field(init=False, repr=False)
 
     def __init__(self, format: str, layout: str, shape: Shape, data: Any, *, contract: Contract | None = None) -> None:
         contract = contract or builtin_contract()
-        described, order, flat = contract.format(format), contract.layout(layout), _flat_view(data)
-        shape = checked_shape(described, shape, flat.size)
+        described, order = contract.format(format), contract.layout(layout)
+        arrays, shape = described.accept(data, shape)
         order.check(described, shape[0])
-        vars(self).update(format=described.name, layout=order.name, shape=shape, data=flat, contract=contract)
+        labels = {"format": described.name, "layout": order.name, "shape": shape}
+        vars(self).update(labels, data=arrays.get(DATA), arrays=arrays, contract=contract)
+
+    @property
+    def _format(self) -> Format:
+        return self.contract.format(self.format)
+
+    @property
+    def _layout(self) -> Layout:
+        return self.contract.layout(self.layout)
 
     def to_layout(self, layout: str) -> "PackedWeight":
         """The same matrix in another layout. A weight that is already in it is returned as it is."""
-        format, target = self.contract.format(self.format), self.contract.layout(layout)
+        target = self.contract.layout(layout)
         if target.name == self.layout:
             return self
-        target.check(format, self.shape[0])
-        canonical = layouts.restore(format, self.contract.layout(self.layout), self.shape, self.data)
-        data = layouts.arrange(format, target, self.shape, canonical)
-        return PackedWeight(self.format, target.name, self.shape, data, contract=self.contract)
+        target.check(self._format, self.shape[0])
+        arrays = self._format.rearrange(self.arrays, self.shape, self._layout, target)
+        return PackedWeight(self.format, target.name, self.shape, arrays, contract=self.contract)
 
     def decode(self) -> Array:
         """The float32 values `[out, in]`, whatever the layout."""
-        format, values = self.contract.format(self.format), np.empty(self.shape, np.float32)
-        for rows, blocks in canonical_bands(self):
-            codec.decode(format, blocks, values[rows].reshape(-1, format.elements))
-        return values
+        return self._format.decode(self.arrays, self.shape, self._layout)
 
     def transpose(self, *_axes: object) -> NoReturn:
         raise _NoTranspose(
@@ -66,57 +70,11 @@ class PackedWeight:
         if not isinstance(other, PackedWeight):
             return NotImplemented
         labels_match = (self.format, self.layout, self.shape) == (other.format, other.layout, other.shape)
-        return labels_match and np.array_equal(self.data, other.data)
+        return labels_match and all(np.array_equal(array, other.arrays[name]) for name, array in self.arrays.items())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, data=_flat_view(state["data"]))  # a copy is read-only too
+        arrays, _ = state["contract"].format(state["format"]).accept(state["arrays"], state["shape"])
+        vars(self).update(state, data=arrays.get(DATA), arrays=arrays)  # a copy is read-only too
 
     def __hash__(self) -> int:
         return hash((self.format, self.layout, self.shape))
-
-
-def canonical_bands(weight: PackedWeight) -> Iterator[tuple[slice, Bytes]]:
-    """A few rows at a time: their range, and their blocks `[blocks, bytes]` in canonical order."""
-    format, layout = weight.contract.format(weight.format), weight.contract.layout(weight.layout)
-    rows = max(1, codec.PIECE_ELEMENTS // weight.shape[1])
-    for start, stop in layouts.bands(format, layout, weight.shape):
-        band = layouts.read_rows(format, layout, weight.shape, weight.data, start, stop)
-        for first in range(0, len(band), rows):
-            piece = band[first : first + rows]
-            yield slice(start + first, start + first + len(piece)), piece.reshape(-1, format.bytes)
-
-
-def _flat_view(data: Any) -> Bytes:
-    try:
-        view = memoryview(data)
-    except (TypeError, ValueError):
-        raise ContractError(f"data must be a buffer of bytes, not {type(data).__name__}") from None
-    if view.format == "O":
-        raise ContractError("data must be a buffer of bytes, not of Python objects")
-    if not view.c_contiguous:
-        raise ContractError("data is not contiguous; pass numpy.ascontiguousarray(data)")
-    flat = np.frombuffer(data, np.uint8)
-    flat.flags.writeable = False
-    return flat
-
-
-def checked_shape(format: Format, shape: Any, size: int | None = None) -> Shape:
-    """`shape` as two ints, if it is whole blocks of `format` and, where `size` is given, that many bytes."""
-    try:
-        out, in_ = map(operator.index, shape)
-    except (TypeError, ValueError):
-        raise ContractError(f"shape must be two integers (out, in), not {shape!r}") from None
-    if out < 1 or in_ < 1:
-        raise ContractError(f"shape must be positive, not {(out, in_)}")
-    if in_ % format.elements:
-        message = f"in = {in_} is not a multiple of the {format.elements} elements in a {format.name} block (rule 1)"
-        if out % format.elements == 0 and size in (None, format.size((in_, out))):
-            message += f"; shape ({in_}, {out}) would fit, so the label may be swapped: GGUF's ne is [in, out]"
-        raise ContractError(message)
-    needed = format.size((out, in_))
-    if size is not None and size != needed:
-        raise ContractError(
-            f"the buffer is too {'short' if size < needed else 'long'}: {format.name} [{out}, {in_}] takes "
-            f"{out} × {in_ // format.elements} blocks of {format.bytes} bytes = {needed} bytes, and it has {size}"
-        )
-    return out, in_

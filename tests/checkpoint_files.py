@@ -8,11 +8,11 @@ import numpy as np
 from click.testing import CliRunner
 
 from contract_fixtures import load_contract
-from layout_conformance.cases.case import Options
 from layout_conformance.cli import main
 from layout_conformance.config.load import load_config
-from layout_conformance.subjects.python import PythonSubject
-from layout_conformance.suite import Suite
+from layout_conformance.config.model import Options
+from layout_conformance.runner import Suite
+from layout_conformance.selftest.specimen import in_process
 
 
 def run_subject(folder, role, function, formats, *, keys="", top="", only="", **options):
@@ -21,7 +21,7 @@ def run_subject(folder, role, function, formats, *, keys="", top="", only="", **
     table = f'[subjects.s]\nrole = "{role}"\npython = "unused:unused"\nformats = {json.dumps(formats)}'
     path.write_text(f"{top}\n{table}\n{keys}")
     config = load_config(path)
-    suite = Suite(config, Options(**options), {"s": PythonSubject(config.subjects["s"], function)})
+    suite = Suite(config, Options(**options), {"s": in_process(config.subjects["s"], function)})
     verdicts = {case.id: suite.run(case) for case in suite.cases if only in case.id}
     assert verdicts
     return verdicts

@@ -4,10 +4,11 @@ import re
 from pathlib import Path
 
 from contract_fixtures import load_contract
-from contract_fixtures.content import CONTENTS
-from contract_fixtures.describe import LEGENDS, describe_format, layouts_table, table
-from contract_fixtures.probes import KINDS
-from contract_fixtures.tolerance import EXPONENTS, PRECISIONS
+from contract_fixtures.formats.blocks.content import CONTENTS
+from contract_fixtures.spec.describe import LEGENDS, describe_format, layouts_table, table
+from contract_fixtures.suite.probes import KINDS
+from contract_fixtures.suite.revisions import NEWEST_REVISION, in_revision
+from contract_fixtures.suite.tolerance import EXPONENTS, PRECISIONS
 from layout_conformance.diagnosis.faults import FAULTS
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -25,7 +26,7 @@ def formats():
 
 
 def faults():
-    rows = ((f"`{name}`", fault.rule or "", fault.meaning, fault.fix) for name, fault in FAULTS.items())
+    rows = ((f"`{name}`", fault.rule or "", fault.meaning, fault.fix) for name, fault in sorted(FAULTS.items()))
     return "\n".join(
         f"| {' | '.join(map(str, row))} |" for row in [("id", "rule", "meaning", "usual fix"), ["---"] * 4, *rows]
     )
@@ -33,7 +34,13 @@ def faults():
 
 def tolerances():
     header = ("grade", *(f"t for `{name}`" for name in PRECISIONS), "added for `approximate`")
-    return table(header, ((grade, *(f"2^{power}" for power in powers)) for grade, powers in EXPONENTS.items()))
+    return table(
+        header,
+        (
+            (grade, *(f"2^{power}" for power in in_revision(powers, NEWEST_REVISION)))
+            for grade, powers in EXPONENTS.items()
+        ),
+    )
 
 
 def probes():

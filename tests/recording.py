@@ -1,6 +1,6 @@
 """Observe an installed kit from outside: its case ids, what each case gives a subject, and its wire traffic.
 
-    python tests/recording.py FOLDER    writes what the installed kit does, to be committed once it is released
+python tests/recording.py FOLDER    writes what the installed kit does, to be committed once it is released
 """
 
 import hashlib

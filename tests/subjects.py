@@ -6,12 +6,12 @@ import gguf
 import numpy as np
 
 from contract_fixtures import load_contract
-from contract_fixtures.plan import Limits
-from contract_fixtures.tolerance import Accuracy
-from layout_conformance.cases.case import Options
-from layout_conformance.config.model import Config, SubjectSpec
-from layout_conformance.subjects.python import PythonSubject
-from layout_conformance.suite import Suite
+from contract_fixtures.suite.scope import Limits
+from contract_fixtures.suite.tolerance import Accuracy
+from layout_conformance.config.model import Config, Options
+from layout_conformance.runner import Suite
+from layout_conformance.selftest.specimen import in_process
+from layout_conformance.subjects.spec import SubjectSpec
 
 CONTRACT = load_contract()
 IN_GGUF = [name for name in CONTRACT.formats if name != "Q1_0"]  # gguf has no decoder for Q1_0
@@ -41,7 +41,7 @@ def multiply(matrix, x):
 def suite(role, function, format, *, prepare=None, level="quick", precision="f32", layout="ROW_MAJOR", **limits):
     limits = Limits(**limits).within(CONTRACT.layout(layout))
     spec = SubjectSpec("it", role, (format,), layout, accuracy=Accuracy(precision), limits=limits)
-    return Suite(Config(Path(), CONTRACT, {"it": spec}), Options(level), {"it": PythonSubject(spec, function, prepare)})
+    return Suite(Config(Path(), CONTRACT, {"it": spec}), Options(level), {"it": in_process(spec, function, prepare)})
 
 
 def failures(suite):

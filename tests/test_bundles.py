@@ -259,7 +259,7 @@ def test_other_targets_that_would_lose_something_are_refused(tmp_path, monkeypat
     [
         ("b", "write_bytes", 9),
         ("b", "rename", 1),
-        ("b", "rename", 2),
+        ("b", "replace", 1),
         ("b.zip", "write_bytes", 1),
         ("b.zip", "replace", 1),
     ],

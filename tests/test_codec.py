@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from contract_fixtures import PackedWeight, codec
-from contract_fixtures.contract import parse_contract
+from contract_fixtures import PackedWeight
+from contract_fixtures.formats.blocks import codec
+from contract_fixtures.spec.contract import parse_contract
 from subjects import CONTRACT, IN_GGUF, dequantize
 
 

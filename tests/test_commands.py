@@ -26,11 +26,11 @@ from child_projects import (
     run_pytest,
     write_config,
 )
-from layout_conformance.config.discovery import ConfigError
 from layout_conformance.config.load import load_config
+from layout_conformance.errors import ConfigError
+from layout_conformance.runner import Suite
 from layout_conformance.subjects import connection
-from layout_conformance.subjects.base import Weight
-from layout_conformance.suite import Suite
+from layout_conformance.subjects.base import Call, Weight
 
 posix = pytest.mark.skipif(os.name != "posix", reason="it uses signals")
 # Three cases in a row, of which the adapter misbehaves in the second: the only one with three rows.
@@ -77,7 +77,8 @@ def test_paths_and_tensor_names_arrive_whole(tmp_path, monkeypatch, way):
     for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
         step()
     with closing(Suite(load_config(write_config(tmp_path, s={"role": "load", "formats": ["F32"], **way})))) as suite:
-        assert np.array_equal(suite.subjects["s"].load("a $b; ü.gguf", name), values)
+        call = Call({"path": Path("a $b; ü.gguf").absolute(), "tensor_name": name})
+        assert np.array_equal(suite.subjects["s"].ask(call)["W"], values)
 
 
 def test_the_documented_exchange_is_what_the_kit_sends(tmp_path):
@@ -86,8 +87,8 @@ def test_the_documented_exchange_is_what_the_kit_sends(tmp_path):
     script = f"for reply in {replies}: print(input(), input(), sep='\\n', file=open('seen', 'a')); print(reply)"
     subject = line_subject(role="matmul", formats=["F16"], command=[sys.executable, "-Su", "-c", script])
     with closing(Suite(load_config(write_config(tmp_path, s=subject))).subjects["s"]) as adapter:
-        with adapter.hold(Weight("F16", "ROW_MAJOR", (1, 2), np.array([1, 2], "<f2").view(np.uint8))) as call:
-            assert call(np.ones((1, 2), np.float32)).tolist() == [[3.0]]
+        with adapter.hold(Weight("F16", "ROW_MAJOR", (1, 2), np.array([1, 2], "<f2").view(np.uint8))) as ask:
+            assert ask(Call({"x": np.ones((1, 2), np.float32)}, "F16", (1, 2), 1))["y"].tolist() == [[3.0]]
         adapter.end_case()
     assert (tmp_path / "seen").read_text().splitlines() == requests
 

@@ -12,7 +12,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from contract_fixtures.schema import SCHEMAS
+from contract_fixtures.spec.schema import SCHEMAS
 from generated_docs import PAGES, regenerate
 from layout_conformance.cli import main
 from layout_conformance.diagnosis.faults import RULES

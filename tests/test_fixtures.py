@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 from contract_fixtures import ContractError, fixture
-from contract_fixtures.activations import lattice, spots
-from contract_fixtures.plan import BATCHES, LEVELS, ROWS, Limits, plan
-from contract_fixtures.probes import Probe, make_vectors
 from contract_fixtures.stream import Stream
+from contract_fixtures.suite.activations import lattice, spots
+from contract_fixtures.suite.plan import BATCHES, ROWS, plan
+from contract_fixtures.suite.probes import Probe, make_inputs
+from contract_fixtures.suite.scope import LEVELS, Limits, Scope
 from subjects import CONTRACT
 
 FORMATS = list(CONTRACT.formats.values())
@@ -60,7 +61,7 @@ def test_no_fixture_holds_bytes_that_engines_disagree_on(content):
 
 
 def test_every_finite_f16_pattern_occurs():
-    values = make_vectors(Probe("patterns", "F16", (248, 256)), CONTRACT).weight.data.view("<f2")
+    values = make_inputs(Probe("patterns", "F16", (248, 256)), CONTRACT).weight.data.view("<f2")
     assert np.isfinite(values).all()
     assert len(np.unique(values.view("<u2"))) == 2**16 - 2 * 1024
 
@@ -85,9 +86,9 @@ def test_activations_survive_rounding(make, run):
 
 @pytest.mark.parametrize("name", ["F32", "Q5_1", "Q6_K", "Q5_K", "MXFP4"])
 def test_expected_products_are_exact(name):
-    vectors = make_vectors(Probe("dense", name, (1, 11008), 1), CONTRACT)
-    terms = zip(vectors.x[0].tolist(), vectors.weight.decode()[0].tolist(), strict=True)
-    assert Fraction(vectors.expected[0, 0]) == sum(Fraction(a) * Fraction(b) for a, b in terms)
+    inputs = make_inputs(Probe("dense", name, (1, 11008), 1), CONTRACT)
+    terms = zip(inputs.x[0].tolist(), inputs.weight.decode()[0].tolist(), strict=True)
+    assert Fraction(inputs.expected[0, 0]) == sum(Fraction(a) * Fraction(b) for a, b in terms)
 
 
 def test_standard_level_pairs_every_class_with_every_other():
@@ -95,7 +96,7 @@ def test_standard_level_pairs_every_class_with_every_other():
         blocks = probe.shape[1] // 32
         return probe.shape[0], blocks if blocks < 10 else "long", next((b for b in BATCHES if probe.batch in b), None)
 
-    probes = plan(CONTRACT.format("Q4_0"), "matmul", "standard", Limits()).probes
+    probes = plan(CONTRACT.format("Q4_0"), Scope(), multiplies=True).probes
     seen = [classes(probe) for probe in probes if probe.kind == "dense"]
     wanted = (ROWS, (1, 2, 3, 5, 7, 8, 9, "long"), BATCHES)
     for a, b in combinations(range(3), 2):
@@ -106,13 +107,13 @@ def test_standard_level_pairs_every_class_with_every_other():
 
 @each_format
 def test_each_level_includes_the_one_before(format):
-    quick, standard, thorough = (set(plan(format, "matmul", level, Limits()).probes) for level in LEVELS)
+    quick, standard, thorough = (set(plan(format, Scope(level), multiplies=True).probes) for level in LEVELS)
     assert quick < standard < thorough
 
 
 def test_shapes_are_fitted_and_still_tell_layouts_apart():
     format, limits = CONTRACT.format("Q4_0"), Limits(2, 128, 4)
-    probes = plan(format, "matmul", "standard", limits).probes
+    probes = plan(format, Scope(limits=limits), multiplies=True).probes
     assert all(each.shape[0] % 2 == 0 and each.shape[1] % 128 == 0 and each.batch <= 4 for each in probes)
     assert probes[0].shape == (6, 128)  # 4 rows of 4 blocks would be square
     assert Limits().within(CONTRACT.layout("GGML_8X8")).telling_shape(format) == (16, 96)

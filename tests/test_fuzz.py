@@ -12,18 +12,19 @@ from hypothesis import find, given
 from hypothesis import strategies as st
 
 from contract_fixtures import ContractError, load_contract
-from contract_fixtures.plan import Limits
 from contract_fixtures.strategies import activations, packed_weights, shapes
-from layout_conformance.cases.case import Options
+from contract_fixtures.suite.scope import Limits
 from layout_conformance.cli import main
-from layout_conformance.config.discovery import ConfigError
 from layout_conformance.config.load import load_config
-from layout_conformance.config.model import Config, SubjectSpec
+from layout_conformance.config.model import Config, Options
+from layout_conformance.errors import ConfigError
+from layout_conformance.roles import ROLES
+from layout_conformance.runner import Suite
 from layout_conformance.selftest import engine, honest
 from layout_conformance.selftest.specimen import calling
 from layout_conformance.subjects.base import Unavailable
 from layout_conformance.subjects.python import PythonSubject
-from layout_conformance.suite import Suite
+from layout_conformance.subjects.spec import SubjectSpec
 
 CONFIG = """
 [subjects.kernel]
@@ -141,7 +142,7 @@ def test_a_subject_that_cannot_start_is_asked_once():
             asked.append(weight)
             raise Unavailable("no device")
 
-    verdict = fuzz(lambda spec: Absent(spec, engine.matmul))
+    verdict = fuzz(lambda spec: Absent(spec, ROLES["matmul"].signature, engine.matmul))
     assert (verdict.outcome, verdict.message, len(asked)) == ("error", "no device", 1)
 
 

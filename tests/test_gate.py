@@ -14,10 +14,11 @@ from bundle_tools import (
     generated,
     git,
 )
-from contract_fixtures import load_contract, tolerance
+from contract_fixtures import load_contract
 from contract_fixtures.bundles import gate
 from contract_fixtures.bundles.bundle import open_bundle
 from contract_fixtures.bundles.releases import release_of
+from contract_fixtures.suite import tolerance
 
 
 def test_todays_bytes_are_the_release_that_they_claim_to_be():
@@ -63,7 +64,7 @@ def test_a_release_needs_its_bump_and_is_never_rewritten(engine):
 
 
 def test_the_gate_notices_a_change_in_the_code_that_generates(engine, monkeypatch):
-    monkeypatch.setitem(tolerance.EXPONENTS, "dense", (-20, -7, -7, -4))
+    monkeypatch.setitem(tolerance.EXPONENTS, "dense", {1: (-20, -7, -7, -4)})
     status, output = run("check")
     assert status == 1 and "tighter" in output
 

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 
 from contract_fixtures import load_contract
-from layout_conformance.config.model import Config, SubjectSpec
+from layout_conformance.config.model import Config
 from layout_conformance.reports.html import render_html
 from layout_conformance.reports.records import case_record, run_report
+from layout_conformance.runner import Suite
 from layout_conformance.selftest import engine
-from layout_conformance.subjects.python import PythonSubject
-from layout_conformance.suite import Suite
+from layout_conformance.selftest.specimen import in_process
+from layout_conformance.subjects.spec import SubjectSpec
 
 MARKUP = '<script src="x">"&</pre>'
 
@@ -38,7 +39,7 @@ class Page(HTMLParser):
 def original():
     functions = {"right": engine.read, "wrong": lambda weight: engine.read(replace(weight, layout="ROW_MAJOR"))}
     specs = {name: SubjectSpec(name, "decode", ("Q4_0",), "INPUT_BLOCK_MAJOR") for name in functions}
-    subjects = {name: PythonSubject(specs[name], function) for name, function in functions.items()}
+    subjects = {name: in_process(specs[name], function) for name, function in functions.items()}
     suite = Suite(Config(Path(), load_contract(), specs, "quick"), subjects=subjects)
     return run_report(suite, [case_record(case, suite.run(case)) for case in suite.cases])
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from child_projects import faults, outcomes, run_cases, write_config
-from layout_conformance.config.discovery import ConfigError
-from layout_conformance.config.model import SubjectSpec
-from layout_conformance.subjects.signature import symbol_for
+from layout_conformance.errors import ConfigError
+from layout_conformance.subjects.c_signature import symbol_for
+from layout_conformance.subjects.spec import SubjectSpec
 
 SOURCE = Path(__file__).with_name("library_kernels.c")
 ONE_VECTOR = ["x", "x_offset", "w", "w_byte_offset", "in", "out", "y", "y_offset"]

@@ -9,8 +9,9 @@ import pytest
 
 from checkpoint_files import faults_of, run_subject
 from contract_fixtures import load_contract
-from contract_fixtures.loader_files import TENSOR_NAME, loader_files, write_loader_file
-from layout_conformance.config.discovery import ConfigError
+from contract_fixtures.suite.loader_files import TENSOR_NAME, file_contents, loader_files
+from contract_fixtures.suite.scope import Scope
+from layout_conformance.errors import ConfigError
 
 CONTRACT = load_contract()
 KNOWN_TO_GGUF = [name for name in CONTRACT.formats if name in gguf.GGMLQuantizationType.__members__ and name != "Q1_0"]
@@ -120,9 +121,10 @@ def test_a_loader_that_writes_to_the_file_fails(tmp_path):
 
 @pytest.mark.parametrize("format", ["F32", "Q5_K"])
 def test_files_are_as_described(tmp_path, format):
-    for index, file in enumerate(loader_files(CONTRACT.format(format), "standard")):
+    for index, file in enumerate(loader_files(CONTRACT.format(format), Scope())):
         path, tensors = tmp_path / f"{index}.gguf", file.tensors(CONTRACT)
-        offsets = write_loader_file(path, file, tensors)
+        contents, offsets = file_contents(file, tensors)
+        contents.tofile(path)
         reader, wanted = find(path, TENSOR_NAME)
         last = reader.tensors[-1].field
         assert (last.offset + sum(part.nbytes for part in last.parts)) % 256 == file.header_end
@@ -135,7 +137,7 @@ def test_files_are_as_described(tmp_path, format):
 
 def test_each_level_includes_the_one_before():
     format = CONTRACT.format("Q4_0")
-    quick, standard, thorough = (set(loader_files(format, level)) for level in ("quick", "standard", "thorough"))
+    quick, standard, thorough = (set(loader_files(format, Scope(level))) for level in ("quick", "standard", "thorough"))
     assert quick < standard < thorough
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from checkpoint_files import cli, faults_of, random_tensor, run_subject, swap_grid, write_gguf
 from layout_conformance.cases import model
-from layout_conformance.config.discovery import ConfigError
+from layout_conformance.errors import ConfigError
 from test_loaders import load
 
 CANONICAL = 'layout = "ROW_MAJOR"\n'
@@ -70,6 +70,7 @@ def test_right_subjects_pass_and_one_wrong_last_value_fails(path, monkeypatch, s
 
     monkeypatch.setattr(model, "PACKED_SLAB", slab)
     monkeypatch.setattr(model, "DECODED_SLAB", slab)
+    monkeypatch.setattr("layout_conformance.roles.load.DECODED_SLAB", slab)
     assert faults_of(run(path, role, function, formats, keys, gguf_all=True)) == set()
     assert {verdict.outcome for verdict in run(path, role, spoilt, formats, keys).values()} == {"failed"}
 

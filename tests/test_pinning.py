@@ -8,14 +8,14 @@ import pytest
 
 from bundle_tools import CASE, PLANAR, built, bundle, case_of, editing, forge, set_version
 from contract_fixtures import ContractError, fixture, load_contract
-from contract_fixtures import probes as probes_module
 from contract_fixtures.bundles import building
 from contract_fixtures.bundles.bundle import write_bundle
-from contract_fixtures.probes import Probe
-from layout_conformance.cases.pinned import pinned_source
+from contract_fixtures.suite import probes as probes_module
+from contract_fixtures.suite.probes import Probe
 from layout_conformance.config.load import load_config
+from layout_conformance.pinning import pinned_source
 from layout_conformance.reports.reproduction import write_reproduction
-from layout_conformance.suite import Suite
+from layout_conformance.runner import Suite
 
 ADAPTER = """
 import gguf
@@ -152,7 +152,7 @@ def test_a_reproduction_is_a_bundle_that_holds_the_trial(tmp_path, role, functio
         name: np.fromfile(folder / each["path"], each["dtype"]).reshape(each["shape"])
         for name, each in failure["arrays"].items()
     }
-    for name, array in {"given": trial.given.data, "expected": trial.expected, "actual": trial.found}.items():
+    for name, array in {"given": trial.given.data, "expected": trial.answer.expected, "actual": trial.found}.items():
         assert np.array_equal(arrays[name], array)
     status, output = bundle("diff", folder, folder)
     assert status == 2 and "reproduction" in output

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 from click.testing import CliRunner
 
-from contract_fixtures.schema import check_schema
+from contract_fixtures.spec.schema import check_schema
 from layout_conformance.cli import main
 
 ADAPTER = """

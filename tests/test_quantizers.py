@@ -10,7 +10,7 @@ import pytest
 
 from checkpoint_files import faults_of, run_subject
 from contract_fixtures import PackedWeight, load_contract
-from layout_conformance.config.discovery import ConfigError
+from layout_conformance.errors import ConfigError
 
 CONTRACT = load_contract()
 CHECKABLE = [name for name, format in CONTRACT.formats.items() if not format.codebook]

@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from contract_fixtures import fixture, load_contract, tolerance
-from layout_conformance.cases import values
+from contract_fixtures import fixture, load_contract
+from contract_fixtures.suite import tolerance
+from layout_conformance.cases import probes
 from layout_conformance.cli import main
-from layout_conformance.diagnosis.faults import FAULTS, Diagnosis
+from layout_conformance.diagnosis.faults import FAULTS
 from layout_conformance.selftest import anatomy, engine
 from layout_conformance.selftest.run import FAILURES_JUDGED, Failure, Finding, examine, library
 from layout_conformance.selftest.score import holds, score_lines
+from layout_conformance.trial.case import Diagnosis
 
 
 def selftest(*arguments):
@@ -68,7 +70,7 @@ def test_a_kit_that_passes_everything_fails_it(monkeypatch):
 
 
 def test_a_kit_that_gives_a_wrong_name_fails_it(monkeypatch):
-    monkeypatch.setattr(values, "diagnose", lambda *_: Diagnosis("high-bits", "guessed"))
+    monkeypatch.setattr(probes, "examine_trial", lambda *_: Diagnosis("high-bits", "guessed"))
     result = selftest("--formats", "IQ4_NL", "--faults", "codebook")
     assert result.exit_code == 1
     assert "wrongly named high-bits on IQ4_NL" in result.output

@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from contract_fixtures.probes import Probe, make_vectors
-from contract_fixtures.tolerance import Accuracy, outside
+from contract_fixtures.suite.probes import Probe, make_inputs
+from contract_fixtures.suite.tolerance import Accuracy, outside
 from subjects import CONTRACT, IN_GGUF, decode, dequantize, failures, grid, multiply, suite
 
 
@@ -52,9 +52,9 @@ def test_gguf_passes_as_a_decoder(name):
 def test_misreading_any_one_bit_fails_the_first_case_even_in_bf16(name):
     """Each bit of a block in turn, but for the scales', is read inverted in a single block."""
     format = CONTRACT.format(name)
-    vectors = make_vectors(Probe("narrow", name, (4, 3 * format.elements), 32), CONTRACT)
-    expected, allowed = (each.T.reshape(12, -1)[7] for each in (vectors.expected, vectors.bounds(Accuracy("bf16"))))
-    block = vectors.weight.data.reshape(12, -1)[7]
+    inputs = make_inputs(Probe("narrow", name, (4, 3 * format.elements), 32), CONTRACT)
+    expected, allowed = (each.T.reshape(12, -1)[7] for each in (inputs.expected, inputs.bounds(Accuracy("bf16"))))
+    block = inputs.weight.data.reshape(12, -1)[7]
     misread = block ^ np.packbits(np.eye(8 * format.bytes, dtype=np.uint8), axis=1, bitorder="little")
     misread = misread[
         np.all([(each.patterns(misread) == each.patterns(block[None])).all(axis=1) for each in format.scales], axis=0)
@@ -76,7 +76,7 @@ def test_one_misread_bit_fails_a_run_and_is_located(name):
         return dequantize(blocks, name)
 
     verdict = next(failures(suite("matmul", HONEST["bf16"][0], name, prepare=misread, precision="bf16")))
-    field = CONTRACT.format(name).field_at(9)
+    field = CONTRACT.format(name).field_at("data", 9)
     assert verdict.diagnosis.fault == "unknown"
     assert f"{9 - field.offset}" in verdict.diagnosis.message.partition("come from")[2]
     assert f"`{field.name}`" in verdict.diagnosis.message

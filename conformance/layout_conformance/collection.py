@@ -9,13 +9,15 @@ from typing import Any
 import pytest
 
 from contract_fixtures import ContractError
+from contract_fixtures.atomic import write_file
 
-from .cases.case import Case, Options, Verdict
-from .config.discovery import ConfigError
 from .config.load import load_config
+from .config.model import Options
+from .errors import ConfigError
 from .reports.records import Record, case_record, run_report
 from .reports.text import failure_text, representatives, summary_lines
-from .suite import Suite
+from .runner import Suite
+from .trial.case import Case, Verdict
 
 
 class Conformance:
@@ -93,8 +95,7 @@ class Conformance:
         self.report = run_report(self.suite, self.records.values())
         for path in self.report_paths:
             try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(_render(self.report, path), encoding="utf-8", errors="backslashreplace")
+                write_file(path, _render(self.report, path).encode(errors="backslashreplace"))
             except OSError as error:
                 self.report["errors"].append(f"cannot write the report {path}: {error.strerror}")
         if self.report["errors"] and session.exitstatus == pytest.ExitCode.OK:

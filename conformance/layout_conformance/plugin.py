@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from .config.discovery import CONFIG_NAME, PYPROJECT, ConfigError, find_config, is_config
+from .config.discovery import CONFIG_NAME, PYPROJECT, find_config, is_config
+from .errors import ConfigError
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -1,21 +1,20 @@
 """Generate a bundle's manifest and files, in memory."""
 
 import math
-import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..arrays import Array
-from ..contract import Contract
-from ..layouts import ROW_MAJOR
-from ..loader_files import loader_files, write_loader_file
-from ..parsing import Json
-from ..probes import KINDS, Probe, Vectors, make_vectors, vectors_for
-from ..tolerance import PRECISIONS, Accuracy, applied_tolerance, bounds_at
+from ..formats.layout import ROW_MAJOR
+from ..spec.contract import Contract
+from ..spec.parsing import Json
+from ..suite.loader_files import file_contents, loader_files
+from ..suite.probes import KINDS, Inputs, Probe, inputs_for, make_inputs
+from ..suite.scope import Scope
+from ..suite.tolerance import PRECISIONS, Accuracy, applied_tolerance, bounds_at
 from ..weight import PackedWeight
 from .catalogue import catalogue, covered_formats, covered_layouts, is_one_hot, tolerances
 from .documents import inputs_digest, new_document, sha256
@@ -70,8 +69,8 @@ def chosen_formats(contract: Contract, formats: Iterable[str]) -> list[str]:
     return [name for name in contract.formats if name in chosen] or covered_formats(contract)
 
 
-def vectors_digest(vectors: Vectors) -> str:
-    return inputs_digest(sha256(vectors.weight.data), None if vectors.x is None else sha256(raw(vectors.x)))
+def digest_of_inputs(inputs: Inputs) -> str:
+    return inputs_digest(sha256(inputs.weight.data), None if inputs.x is None else sha256(raw(inputs.x)))
 
 
 def generated_digests(probes: list[Probe], contract: Contract) -> dict[str, str]:
@@ -81,9 +80,9 @@ def generated_digests(probes: list[Probe], contract: Contract) -> dict[str, str]
         groups.setdefault((probe.format, KINDS[probe.kind].content, probe.shape, probe.seed), []).append(probe)
     digests = {}
     for first, *others in groups.values():
-        vectors = make_vectors(first, contract)
-        digests[first.id] = vectors_digest(vectors)
-        digests |= {probe.id: vectors_digest(vectors_for(probe, vectors.weight)) for probe in others}
+        inputs = make_inputs(first, contract)
+        digests[first.id] = digest_of_inputs(inputs)
+        digests |= {probe.id: digest_of_inputs(inputs_for(probe, inputs.weight)) for probe in others}
     return digests
 
 
@@ -99,17 +98,17 @@ def weight_entry(
 
 
 def _stored_case(probe: Probe, contract: Contract, files: Files) -> Json:
-    vectors, format = make_vectors(probe, contract), contract.formats[probe.format]
-    weight, x = vectors.weight, vectors.x
-    stem = f"{format.name}/{probe.id.partition('/')[2].replace('/', '-')}"
+    inputs, format = make_inputs(probe, contract), contract.formats[probe.format]
+    weight, x = inputs.weight, inputs.x
+    stem = f"{format.name}/{probe.name.replace('/', '-')}"
     layouts = [layout.name for layout in covered_layouts(contract) if layout.holds(format, probe.shape[0])]
     case = {"id": probe.id, "purpose": probe.purpose, **weight_entry(weight, stem, files, layouts)}
     if x is not None:
-        name = f"shared/{vectors.grade}-one-hot-{len(x)}x{probe.shape[1]}" if is_one_hot(probe) else stem
+        name = f"shared/{inputs.grade}-one-hot-{len(x)}x{probe.shape[1]}" if is_one_hot(probe) else stem
         case["activations"] = files.add(f"{name}.activations.bin", x)
-        case["calls"] = list(vectors.calls)
-        case["expected"] = files.add(f"{stem}.expected.bin", vectors.expected)
-    case["tolerance"] = {each: applied_tolerance(weight, x, vectors.grade, Accuracy(each)) for each in PRECISIONS}
+        case["calls"] = list(inputs.calls)
+        case["expected"] = files.add(f"{stem}.expected.bin", inputs.expected)
+    case["tolerance"] = {each: applied_tolerance(weight, x, inputs.grade, Accuracy(each)) for each in PRECISIONS}
     case["bounds"] = {
         each: files.add(f"{stem}.bounds-{each}.bin", bounds_at(weight, x, t, each))
         for each, t in case["tolerance"].items()
@@ -119,13 +118,12 @@ def _stored_case(probe: Probe, contract: Contract, files: Files) -> Json:
 
 def _loader_entries(name: str, contract: Contract, files: Files) -> Iterator[Json]:
     format = contract.formats[name]
-    for file in loader_files(format, "quick") if format.ggml_type is not None else ():
+    for file in loader_files(format, Scope("quick")) if format.ggml_type is not None else ():
         if math.prod(file.shape) > _LARGEST_LOADER_TENSOR:
             continue
-        tensors, stem = file.tensors(contract), f"{name}/gguf/{file.id.partition('/')[2].replace('/', '-')}"
-        with tempfile.TemporaryDirectory() as scratch:
-            offsets = write_loader_file(Path(scratch, "file.gguf"), file, tensors)
-            path = files.add(f"{stem}.gguf", np.fromfile(Path(scratch, "file.gguf"), np.uint8))
+        tensors, stem = file.tensors(contract), f"{name}/gguf/{file.name.replace('/', '-')}"
+        contents, offsets = file_contents(file, tensors)
+        path = files.add(f"{stem}.gguf", contents)
         entries = [
             {
                 "name": tensor.name,

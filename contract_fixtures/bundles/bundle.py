@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from ..arrays import Array
-from ..contract import Contract
 from ..errors import ContractError
-from ..layouts import ROW_MAJOR
-from ..parsing import Json
-from ..probes import Vectors
+from ..formats.layout import ROW_MAJOR
+from ..spec.contract import Contract
+from ..spec.parsing import Json
+from ..suite.probes import Inputs
 from ..weight import PackedWeight
 from .documents import MAX_DOCUMENT_BYTES, inputs_digest, parse_document, render, sha256
 from .storage import Store, check_path, is_archive, open_store, write_store
@@ -60,14 +60,14 @@ class Bundle:
         self.check_size(path, dtype, shape)
         return np.frombuffer(self.read(path), dtype).reshape(shape)
 
-    def vectors(self, case: Json, grade: str = "wide") -> Vectors:
+    def inputs(self, case: Json, grade: str = "wide") -> Inputs:
         """A case's inputs, under the bundle's own contract."""
         data = self.read(case["layouts"][ROW_MAJOR])
         weight = PackedWeight(case["format"], ROW_MAJOR, case["shape"], data, contract=self.contract)
         if "activations" not in case:
-            return Vectors(weight, grade)
+            return Inputs(weight, grade)
         x = self.array(case["activations"], "<f4", (sum(case["calls"]), weight.shape[1]))
-        return Vectors(weight, grade, x, tuple(case["calls"]))
+        return Inputs(weight, grade, x, tuple(case["calls"]))
 
     def damage(self) -> list[str]:
         """What is wrong with the files that the manifest lists."""

@@ -2,13 +2,14 @@
 
 import math
 
-from ..contract import Contract
-from ..formats import Format
-from ..layouts import INPUT_BLOCK_MAJOR, ROW_MAJOR, Layout
-from ..plan import READ_BACK_BATCH, Limits, plan
-from ..probes import KINDS, Probe
-from ..tolerance import EXPONENTS as GRADES
-from ..tolerance import LONG_ROW, PRECISIONS, Accuracy, tolerance
+from ..formats.blocks.format import BlockFormat
+from ..formats.layout import INPUT_BLOCK_MAJOR, ROW_MAJOR, Layout
+from ..spec.contract import Contract
+from ..suite.plan import READ_BACK_BATCH, plan
+from ..suite.probes import KINDS, Probe
+from ..suite.scope import Limits, Scope
+from ..suite.tolerance import EXPONENTS as GRADES
+from ..suite.tolerance import LONG_ROW, PRECISIONS, Accuracy, tolerance
 
 # The probes that are stored as files: by kind, the batches (None is a converter's or decoder's), the most elements
 # in the weight, and the longest row. Bounds take 24 bytes a result and one-hot rows the square of their length, so
@@ -43,20 +44,17 @@ def covered_formats(contract: Contract) -> list[str]:
     return [name for name in contract.formats if name in names or not names]
 
 
-def standard_probes(format: Format, layout: Layout) -> tuple[Probe, Probe]:
+def standard_probes(format: BlockFormat, layout: Layout) -> tuple[Probe, Probe]:
     """The smallest weight that tells this layout from the others: to convert or decode, and to multiply."""
     shape = Limits().within(layout).telling_shape(format)
     return Probe("wide", format.name, shape), Probe("dense", format.name, shape, 1)
 
 
-def catalogue(contract: Contract, format: Format) -> dict[Probe, bool]:
+def catalogue(contract: Contract, format: BlockFormat) -> dict[Probe, bool]:
     """Every probe of a standard run without limits, and each layout's standard ones. True means stored as files."""
-    plans = (
-        plan(format, role, "standard", Limits(), precision) for role in ("decode", "matmul") for precision in PRECISIONS
-    )
-    probes = [probe for each in plans for probe in each.probes] + [
-        *plan(format, "convert", "standard", Limits()).probes
-    ]
+    scopes = [Scope(accuracy=Accuracy(precision)) for precision in PRECISIONS]
+    plans = [plan(format, scope, multiplies=multiplies) for multiplies in (False, True) for scope in scopes]
+    probes = [probe for each in plans for probe in each.probes]
     listed = {probe: _is_small(probe) for probe in probes}
     for layout in covered_layouts(contract):
         if layout.holds(format):
@@ -78,8 +76,8 @@ def tolerances() -> dict[str, float]:
     """Every `t` in use, with one long row to show how it grows. The large cases are judged by these."""
     rows = [(grade, grade, 1) for grade in GRADES] + [(f"dense-{16 * LONG_ROW}", "dense", 16 * LONG_ROW)]
     return {
-        f"{name}/{precision}{'/approximate' * approximate}": tolerance(grade, Accuracy(precision, approximate), in_)
+        f"{name}/{precision}{suffix}": tolerance(grade, Accuracy(precision, approximate), in_)
         for name, grade, in_ in rows
         for precision in PRECISIONS
-        for approximate in (False, True)
+        for approximate, suffix in ((False, ""), (True, "/approximate"))
     }

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from enum import IntEnum
 
-from ..contract import Contract, Interface
-from ..formats import Format
-from ..layouts import Layout
-from ..parsing import Json
+from ..formats.blocks.arranging import segments_of
+from ..formats.blocks.format import BlockFormat
+from ..formats.layout import Layout
+from ..spec.contract import Contract, Interface
+from ..spec.parsing import Json
 from .catalogue import covered_formats, covered_layouts, own_names
 from .releases import Release, formats_of, version_number
 
@@ -109,7 +110,7 @@ def _format_changes(old: Contract, new: Contract, formats: list[str]) -> Iterato
             continue
         parts = [
             part.name
-            for part in fields(Format)
+            for part in fields(BlockFormat)
             if _meaning(getattr(old.formats[name], part.name)) != _meaning(getattr(new.formats[name], part.name))
         ]
         if parts:
@@ -117,10 +118,10 @@ def _format_changes(old: Contract, new: Contract, formats: list[str]) -> Iterato
     yield from (_change("format-added", name=name) for name in sorted(own_names(new, "formats") - set(old.formats)))
 
 
-def _arrangement(layout: Layout | None, format: Format) -> object:
+def _arrangement(layout: Layout | None, format: BlockFormat) -> object:
     if layout is None or not layout.holds(format):
         return None
-    return layout.rows, layout.planar, _meaning(layout.segments(format))
+    return layout.rows, layout.planar, _meaning(segments_of(format, layout))
 
 
 def _layout_changes(old: Contract, new: Contract, formats: list[str]) -> Iterator[Change]:
@@ -143,7 +144,7 @@ def _layout_changes(old: Contract, new: Contract, formats: list[str]) -> Iterato
 
 def _interface_changes(old: Interface, new: Interface) -> Iterator[Change]:
     pairs = {"interface-role": (old.role, new.role), "interface-reads": (old.reads, new.reads)}
-    if old.role == new.role == "convert":
+    if old.writes_layout and new.writes_layout:
         pairs["interface-writes"] = (old.layout, new.layout)
     for rule, (before, after) in pairs.items():
         if before != after:

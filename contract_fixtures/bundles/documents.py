@@ -4,10 +4,10 @@ import hashlib
 import json
 from typing import Any
 
-from ..contract import Contract, builtin_contract, parse_contract
 from ..errors import ContractError
-from ..parsing import Json
-from ..schema import check_schema, parse_json
+from ..spec.contract import Contract, builtin_contract, parse_contract
+from ..spec.parsing import Json
+from ..spec.schema import check_schema, parse_json
 
 FORMAT_VERSION = 1
 MAX_DOCUMENT_BYTES = 1 << 24

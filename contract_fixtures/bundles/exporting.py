@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from ..arrays import Array
-from ..contract import Contract
+from ..atomic import write_file
 from ..errors import ContractError
-from ..probes import make_vectors
-from ..tolerance import PRECISIONS, Accuracy, envelope
+from ..spec.contract import Contract
+from ..suite.probes import make_inputs
+from ..suite.tolerance import PRECISIONS, Accuracy, envelope
 from .building import Files, chosen_formats
 from .catalogue import covered_layouts, standard_probes
-from .storage import write_file
 
 TEMPLATES = {"c": "layout_fixtures.h.jinja", "kotlin": "LayoutFixtures.kt.jinja"}
 DEFAULT_PACKAGE = "layoutfixtures"
@@ -79,7 +79,7 @@ def _fixtures(contract: Contract, formats: list[str], arrays: dict[str, Array]) 
         for layout in covered_layouts(contract):
             if not layout.holds(format):
                 continue
-            plain, product = (make_vectors(probe, contract) for probe in standard_probes(format, layout))
+            plain, product = (make_inputs(probe, contract) for probe in standard_probes(format, layout))
             weight = plain.weight
             assert product.x is not None and product.weight == weight
             run = weight.shape[1] // envelope(weight).shape[1]

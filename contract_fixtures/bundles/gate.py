@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from ..atomic import write_file
 from ..errors import ContractError
 from .changes import Bump, Change, changes
 from .documents import MAX_DOCUMENT_BYTES
 from .releases import Release, parse_release, render_release, version_number
-from .storage import write_file
 
 _RECORD_NAME = re.compile(r"([0-9]+\.[0-9]+\.[0-9]+)\.json")
 
@@ -28,7 +28,7 @@ class Ruling:
 def judge(old: Release, new: Release, origin: str = "") -> Ruling:
     """Whether `new` may follow `old`."""
     if old.contract.name != new.contract.name:
-        hint = "; check --contract, and that the folder of releases holds one contract's records" * bool(origin)
+        hint = "; check --contract, and that the folder of releases holds one contract's records" if origin else ""
         raise ContractError(
             f"{old}{origin} and {new} are different contracts, so their versions cannot be compared{hint}"
         )
@@ -71,7 +71,7 @@ def check(today: Release, folder: Path, ref: str | None = None) -> list[Ruling]:
 def admit(today: Release, folder: Path, ref: str | None = None) -> list[Ruling]:
     """Whether today's bytes may be released under their version."""
     records = folder_records(folder)
-    rulings = _succession(today, records)
+    rulings = _against_records(today, records)
     return rulings if ref is None else rulings + _against_git(today, records, git_records(folder, ref), ref)
 
 
@@ -84,7 +84,7 @@ def record(today: Release, folder: Path) -> Path | None:
     return path
 
 
-def _succession(today: Release, records: Records) -> list[Ruling]:
+def _against_records(today: Release, records: Records) -> list[Ruling]:
     """Against the newest release and, if today claims to be that one, the one before: its record may be handmade."""
     versions = list(records)[-2 if list(records)[-1:] == [today.version] else -1 :]
     return [judge(records[version](), today, " as released") for version in versions]

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..contract import Contract
-from ..parsing import Json
+from ..spec.contract import Contract
+from ..spec.parsing import Json
 from .bundle import case_inputs
 from .documents import new_document, parse_document, render, sha256
 

@@ -3,8 +3,6 @@
 import io
 import os
 import re
-import shutil
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -12,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..atomic import replacing, write_file
 from ..errors import ContractError
 
 _SEGMENT = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
@@ -100,42 +99,17 @@ def is_archive(target: Path) -> bool:
     return target.suffix.lower() == ".zip" and not target.is_dir()
 
 
-@contextmanager
-def _beside(target: Path) -> Iterator[Path]:
-    """A scratch folder on the target's file system, where a rename is atomic."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=f".{target.name[:40]}.", suffix=".tmp", dir=target.parent))
-    try:
-        yield scratch
-    finally:
-        if target.exists() or not (scratch / "old").exists():  # never remove the only copy
-            shutil.rmtree(scratch, ignore_errors=True)
-
-
-def write_file(target: Path, data: bytes) -> None:
-    with _beside(target) as scratch:
-        (scratch / "new").write_bytes(data)
-        (scratch / "new").replace(target)
-
-
 def write_store(target: Path, files: Mapping[str, bytes]) -> None:
     """Replace whatever is at `target`. The caller has checked that nothing there is the user's."""
     as_archive, target = is_archive(target), Path(os.path.realpath(target))
     if as_archive:
         write_file(target, _zipped(files))
         return
-    with _beside(target) as scratch:
-        new, old = scratch / "new", scratch / "old"
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(target) as new:
         for name, data in files.items():
             (new / name).parent.mkdir(parents=True, exist_ok=True)
             (new / name).write_bytes(data)
-        try:
-            if target.exists():
-                target.rename(old)
-            new.rename(target)
-        finally:
-            if old.exists() and not target.exists():
-                old.rename(target)
 
 
 def _zipped(files: Mapping[str, bytes]) -> bytes:

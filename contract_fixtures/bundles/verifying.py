@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..arrays import Array
-from ..contract import Contract, builtin_contract
-from ..layouts import ROW_MAJOR
-from ..parsing import Json
-from ..probes import Vectors
-from ..tolerance import bounds_at
+from ..formats.layout import ROW_MAJOR
+from ..spec.contract import Contract, builtin_contract
+from ..spec.parsing import Json
+from ..suite.probes import Inputs
+from ..suite.tolerance import bounds_at
 from ..weight import PackedWeight
 from .building import generated_digests, raw
 from .bundle import Bundle, case_inputs
@@ -34,7 +34,7 @@ def verify(bundle: Bundle) -> Findings:
         return Findings(problems)
     for case in bundle.cases.values():
         try:
-            problems += [f"{case['id']}: {each}" for each in case_problems(bundle, case, bundle.vectors(case))]
+            problems += [f"{case['id']}: {each}" for each in case_problems(bundle, case, bundle.inputs(case))]
         except ValueError as error:  # also from `gguf`, when the contract inside misdescribes a codebook format
             problems.append(f"{case['id']}: {error}")
     for file in bundle.manifest.get("loader_files", ()):
@@ -46,9 +46,9 @@ def verify(bundle: Bundle) -> Findings:
     return Findings(list(_departures(bundle, base)), regenerated=True)
 
 
-def case_problems(bundle: Bundle, case: Json, vectors: Vectors) -> Iterator[str]:
+def case_problems(bundle: Bundle, case: Json, inputs: Inputs) -> Iterator[str]:
     """Recompute each of a case's files from its canonical bytes and activations."""
-    weight, x = vectors.weight, vectors.x
+    weight, x = inputs.weight, inputs.x
     # Sizes first, so that nothing larger than a file is ever computed.
     results = weight.shape if x is None else (len(x), weight.shape[0])
     bundle.check_size(case["decoded"], "<f4", weight.shape)
@@ -58,7 +58,7 @@ def case_problems(bundle: Bundle, case: Json, vectors: Vectors) -> Iterator[str]
         yield from _compare(bundle, path, weight.to_layout(layout).data, f"the weight in {layout}")
     yield from _compare(bundle, case["decoded"], weight.decode(), "what the weight decodes to")
     if "expected" in case:
-        yield from _compare(bundle, case["expected"], vectors.expected, "the product of the activations and the weight")
+        yield from _compare(bundle, case["expected"], inputs.expected, "the product of the activations and the weight")
     for precision, path in case.get("bounds", {}).items():
         t = case["tolerance"][precision]
         yield from _compare(bundle, path, bounds_at(weight, x, t, precision), f"the bounds for t = {t:.3g}")

@@ -121,7 +121,8 @@ def tile_matmul(weight, x):
     (out, in_), whole = weight.shape, len(x) // 4 * 4
     activation, by_rows = kernels(weight.format, weight.layout)
     y, quantized = np.empty((len(x), out), np.float32), np.empty((len(x), row_size(activation, in_)), np.uint8)
-    calls = [(0, whole, 4)] * bool(whole) + [(row, 1, 1) for row in range(whole, len(x))]
+    calls = [(0, whole, 4)] if whole else []
+    calls += [(row, 1, 1) for row in range(whole, len(x))]
     for first, rows, step in calls:
         quantize, kernel = by_rows[step]
         for row in range(first, first + rows, step):

@@ -1,1 +1,1 @@
-"""Cases: what is asked of a subject. They know nothing of pytest."""
+"""The kinds of case that several roles share."""

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from random import Random
 
-from contract_fixtures.probes import KINDS, Probe
+from contract_fixtures.suite.plan import fuzzed_kinds
+from contract_fixtures.suite.probes import KINDS, Probe
 
-from ..config.discovery import ConfigError
+from ..errors import ConfigError
 from ..subjects.base import SubjectError, Unavailable, Violation
-from .bench import Bench
-from .case import Case, Verdict, run_case
-from .values import judge, probe_case
+from ..trial.bench import Bench
+from ..trial.case import Case, Verdict, run_check
+from .probes import judge, probe_case
 
 try:
     import hypothesis
@@ -33,15 +34,13 @@ _PURPOSE = "shapes, batches and contents that the fixed cases leave out are righ
 
 
 def fuzz_cases(bench: Bench, examples: int, seed: int) -> list[Case]:
-    case = Case(bench.spec.name, bench.format.name, "fuzz/any", _PURPOSE, lambda: _check(bench, case, examples, seed))
+    case = bench.case("fuzz/any", _PURPOSE, lambda: _check(bench, case, examples, seed))
     return [case]
 
 
 def _probes(bench: Bench) -> st.SearchStrategy[Probe]:
-    spec, format, limits = bench.spec, bench.format, bench.spec.limits
-    multiplies, step = spec.role == "matmul", math.lcm(limits.in_multiple, format.unit)
-    extreme = "half-range" if spec.accuracy.precision == "f16" else "extreme"
-    read_backs = ["narrow", *["wide"] * multiplies, *["subnormal"] * format.scale.type.has_subnormals, extreme]
+    format, limits = bench.format, bench.limits
+    multiplies, step = bench.role.multiplies, math.lcm(limits.in_multiple, format.unit)
 
     def of_kind(kind: str) -> st.SearchStrategy[Probe]:
         longest = MAX_READ_BACK_IN if multiplies and KINDS[kind].activations != "lattice" else MAX_IN
@@ -58,8 +57,7 @@ def _probes(bench: Bench) -> st.SearchStrategy[Probe]:
         batches = st.integers(1, limits.batch(MAX_BATCH)) if multiplies else st.none()
         return st.builds(partial(Probe, kind, format.name), sizes, batches, SEEDS)
 
-    # Half of the examples go to shapes, where most faults that the fixed cases miss are.
-    return st.sampled_from(["dense" if multiplies else "shape"] * len(read_backs) + read_backs).flatmap(of_kind)
+    return st.sampled_from(fuzzed_kinds(format, bench.scope, multiplies=multiplies)).flatmap(of_kind)
 
 
 @dataclass
@@ -80,7 +78,7 @@ class _Search:
 
     def try_fewer_rows(self, probe: Probe) -> None:
         """The row count bounds the row length, and some releases of Hypothesis stop shrinking it early."""
-        step = self.bench.spec.limits.rows_multiple
+        step = self.bench.limits.rows_multiple
         for out in range(step, probe.shape[0], step)[:_ROW_COUNTS_TRIED]:
             if self.fails(replace(probe, shape=(out, probe.shape[1]))):
                 return
@@ -88,15 +86,15 @@ class _Search:
     def _try(self, probe: Probe) -> bool:
         excused = any(map(probe_case(self.bench, replace(probe, seed=0)).matches, self.known_failures))
         try:
-            trial = self.bench.trial(self.bench.vectors(probe))
+            trial = self.bench.trial(self.bench.inputs(probe))
         except Unavailable as error:  # which says nothing about this probe, and ends the search
             self.unavailable = error
             return False
         except (SubjectError, Violation) as error:
             return not (excused and isinstance(error, Violation)) and self._keep(probe, partial(_raise, error))
-        if not trial.holds:  # diagnosis runs the subject again, so it waits for the smallest failure
+        if not trial.holds:
             return not excused and self._keep(probe, partial(judge, self.bench, trial))
-        if (share := judge(self.bench, trial).share) is not None:
+        if (share := trial.answer.share) is not None:
             self.share = max(share, self.share or 0.0)
         return False
 
@@ -132,7 +130,7 @@ def _check(bench: Bench, case: Case, examples: int, seed: int) -> Verdict:
         return Verdict("passed", share=search.share)
     search.try_fewer_rows(search.smallest[0])
     found = replace(probe_case(bench, search.smallest[0]), check=search.smallest[1])
-    verdict = run_case(found, [])
+    verdict = run_check(found)
     lines = [
         verdict.message,
         f"This is the smallest failure that seed {seed} led to. To replay it, in the config file's folder:",

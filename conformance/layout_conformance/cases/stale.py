@@ -2,27 +2,30 @@
 
 from functools import partial
 
-from ..diagnosis.examiner import diagnose_lapse
-from .bench import Bench
-from .case import PASSED, Case, Verdict, case_name
-from .succession import Series, all_series, run_series
+from contract_fixtures.arrays import Array
+from contract_fixtures.suite.series import Series, series_inputs
+
+from ..diagnosis.calls import series_fault
+from ..diagnosis.examiner import examine_trial
+from ..trial.bench import Bench
+from ..trial.case import PASSED, Case, Verdict
+from ..trial.series import all_series, run_series
+from .probes import judge
 
 
 def stale_cases(bench: Bench) -> list[Case]:
     return [
-        Case(
-            bench.spec.name,
-            bench.format.name,
-            case_name("stale", series.shape, series.batch),
-            f"{series.weights} weights stay apart: in turn at released addresses, and then held all at once",
-            partial(_check, bench, series),
-        )
+        bench.case(series.name, series.purpose, partial(_check, bench, series), partial(_given, bench, series))
         for series in all_series(bench)
     ]
 
 
+def _given(bench: Bench, series: Series) -> list[Array]:
+    return series_inputs(series, bench.format, bench.contract).given()
+
+
 def _check(bench: Bench, series: Series) -> Verdict:
-    lapse = run_series(bench, series)
-    if lapse is None:
+    wrong = run_series(bench, series)
+    if wrong is None:
         return PASSED
-    return Verdict("failed", lapse.trial.summary(), diagnose_lapse(bench, lapse), lapse.trial)
+    return judge(bench, wrong.trial, lambda: series_fault(bench, wrong) or examine_trial(bench, wrong.trial))

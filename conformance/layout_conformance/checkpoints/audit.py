@@ -4,11 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from contract_fixtures.contract import Contract
-from contract_fixtures.layouts import Layout
+from contract_fixtures.arrays import DATA
+from contract_fixtures.formats.layout import ROW_MAJOR, Layout
+from contract_fixtures.spec.contract import Contract
 
+from ..wrong_layout import declared_text, find_layout
 from .comparison import Comparison, Damage
-from .matrices import Progress
+from .matrices import Progress, no_progress
 from .placement import Placement
 from .tensors import Checkpoint, Tensor
 
@@ -42,7 +44,7 @@ def audit(
     converted: Checkpoint,
     names: Mapping[str, str],
     contract: Contract,
-    progress: Progress = int,
+    progress: Progress = no_progress,
 ) -> Iterator[tuple[Placement, Finding]]:
     """`names` says what each tensor is called in `converted`."""
     tensors = {tensor.name: tensor for tensor in converted.tensors}
@@ -62,7 +64,8 @@ def _judge(placement: Placement, converted: Tensor, container: str, contract: Co
     mislabel = _mislabel(placement, converted, container)
     # Of a type that is not known, only the room is: the bytes, and then padding.
     if converted.size < source.size or (converted.size > source.size and not converted.unreadable):
-        return Finding("corrupt", f"it has {converted.size:,} bytes, not {source.size:,}{mislabel and '; '}{mislabel}")
+        sizes = f"it has {converted.size:,} bytes, not {source.size:,}"
+        return Finding("corrupt", f"{sizes}; {mislabel}" if mislabel else sizes)
     with source.path.open("rb", buffering=0) as ours, converted.path.open("rb", buffering=0) as theirs:
         comparison = Comparison(source, ours, contract.layout(source.layout), converted, theirs)
         finding = _judge_bytes(comparison, placement, contract, progress)
@@ -120,14 +123,15 @@ def _another_order(comparison: Comparison, declared: Layout, damage: Damage, con
     out, width = source.matrix_shape[0], source.matrix_shape[1] // format.elements
     which = "it is"
     if len(damage.experts) < source.experts:
-        some = ", ".join(map(str, damage.experts[:_EXPERTS_SHOWN])) + ", ..." * (len(damage.experts) > _EXPERTS_SHOWN)
+        some = ", ".join(map(str, damage.experts[:_EXPERTS_SHOWN]))
+        if len(damage.experts) > _EXPERTS_SHOWN:
+            some += ", ..."
         which = f"{len(damage.experts)} of its {source.experts} experts ({some}) are"
-    for layout in contract.layouts.values():
-        if layout is not declared and layout.holds(format, out) and comparison.is_in(layout, damage.experts):
-            undone = layout.is_canonical and declared.rows is None and declared.keeps_blocks_whole and out == width
-            hint = "; on this square grid, moving it twice gives the same" * undone
-            message = f"{which} in {layout.name}, not {declared.name}{hint}"
-            return Finding("wrong-layout", message, {"found_layout": layout.name})
+    if real := find_layout(contract, format, out, declared, lambda layout: comparison.is_in(layout, damage.experts)):
+        message = f"{which} in {real.text}, not {declared_text(declared, format, real)}"
+        if ROW_MAJOR in real.names and declared.rows is None and declared.keeps_blocks_whole and out == width:
+            message += "; on this square grid, moving it twice gives the same"
+        return Finding("wrong-layout", message, {"found_layout": real.names[0]} if real.names else {})
     # A second move misplaces most blocks. Testing for it takes a scratch copy, which a few bad ones are not worth.
     if declared.is_canonical or 8 * damage.blocks < len(damage.experts) * out * width:
         return None
@@ -142,8 +146,8 @@ def _another_order(comparison: Comparison, declared: Layout, damage: Damage, con
 def _corrupt(source: Tensor, damage: Damage) -> Finding:
     assert source.format is not None
     expert, row, block, byte = damage.first
-    name, total = source.format.field_at(byte).name, source.size // source.format.bytes
-    where = f"expert {expert}, " * (len(source.shape) > 2) + f"row {row}, block {block}, in the field `{name}`"
+    name, total = source.format.field_at(DATA, byte).name, source.size // source.format.bytes
+    where = f"{source.expert_label(expert)}row {row}, block {block}, in the field `{name}`"
     first = {"expert": expert, "row": row, "block": block, "field": name}
     message = f"{damage.blocks:,} of {total:,} blocks differ; the first is at {where}"
     return Finding("corrupt", message, {"bad_blocks": damage.blocks, "first_bad_block": first})

@@ -7,11 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from contract_fixtures import layouts
 from contract_fixtures.arrays import Array, Bytes
-from contract_fixtures.layouts import Layout
+from contract_fixtures.formats.blocks import arranging
+from contract_fixtures.formats.layout import ROW_MAJOR, Layout
 
-from .matrices import BAND_BYTES, MAX_WINDOW_BYTES, File, Matrix, Progress, copy_matrix, expert_of, pieces, windows
+from .matrices import (
+    BAND_BYTES,
+    MAX_WINDOW_BYTES,
+    File,
+    Matrix,
+    Progress,
+    copy_matrix,
+    expert_of,
+    no_progress,
+    pieces,
+    windows,
+)
 from .tensors import Tensor
 
 
@@ -32,7 +43,7 @@ class Comparison:
     converted: Tensor
     converted_file: File
 
-    def first_unequal_byte(self, progress: Progress = int) -> int | None:
+    def first_unequal_byte(self, progress: Progress = no_progress) -> int | None:
         """With nothing moved."""
         size, at = self.source.size, 0
         ours, theirs = (
@@ -46,7 +57,7 @@ class Comparison:
             progress(expected.size)
         return None
 
-    def damage(self, layout: Layout, progress: Progress = int) -> Damage | None:
+    def damage(self, layout: Layout, progress: Progress = no_progress) -> Damage | None:
         """What is wrong, if the converted tensor is in `layout`."""
         out, blocks, first = self.source.matrix_shape[0], 0, None
         experts: set[int] = set()
@@ -72,7 +83,7 @@ class Comparison:
             with SpooledTemporaryFile(MAX_WINDOW_BYTES) as scratch:
                 once = replace(converted, file=scratch, offset=0)
                 copy_matrix(source, once)
-                if not _agree(replace(once, layout=Layout(layouts.ROW_MAJOR, 1)), converted):
+                if not _agree(replace(once, layout=Layout(ROW_MAJOR, 1)), converted):
                     return False
         return True
 
@@ -88,7 +99,9 @@ def _agree(source: Matrix, converted: Matrix) -> bool:
     return next(_differences(source, converted), None) is None
 
 
-def _differences(source: Matrix, converted: Matrix, progress: Progress = int) -> Iterator[tuple[int, int, Array]]:
+def _differences(
+    source: Matrix, converted: Matrix, progress: Progress = no_progress
+) -> Iterator[tuple[int, int, Array]]:
     """For each band that differs: its first row and block, and which of its `[rows, blocks, bytes]` are unequal."""
     format, layout = source.format, converted.layout
     for window in windows(source, converted):
@@ -97,8 +110,8 @@ def _differences(source: Matrix, converted: Matrix, progress: Progress = int) ->
         # Each band is compared while it is still in the CPU's cache, and so is read by itself where that is one read.
         by_band = source.layout.is_canonical and shape[1] == source.shape[1]
         whole = None if by_band else source.read(window).reshape(shape[0], -1)
-        for start, stop in layouts.bands(format, layout, shape, BAND_BYTES // format.size((1, shape[1]))):
-            found = layouts.read_rows(format, layout, shape, stored, start, stop)
+        for start, stop in arranging.bands(format, layout, shape, BAND_BYTES // format.size((1, shape[1]))):
+            found = arranging.read_rows(format, layout, shape, stored, start, stop)
             expected = source.read((rows[start:stop], columns)) if whole is None else whole[start:stop]
             if not _equal(found, expected):
                 grid = (stop - start, -1, format.bytes)

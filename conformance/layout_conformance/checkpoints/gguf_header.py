@@ -3,28 +3,35 @@
 import math
 import mmap
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from contract_fixtures.arrays import round_up
-from contract_fixtures.contract import Contract
-from contract_fixtures.loader_files import DEFAULT_ALIGNMENT
+from contract_fixtures.gguf_writing import (
+    ALIGNMENT_KEY,
+    ARRAY,
+    DEFAULT_ALIGNMENT,
+    SCALARS,
+    STRING,
+    Header,
+    TensorEntry,
+    key_value,
+    make_header,
+)
+from contract_fixtures.spec.contract import Contract
 
 from .record import RECORD_KEY, byte_shape, make_record
 from .tensors import MAX_DIMENSIONS, MAX_JSON_BYTES, MAX_TENSORS, PLAIN_TYPES, Checkpoint, CheckpointError, Tensor
 
-MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 1 << 27
 MAX_KEYS = 1 << 14
 MAX_STRINGS = 1 << 22  # in all arrays together; the largest tokenizers have under a million
 MAX_NAME_BYTES = 256
 MAX_ALIGNMENT = 1 << 24
 
-_ALIGNMENT_KEY = "general.alignment"
-_STRING, _ARRAY = 8, 9
-_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _MAX_NESTING = 8
 _NESTED_ARRAY_COST = 32  # in strings: about how much longer it takes to step over
 _PLAIN_BY_ID = {type_id: (name, size) for name, (type_id, size) in PLAIN_TYPES.items()}
@@ -68,15 +75,15 @@ class _Cursor:
             raise self.refuse("a name is not UTF-8") from None
 
     def skip_values(self, value_type: int, count: int, depth: int = 0) -> None:
-        if value_type in _SCALARS:
-            self.skip(count * struct.calcsize(_SCALARS[value_type]))
+        if value_type in SCALARS:
+            self.skip(count * struct.calcsize(SCALARS[value_type]))
             return
-        if value_type not in (_STRING, _ARRAY):
+        if value_type not in (STRING, ARRAY):
             raise self.refuse(f"{value_type} is no type of value")
-        self.strings_left -= count * (1 if value_type == _STRING else _NESTED_ARRAY_COST)
+        self.strings_left -= count * (1 if value_type == STRING else _NESTED_ARRAY_COST)
         if self.strings_left < 0 or depth > _MAX_NESTING:
             raise self.refuse(f"its arrays hold more than {MAX_STRINGS:,} strings, or too many arrays")
-        if value_type == _ARRAY:
+        if value_type == ARRAY:
             for _ in range(count):
                 inner_type, length = self.take("IQ")
                 self.skip_values(inner_type, length, depth + 1)
@@ -106,12 +113,12 @@ def read_gguf(path: Path, contract: Contract) -> Checkpoint:
         tensors = list(_read_tensors(cursor, tensor_count, contract))
         alignment = alignment_of(checkpoint)
         if not 0 < alignment <= MAX_ALIGNMENT or alignment.bit_count() != 1:
-            raise CheckpointError(path, f"{_ALIGNMENT_KEY} is {alignment}, not a power of two up to {MAX_ALIGNMENT:,}")
+            raise CheckpointError(path, f"{ALIGNMENT_KEY} is {alignment}, not a power of two up to {MAX_ALIGNMENT:,}")
         return replace(checkpoint, tensors=_placed(tensors, round_up(cursor.at, alignment), len(data)))
 
 
 def alignment_of(checkpoint: Checkpoint) -> int:
-    return checkpoint.integers.get(_ALIGNMENT_KEY, DEFAULT_ALIGNMENT)
+    return checkpoint.integers.get(ALIGNMENT_KEY, DEFAULT_ALIGNMENT)
 
 
 def _read_keys(cursor: _Cursor, count: int) -> Checkpoint:
@@ -122,15 +129,15 @@ def _read_keys(cursor: _Cursor, count: int) -> Checkpoint:
         key = cursor.name()
         cursor.reading = f"key {key!r}"
         (value_type,) = cursor.take("I")
-        is_integer = _SCALARS.get(value_type, "f") not in "f?d"
+        is_integer = SCALARS.get(value_type, "f") not in "f?d"
         if key in keys:
             raise cursor.refuse("a key is given twice")
-        if (key == RECORD_KEY and value_type != _STRING) or (key == _ALIGNMENT_KEY and not is_integer):
+        if (key == RECORD_KEY and value_type != STRING) or (key == ALIGNMENT_KEY and not is_integer):
             raise cursor.refuse("the value has the wrong type")
         if key == RECORD_KEY:
             record = cursor.string(MAX_JSON_BYTES)
         elif is_integer:
-            (integers[key],) = cursor.take(_SCALARS[value_type])
+            (integers[key],) = cursor.take(SCALARS[value_type])
         else:
             cursor.skip_values(value_type, 1)
         keys[key] = range(start, cursor.at)
@@ -170,35 +177,27 @@ def _placed(tensors: list[Tensor], data_start: int, file_size: int) -> tuple[Ten
     )
 
 
-def gguf_header(
-    source: Checkpoint, tensors: Sequence[Tensor], contract: Contract
-) -> tuple[bytearray, dict[str, int], int]:
-    """The header for `tensors` with the source's metadata, each tensor's offset, and the file's size.
-
-    A moved tensor is typed I8, so that no loader can decode it without reading the record.
-    """
+def gguf_header(source: Checkpoint, tensors: Sequence[Tensor], contract: Contract) -> Header:
+    """The header for `tensors`, with the source's metadata."""
     moved = [tensor for tensor in tensors if tensor.recorded_layout]
     kept = [span for key, span in source.keys.items() if key != RECORD_KEY and not key.startswith("split.")]
-    header = bytearray(struct.pack("<4sIQQ", MAGIC, 3, len(tensors), len(kept) + bool(moved)))
-    with source.paths[0].open("rb") as file:
-        for span in kept:
+    record = [key_value(RECORD_KEY, STRING, make_record(moved, contract))] if moved else []
+    keys = chain(_pieces_of(source.paths[0], kept), record)
+    return make_header(len(kept) + len(record), keys, [_entry(tensor) for tensor in tensors], alignment_of(source))
+
+
+def _pieces_of(path: Path, spans: Iterable[range]) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        for span in spans:
             file.seek(span.start)
             for start in span[:: 1 << 20]:
-                header += file.read(min(1 << 20, span.stop - start))
-    if moved:
-        header += _string(RECORD_KEY) + struct.pack("<I", _STRING) + _string(make_record(moved, contract))
-    alignment, offsets, end = alignment_of(source), {}, 0
-    for tensor in tensors:
-        shape, type_id = tensor.shape, tensor.ggml_type
-        if tensor.recorded_layout:
-            shape, type_id = byte_shape(tensor), PLAIN_TYPES["I8"][0]
-        if type_id is None:
-            raise CheckpointError(tensor.path, f"GGUF has no type for {tensor.name!r}, which is {tensor.type}")
-        header += _string(tensor.name) + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], type_id, end)
-        offsets[tensor.name], end = end, round_up(end + tensor.size, alignment)
-    start = round_up(len(header), alignment)
-    return header, {name: start + offset for name, offset in offsets.items()}, start + end
+                yield file.read(min(1 << 20, span.stop - start))
 
 
-def _string(text: str) -> bytes:
-    return struct.pack("<Q", len(text.encode())) + text.encode()
+def _entry(tensor: Tensor) -> TensorEntry:
+    """A moved tensor is typed I8, so that no loader can decode it without reading the record."""
+    if tensor.recorded_layout:
+        return TensorEntry(tensor.name, byte_shape(tensor), PLAIN_TYPES["I8"][0], tensor.size)
+    if tensor.ggml_type is None:
+        raise CheckpointError(tensor.path, f"GGUF has no type for {tensor.name!r}, which is {tensor.type}")
+    return TensorEntry(tensor.name, tensor.shape, tensor.ggml_type, tensor.size)

@@ -10,10 +10,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from contract_fixtures import ContractError, layouts
+from contract_fixtures import ContractError
 from contract_fixtures.arrays import Bytes, Shape, round_up
-from contract_fixtures.formats import Format
-from contract_fixtures.layouts import Layout
+from contract_fixtures.formats.blocks import arranging
+from contract_fixtures.formats.blocks.format import BlockFormat
+from contract_fixtures.formats.layout import Layout
 
 from .tensors import Tensor
 
@@ -27,11 +28,15 @@ Window = tuple[range, range]  # rows, and block columns
 Progress = Callable[[int], object]  # takes the bytes just done
 
 
+def no_progress(_size: int) -> None:
+    """For work that no one watches."""
+
+
 @dataclass(frozen=True)
 class Matrix:
     file: File
     offset: int
-    format: Format
+    format: BlockFormat
     layout: Layout
     shape: Shape
 
@@ -41,16 +46,16 @@ class Matrix:
     def stored(self, window: Window) -> Bytes:
         """The window as a weight of its own, still in this matrix's layout."""
         data = np.empty(self.format.size(self.shape_of(window)), np.uint8)
-        _read_into(data, self.file, self.offset, layouts.extents(self.format, self.layout, self.shape, *window))
+        _read_into(data, self.file, self.offset, arranging.extents(self.format, self.layout, self.shape, *window))
         return data
 
     def read(self, window: Window) -> Bytes:
         """The window in canonical order, flat."""
-        return layouts.restore(self.format, self.layout, self.shape_of(window), self.stored(window))
+        return arranging.restore(self.format, self.layout, self.shape_of(window), self.stored(window))
 
     def write(self, window: Window, canonical: Bytes) -> None:
-        data = layouts.arrange(self.format, self.layout, self.shape_of(window), canonical).data
-        for offset, size in layouts.extents(self.format, self.layout, self.shape, *window):
+        data = arranging.arrange(self.format, self.layout, self.shape_of(window), canonical).data
+        for offset, size in arranging.extents(self.format, self.layout, self.shape, *window):
             self.file.seek(self.offset + offset)
             self.file.write(data[:size])
             data = data[size:]
@@ -76,7 +81,7 @@ def windows(first: Matrix, second: Matrix) -> Iterator[Window]:
             yield range(row, min(row + rows, out)), range(column, min(column + columns, width))
 
 
-def copy_matrix(source: Matrix, target: Matrix, progress: Progress = int) -> None:
+def copy_matrix(source: Matrix, target: Matrix, progress: Progress = no_progress) -> None:
     for window in windows(source, target):
         canonical = source.read(window)
         target.write(window, canonical)

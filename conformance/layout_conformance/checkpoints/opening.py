@@ -6,9 +6,10 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
-from contract_fixtures.contract import Contract
+from contract_fixtures.gguf_writing import MAGIC
+from contract_fixtures.spec.contract import Contract
 
-from .gguf_header import MAGIC, read_gguf
+from .gguf_header import read_gguf
 from .record import apply_record
 from .safetensors_header import read_safetensors, shard_paths
 from .tensors import MAX_TENSORS, Checkpoint, CheckpointError, Tensor

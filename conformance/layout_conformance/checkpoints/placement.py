@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from contract_fixtures import ContractError
-from contract_fixtures.contract import Contract
-from contract_fixtures.layouts import ROW_MAJOR, Layout
+from contract_fixtures.formats.layout import ROW_MAJOR, Layout
+from contract_fixtures.spec.contract import Contract
 
 from .tensors import Checkpoint, Tensor
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from contract_fixtures import ContractError
-from contract_fixtures.contract import Contract
-from contract_fixtures.schema import check_schema, parse_json
+from contract_fixtures.spec.contract import Contract
+from contract_fixtures.spec.schema import check_schema, parse_json
 
 from .tensors import Checkpoint, CheckpointError, Tensor
 

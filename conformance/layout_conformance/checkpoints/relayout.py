@@ -1,17 +1,16 @@
 """Write a model with its weights in other layouts."""
 
 import os
-import secrets
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from contract_fixtures import ContractError
-from contract_fixtures.contract import Contract
+from contract_fixtures.atomic import replacing
+from contract_fixtures.spec.contract import Contract
 
 from .gguf_header import gguf_header
-from .matrices import File, Progress, copy_matrix, expert_of, pieces
+from .matrices import File, Progress, copy_matrix, expert_of, no_progress, pieces
 from .opening import open_checkpoint
 from .placement import Placement
 from .safetensors_header import safetensors_header
@@ -27,7 +26,7 @@ def relayout(
     contract: Contract,
     *,
     overwrite: bool = False,
-    progress: Progress = int,
+    progress: Progress = no_progress,
 ) -> None:
     """`output` appears whole or not at all."""
     _check_output(model, output, overwrite)
@@ -35,21 +34,28 @@ def relayout(
         replace(each.tensor, recorded_layout=None if each.layout.is_canonical else each.layout.name)
         for each in placements
     ]
-    header, offsets, size = _HEADERS[output.suffix.lower()](model, tensors, contract)
-    with _then_renamed(output) as partial:
-        with partial.open("xb") as file:
-            file.truncate(size)
-            for placement in placements:
-                _write_tensor(placement, file, offsets[placement.tensor.name], contract, progress)
-            file.seek(0)
-            file.write(header)  # last, so that what a killed run leaves behind is no model
-            file.flush()
-            os.fsync(file.fileno())
-        del header
-        try:
-            open_checkpoint(partial, contract)
-        except ContractError as error:  # the record can take a header past a limit
-            raise CheckpointError(output, f"it could not be opened again, so it was not written: {error}") from None
+    header = _HEADERS[output.suffix.lower()](model, tensors, contract)
+    try:
+        with replacing(output) as new:
+            with new.open("xb") as file:
+                file.truncate(header.file_size)
+                for placement in placements:
+                    _write_tensor(placement, file, header.offsets[placement.tensor.name], contract, progress)
+                file.seek(0)
+                file.write(header.data)  # last, so that what a killed run leaves behind is no model
+                file.flush()
+                os.fsync(file.fileno())
+            del header
+            _check_opens(new, output, contract)
+    except OSError as error:
+        raise CheckpointError(output, f"it was not written: {error.strerror}") from None
+
+
+def _check_opens(new: Path, output: Path, contract: Contract) -> None:
+    try:
+        open_checkpoint(new, contract)
+    except ContractError as error:  # the record can take a header past a limit
+        raise CheckpointError(output, f"it could not be opened again, so it was not written: {error}") from None
 
 
 def _check_output(model: Checkpoint, output: Path, overwrite: bool) -> None:
@@ -59,19 +65,6 @@ def _check_output(model: Checkpoint, output: Path, overwrite: bool) -> None:
         raise CheckpointError(output, f"the output's name must end in {' or '.join(_HEADERS)}")
     if output.exists() and not (overwrite and output.is_file()):
         raise CheckpointError(output, "it exists; --force replaces it" if output.is_file() else "it is not a file")
-
-
-@contextmanager
-def _then_renamed(output: Path) -> Iterator[Path]:
-    partial = output.with_name(f"relayout-{secrets.token_hex(4)}.partial")
-    try:
-        try:
-            yield partial
-            partial.replace(output)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise CheckpointError(output, f"it was not written: {error.strerror}") from None
 
 
 def _write_tensor(placement: Placement, file: File, offset: int, contract: Contract, progress: Progress) -> None:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from contract_fixtures.arrays import round_up
-from contract_fixtures.contract import Contract
-from contract_fixtures.schema import parse_json
+from contract_fixtures.gguf_writing import Header
+from contract_fixtures.spec.contract import Contract
+from contract_fixtures.spec.schema import parse_json
 
 from .record import RECORD_KEY, byte_shape, make_record
 from .tensors import MAX_DIMENSIONS, MAX_JSON_BYTES, PLAIN_TYPES, Checkpoint, CheckpointError, Tensor
@@ -62,10 +63,8 @@ def shard_paths(index: Path) -> list[Path]:
     raise CheckpointError(index, "it is no safetensors index: there is no `weight_map` from tensors to files")
 
 
-def safetensors_header(
-    _source: Checkpoint, tensors: Sequence[Tensor], contract: Contract
-) -> tuple[bytearray, dict[str, int], int]:
-    """The header for `tensors`, each tensor's offset, and the file's size. Blocks are stored as U8."""
+def safetensors_header(_source: Checkpoint, tensors: Sequence[Tensor], contract: Contract) -> Header:
+    """The header for `tensors`. Blocks are stored as U8."""
     stored = {tensor.name: _stored_as(tensor) for tensor in tensors}
     record = make_record((tensor for tensor in tensors if tensor.format and stored[tensor.name][0] == "U8"), contract)
     entries: dict[str, Any] = {_METADATA: {RECORD_KEY: record}}
@@ -78,7 +77,8 @@ def safetensors_header(
     text = json.dumps(entries, separators=(",", ":")).encode()
     text = text.ljust(round_up(len(text), 8))
     header = bytearray(len(text).to_bytes(8, "little") + text)
-    return header, {name: len(header) + entries[name]["data_offsets"][0] for name in stored}, len(header) + end
+    offsets = {name: len(header) + entries[name]["data_offsets"][0] for name in stored}
+    return Header(header, offsets, len(header) + end)
 
 
 def _stored_as(tensor: Tensor) -> tuple[str, tuple[int, ...]]:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from contract_fixtures import ContractError
 from contract_fixtures.arrays import Shape
-from contract_fixtures.formats import Format
-from contract_fixtures.layouts import ROW_MAJOR
+from contract_fixtures.formats.blocks.format import BlockFormat
+from contract_fixtures.formats.layout import ROW_MAJOR
 
 MAX_TENSORS = 1 << 16
 MAX_DIMENSIONS = 8
@@ -43,7 +43,7 @@ class Tensor:
     offset: int
     size: int
     ggml_type: int | None = None
-    format: Format | None = None
+    format: BlockFormat | None = None
     recorded_layout: str | None = None
     # Why its size is not known. `size` is then all the room up to the next tensor.
     unreadable: str | None = None
@@ -68,6 +68,10 @@ class Tensor:
     @property
     def label(self) -> str:
         return f"{self.type} {list(self.shape)}"
+
+    def expert_label(self, expert: int) -> str:
+        """To go before the words for a row. A matrix has no experts to tell apart."""
+        return f"expert {expert}, " if len(self.shape) > 2 else ""
 
 
 @dataclass(frozen=True)

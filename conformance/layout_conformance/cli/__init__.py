@@ -13,7 +13,7 @@ import click
 
 from contract_fixtures import ContractError
 
-from ..config.discovery import ConfigError
+from ..errors import ConfigError
 from ..reports.escaping import printable
 
 VIOLATION, COULD_NOT_CHECK = 1, 2

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from contract_fixtures import load_contract
-from contract_fixtures.contract import Contract
+from contract_fixtures.spec.contract import Contract
 
 from ..config.discovery import find_config, nearest_config, read_table
 from ..config.load import load_config

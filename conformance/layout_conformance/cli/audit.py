@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from contract_fixtures import ContractError
-from contract_fixtures.contract import Contract
-from contract_fixtures.layouts import ROW_MAJOR
+from contract_fixtures.formats.layout import ROW_MAJOR
+from contract_fixtures.spec.contract import Contract
 
 from ..checkpoints.audit import STATUSES, Finding, audit
 from ..checkpoints.opening import open_checkpoint, open_model

@@ -11,8 +11,8 @@ from contract_fixtures.bundles.bundle import Bundle, check_target, open_bundle, 
 from contract_fixtures.bundles.exporting import DEFAULT_PACKAGE, TEMPLATES, export, write_export
 from contract_fixtures.bundles.releases import release_of
 from contract_fixtures.bundles.verifying import verify
-from contract_fixtures.contract import Contract
-from contract_fixtures.parsing import Json
+from contract_fixtures.spec.contract import Contract
+from contract_fixtures.spec.parsing import Json
 
 from ..config.discovery import nearest_config
 from ..reports.escaping import printable

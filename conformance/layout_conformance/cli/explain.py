@@ -2,8 +2,8 @@
 
 import click
 
-from contract_fixtures.contract import Contract
-from contract_fixtures.describe import describe_format, layouts_table, legend
+from contract_fixtures.spec.contract import Contract
+from contract_fixtures.spec.describe import describe_format, layouts_table, legend
 
 from ._options import contract_option
 

@@ -4,19 +4,21 @@ from contextlib import closing
 
 import click
 
-from contract_fixtures.contract import ROLES_WITH_LAYOUT
 from contract_fixtures.errors import unknown_name
-from contract_fixtures.plan import READ_BACK_BATCH
+from contract_fixtures.suite.plan import READ_BACK_BATCH
 
-from ..cases.bench import Bench
+from ..cases.probes import judge
 from ..config.model import Config
-from ..diagnosis import placement
-from ..diagnosis.examiner import diagnose
-from ..diagnosis.reading import exam_shape, read_fixture
+from ..diagnosis import block_order
+from ..diagnosis.examiner import diagnosed
 from ..reports.escaping import printable
 from ..reports.text import block_map_lines
+from ..roles import ROLES
+from ..runner import open_bench
 from ..subjects.base import SubjectError, Violation
-from ..subjects.opening import open_subject
+from ..subjects.opening import Opener
+from ..trial.bench import Bench
+from ..trial.read_back import exam_shape, read_fixture
 from . import COULD_NOT_CHECK, VIOLATION, CouldNotCheck
 from ._options import config_option
 
@@ -29,14 +31,13 @@ def command(name: str, config: Config) -> None:
     if name not in config.subjects:
         raise CouldNotCheck(f"{config.path}: {unknown_name('subject', name, config.subjects)}")
     spec, status = config.subjects[name], 0
-    if spec.role not in ROLES_WITH_LAYOUT:
-        raise CouldNotCheck(
-            f"{name!r} is a {spec.role} subject; only {', '.join(ROLES_WITH_LAYOUT)} ones have a layout"
-        )
-    with closing(open_subject(spec, config.contract)) as subject:
+    if not ROLES[spec.role].takes_weight:
+        others = ", ".join(role.name for role in ROLES.values() if role.takes_weight)
+        raise CouldNotCheck(f"{name!r} is a {spec.role} subject; only {others} ones have a layout")
+    with closing(Opener(config.contract).open(spec, ROLES[spec.role].signature)) as subject:
         for format in spec.formats:
             try:
-                outcome, text = _identify(Bench(subject, config.contract.format(format), config.contract))
+                outcome, text = _identify(open_bench(subject, format, config.contract))
             except (SubjectError, Violation) as error:
                 outcome, text = COULD_NOT_CHECK, f"could not be probed: it {error}"
             click.echo(printable(f"{format}: {name} {text}"))
@@ -45,24 +46,22 @@ def command(name: str, config: Config) -> None:
 
 
 def _identify(bench: Bench) -> tuple[int, str]:
-    spec = bench.spec
-    verb, batch = "writes" if spec.role == "convert" else "reads", None
-    if spec.role == "matmul":
-        batch = spec.limits.batch(READ_BACK_BATCH)
-    reading = read_fixture(bench, exam_shape(bench), batch)
-    found = placement.real_layouts(reading)
-    if spec.layout in found:
+    spec, verb = bench.spec, bench.role.verb
+    batch = bench.limits.batch(READ_BACK_BATCH) if bench.role.multiplies else None
+    read = read_fixture(bench, exam_shape(bench), batch)
+    if read.trial.holds:
         return 0, f"{verb} {spec.layout}, as declared"
-    if found:
-        return VIOLATION, f"{verb} {' or '.join(found)} (declared: {spec.layout})"
-    for shown in (read_fixture(bench, spec.limits.telling_shape(bench.format), batch), reading):
-        sources = placement.block_sources(shown)
-        if sources is not None and shown.wrong.any() and placement.is_permutation(sources):
+    if real := block_order.real_layout(read):
+        return VIOLATION, f"{verb} {real.text} (declared: {spec.layout})"
+    for shown in (read_fixture(bench, spec.limits.telling_shape(bench.format), batch), read):
+        used = block_order.blocks_used(shown)
+        if used is not None and shown.wrong.any() and block_order.is_permutation(used):
             lines = block_map_lines(
-                placement.block_map(shown, sources, None if len(sources) <= 96 else placement.MAP_SHOWN)
+                block_order.block_map(shown, used, None if len(used) <= 96 else block_order.MAP_SHOWN)
             )
             return VIOLATION, "\n  ".join([f"{verb} no known layout, but a permutation of the blocks", *lines])
-    diagnosis = diagnose(bench, reading.trial)
+    diagnosis = diagnosed(judge(bench, read.trial)).diagnosis
+    assert diagnosis is not None
     return (
         VIOLATION,
         f"{verb} no known layout, and no permutation of the blocks. {diagnosis.fault}: it {diagnosis.message}",

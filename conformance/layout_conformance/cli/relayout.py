@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from contract_fixtures.contract import Contract
+from contract_fixtures.spec.contract import Contract
 
 from ..checkpoints.opening import open_model
 from ..checkpoints.placement import Rules, place
@@ -35,7 +35,8 @@ def command(source: Path, output: Path, layout: str, overrides: Rules, force: bo
         if why := each.why_not or (each.tensor.unreadable and f"{each.tensor.type}: {each.tensor.unreadable}"):
             left.setdefault(why, []).append(each.tensor.name)
     for why, names in left.items():
-        echo_line(f"left in file order: {names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}: {why}")
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        echo_line(f"left in file order: {names[0]}{more}: {why}")
     moved = sum(each.layout.name != each.tensor.layout for each in placements)
     counts = ", ".join(f"{n} in {name}" for name, n in Counter(each.layout.name for each in placements).items())
     echo_line(f"wrote {output}: moved {moved} of {len(placements)} tensors; {counts}")

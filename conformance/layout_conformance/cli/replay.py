@@ -6,16 +6,16 @@ from contextlib import closing
 import click
 
 from contract_fixtures.errors import unknown_name
-from contract_fixtures.plan import MAX_FITTED_ELEMENTS
-from contract_fixtures.probes import KINDS, Probe
+from contract_fixtures.suite.plan import MAX_FITTED_ELEMENTS, fit
+from contract_fixtures.suite.probes import KINDS, Probe
 
-from ..cases.case import Case
-from ..cases.values import probe_case
+from ..cases.probes import probe_case
 from ..config.model import Config
 from ..reports.escaping import printable
 from ..reports.records import case_record
 from ..reports.text import failure_text
-from ..suite import Suite
+from ..runner import Suite
+from ..trial.case import Case
 from . import COULD_NOT_CHECK, VIOLATION, CouldNotCheck
 from ._options import config_option
 
@@ -39,12 +39,12 @@ def _case(suite: Suite, case_id: str) -> Case:
         if name not in valid:
             raise CouldNotCheck(unknown_name(what, name, valid))
     bench, probe = suite.benches[subject, format], Probe(kind, format, (out, in_), batch or None, seed)
+    rows_of_x = in_ if batch and KINDS[kind].activations == "every" else batch
     problems = {
-        f"{subject} is a {spec.role} subject, which has only its listed cases": spec.role in ("load", "quantize"),
-        "the id of a matmul case has a /bBATCH, and no other has": bool(batch) != (spec.role == "matmul"),
-        f"it is not whole blocks, or outside the limits of {subject}": spec.limits.fit(bench.format, probe) != probe,
-        "it is too large": max(out, batch, in_ * bool(batch and KINDS[kind].activations == "every")) * in_
-        > MAX_FITTED_ELEMENTS,
+        f"{subject} is a {spec.role} subject, which has only its listed cases": not bench.role.takes_weight,
+        "the id of a matmul case has a /bBATCH, and no other has": bool(batch) != bench.role.multiplies,
+        f"it is not whole blocks, or outside the limits of {subject}": fit(probe, bench.format, spec.limits) != probe,
+        "it is too large": max(out, batch, rows_of_x) * in_ > MAX_FITTED_ELEMENTS,
     }
     for problem, found in problems.items():
         if found:

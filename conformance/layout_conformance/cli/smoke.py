@@ -3,23 +3,20 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import click
-import numpy as np
 
-from contract_fixtures import ContractError, fixture
+from contract_fixtures import ContractError
 from contract_fixtures.errors import unknown_name
-from contract_fixtures.loader_files import TENSOR_NAME, write_loader_file
 
-from ..cases.bench import Bench
-from ..cases.loaders import plain_file
-from ..config.discovery import ConfigError
-from ..config.model import Config, SubjectSpec
+from ..config.model import Config
+from ..errors import ConfigError
 from ..reports.escaping import printable
+from ..roles import ROLES
+from ..runner import open_bench
 from ..subjects.base import Subject, SubjectError, Unsupported, Violation
 from ..subjects.opening import Opener
+from ..subjects.spec import SubjectSpec
 from . import COULD_NOT_CHECK, CouldNotCheck
 from ._options import config_option
 
@@ -50,7 +47,7 @@ def command(names: tuple[str, ...], config: Config) -> None:
 def _outcomes(spec: SubjectSpec, opener: Opener, stack: ExitStack) -> Iterator[tuple[str, str | None]]:
     """Each step, with what went wrong in it. A format's step depends on no other format's."""
     try:
-        subject = stack.enter_context(closing(opener.open(spec)))
+        subject = stack.enter_context(closing(opener.open(spec, ROLES[spec.role].signature)))
     except ConfigError as error:
         yield "config" if spec.in_child else "import", str(error)
         return
@@ -61,11 +58,11 @@ def _outcomes(spec: SubjectSpec, opener: Opener, stack: ExitStack) -> Iterator[t
         if problem is not None:
             return
     for format in spec.formats:
-        bench = Bench(subject, opener.contract.format(format), opener.contract)
-        yield f"{spec.role} {format}", _attempt(partial(_call_once, bench), subject)
+        bench = open_bench(subject, format, opener.contract)
+        yield f"{spec.role} {format}", _attempt(partial(bench.role.call_once, bench), subject)
 
 
-def _attempt(action: Callable[[], None], subject: Subject) -> str | None:
+def _attempt(action: Callable[[], object], subject: Subject) -> str | None:
     problem, log = None, ""
     try:
         with suppress(Violation):  # that is a wrong answer, which the suite explains
@@ -77,18 +74,3 @@ def _attempt(action: Callable[[], None], subject: Subject) -> str | None:
     except SubjectError as error:
         problem = problem or str(error)
     return problem and problem + "".join(f"\n  | {line}" for line in log.splitlines())
-
-
-def _call_once(bench: Bench) -> None:
-    subject, spec, name = bench.subject, bench.spec, bench.format.name
-    weight = fixture(name, spec.limits.telling_shape(bench.format), contract=bench.contract).canonical
-    if spec.role == "quantize":
-        subject.quantize(weight.decode(), name)
-    elif spec.role == "load":
-        with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            path = Path(folder, "smoke.gguf")
-            write_loader_file(path, *plain_file(weight))
-            subject.load(str(path), TENSOR_NAME)
-    else:
-        with subject.hold(bench.give(weight)) as call:
-            call(np.ones((1, weight.shape[1]), np.float32) if spec.role == "matmul" else None)

@@ -4,14 +4,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..errors import ConfigError
+
 CONFIG_NAME = "layout-conformance.toml"
 PYPROJECT = "pyproject.toml"
 TOOL_KEY = "layout-conformance"
 MAX_CONFIG_BYTES = 1 << 20
-
-
-class ConfigError(Exception):
-    """The run cannot start. The message names the file and the key."""
 
 
 def read_table(path: Path) -> Any:
@@ -28,7 +26,7 @@ def read_table(path: Path) -> Any:
         raise ConfigError(f"{path}: not UTF-8 text, which TOML requires; save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         escapes = "hex value" in str(error) or "\\" in str(error)
-        hint = "; put a path with backslashes in 'single quotes'" * escapes
+        hint = "; put a path with backslashes in 'single quotes'" if escapes else ""
         raise ConfigError(f"{path}: not valid TOML: {error}{hint}") from None
     return document.get("tool", {}).get(TOOL_KEY) if path.name == PYPROJECT else document
 

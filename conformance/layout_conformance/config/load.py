@@ -6,26 +6,25 @@ from pathlib import Path
 from typing import Any
 
 from contract_fixtures import ContractError, load_contract
-from contract_fixtures.contract import ROLES_WITH_LAYOUT, Contract
 from contract_fixtures.errors import unknown_name
-from contract_fixtures.layouts import ROW_MAJOR
-from contract_fixtures.plan import Limits
-from contract_fixtures.schema import check_schema
-from contract_fixtures.tolerance import Accuracy
+from contract_fixtures.formats.layout import ROW_MAJOR
+from contract_fixtures.spec.contract import Contract
+from contract_fixtures.spec.schema import check_schema
+from contract_fixtures.suite.scope import Limits
+from contract_fixtures.suite.tolerance import Accuracy
 
-from .discovery import PYPROJECT, TOOL_KEY, ConfigError, read_table
-from .model import Config, SubjectSpec
+from ..errors import ConfigError
+from ..roles import ROLES
+from ..subjects.spec import SubjectSpec
+from .discovery import PYPROJECT, TOOL_KEY, read_table
+from .model import Config
 
 Table = Mapping[str, Any]
 
 _WAYS = ("python", "command", "library")
 # A key that would have no effect is a mistake: the user believes that something is checked, and it is not.
-_ONLY_FOR_ROLES = {
-    "source": ("convert",),
-    "feeds": ("convert",),
-    "prepare": ROLES_WITH_LAYOUT,
-    "guards": (*ROLES_WITH_LAYOUT, "quantize"),
-}
+# But `layout = "ROW_MAJOR"` is true of any role.
+_ROLE_KEYS = {key for role in ROLES.values() for key in role.keys} - {"layout"}
 _ONLY_WITH = {"prepare": "python", "symbol": "library", "arguments": "library"}
 _NEED_A_CHILD = ("cwd", "env", "timeout")
 
@@ -83,7 +82,7 @@ def _subject(name: str, table: Table, contract: Contract, folder: Path, where: s
             layouts[key] = contract.layout(keys.get(key, ROW_MAJOR))
             for format in formats:
                 layouts[key].check(format)
-    if role not in ROLES_WITH_LAYOUT and layouts["layout"].name != ROW_MAJOR:
+    if "layout" not in ROLES[role].keys and layouts["layout"].name != ROW_MAJOR:
         raise ConfigError(f"{where}.layout: a {role} subject works in {ROW_MAJOR}; check the move as a convert subject")
     names = tuple(dict.fromkeys(format.name for format in formats))
     if "implements" in table:
@@ -131,19 +130,21 @@ def _check_keys(keys: Table, written: Table, where: str) -> None:
     for key in ("role", "formats"):
         if key not in keys:
             raise ConfigError(f"{where}.{key}: this key is required")
-    role = keys["role"]
-    if role in ROLES_WITH_LAYOUT and "layout" not in keys:
-        verb = "writes" if role == "convert" else "reads"
+    if keys["role"] not in ROLES:
+        raise ConfigError(f"{where}.role: {unknown_name('value', keys['role'], ROLES)}")
+    role = ROLES[keys["role"]]
+    if "layout" in role.keys and "layout" not in keys:
         raise ConfigError(
-            f"{where}.layout: say which layout this subject {verb}, such as ROW_MAJOR or INPUT_BLOCK_MAJOR. It is "
+            f"{where}.layout: say which layout this subject {role.verb}, such as ROW_MAJOR or INPUT_BLOCK_MAJOR. It is "
             "never guessed; if you do not know, declare either and run `layout-conformance identify`"
         )
     if sum(way in keys for way in _WAYS) != 1:
         raise ConfigError(f"{where}: give exactly one of the keys {', '.join(_WAYS)}")
     in_child = keys.get("isolate") or "python" not in keys
     for key in written:
-        if role not in _ONLY_FOR_ROLES.get(key, (role,)):
-            raise ConfigError(f"{where}.{key}: only for the roles {', '.join(_ONLY_FOR_ROLES[key])}, not {role}")
+        if key in _ROLE_KEYS and key not in role.keys:
+            takers = ", ".join(name for name, each in ROLES.items() if key in each.keys)
+            raise ConfigError(f"{where}.{key}: only for the roles {takers}, not {role.name}")
         if _ONLY_WITH.get(key, key) not in keys:
             raise ConfigError(f"{where}.{key}: only for a `{_ONLY_WITH[key]}` subject")
         if key in _NEED_A_CHILD and not in_child:
@@ -157,7 +158,7 @@ def _check_feeds(spec: SubjectSpec, subjects: Mapping[str, SubjectSpec], contrac
     if fed is None:
         others = [name for name in (*subjects, *contract.interfaces) if name != spec.name]
         raise ContractError(unknown_name("subject or interface", spec.feeds, others))
-    if fed is spec or fed.role not in ROLES_WITH_LAYOUT:
-        raise ContractError(f"a converter feeds another convert, decode or matmul subject, which {fed.name!r} is not")
+    if fed is spec or not ROLES[fed.role].takes_weight:
+        raise ContractError(f"a converter feeds another subject that is handed a weight, which {fed.name!r} is not")
     if not set(spec.formats) & set(fed.formats):
         raise ContractError(f"{fed.name!r} takes none of this converter's formats, only {', '.join(fed.formats)}")

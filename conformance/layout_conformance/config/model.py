@@ -1,55 +1,12 @@
-"""What a checked configuration holds."""
+"""What a checked configuration holds, and what the command line adds."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from contract_fixtures.contract import Contract
-from contract_fixtures.layouts import ROW_MAJOR
-from contract_fixtures.plan import Limits
-from contract_fixtures.tolerance import Accuracy
+from contract_fixtures.spec.contract import Contract
 
-DEFAULT_TIMEOUT = 60.0
-
-
-@dataclass(frozen=True)
-class SubjectSpec:
-    """One `[subjects.NAME]` table. Format and layout names are the contract's own spelling."""
-
-    name: str
-    role: str
-    formats: tuple[str, ...]
-    layout: str = ROW_MAJOR
-    source: str = ROW_MAJOR
-    feeds: str | None = None
-    implements: str | None = None
-    accuracy: Accuracy = field(default_factory=Accuracy)
-    limits: Limits = field(default_factory=Limits)
-    guards: bool = False
-    xfail: Mapping[str, str] = field(default_factory=dict)
-
-    # How to reach it. Relative paths start at `folder`, the config file's.
-    folder: Path = Path()
-    where: str = "subject"  # "FILE: subjects.NAME", for messages
-    python: str | None = None
-    prepare: str | None = None
-    isolate: bool = False
-    command: tuple[str, ...] | None = None
-    library: str | None = None
-    symbol: str | None = None
-    arguments: tuple[str, ...] | None = None
-    build: tuple[str, ...] | None = None
-    cwd: str | None = None
-    env: Mapping[str, str] = field(default_factory=dict)
-    timeout: float | None = None
-
-    @property
-    def reads(self) -> str:
-        return self.source if self.role == "convert" else self.layout
-
-    @property
-    def in_child(self) -> bool:
-        return self.isolate or self.python is None
+from ..subjects.spec import SubjectSpec
 
 
 @dataclass(frozen=True)
@@ -59,3 +16,16 @@ class Config:
     subjects: Mapping[str, SubjectSpec]
     level: str = "standard"
     bundle: Path | None = None
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the command line adds to the config."""
+
+    level: str | None = None
+    bundle: Path | None = None
+    fuzz: int = 0
+    fuzz_seed: int = 0
+    gguf: Path | None = None
+    gguf_all: bool = False
+    shared: Path | None = None  # a folder that the xdist workers of one run have in common

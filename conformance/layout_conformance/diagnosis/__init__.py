@@ -1,1 +1,1 @@
-"""Diagnosis: from a wrong result to the fault behind it."""
+"""Why an answer is wrong. It probes a subject through the bench, and knows no role by name."""

@@ -5,72 +5,49 @@ if the fault shows there and otherwise on the failing shape, and each explanatio
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from contract_fixtures import tolerance
 from contract_fixtures.arrays import Shape
-from contract_fixtures.plan import CODEBOOK_ROWS, READ_BACK_BATCH
-from contract_fixtures.probes import Probe, make_vectors
+from contract_fixtures.suite import tolerance
+from contract_fixtures.suite.plan import CODEBOOK_ROWS, READ_BACK_BATCH
+from contract_fixtures.suite.probes import Probe, make_inputs
 
-from ..cases.bench import Bench, Trial
-from ..cases.succession import Lapse
 from ..subjects.base import SubjectError, Violation
-from . import calls, codes, gaps, placement, scales, variations
-from .faults import Diagnosis
-from .location import locate_reading, locate_trial
-from .reading import Reading, exam_shape, read_back, read_fixture
-
-Explanation = Callable[[Reading], Diagnosis | None]
+from ..trial.bench import Bench, Trial
+from ..trial.case import Diagnosis, Verdict
+from ..trial.read_back import ReadBack, exam_shape, read_back, read_fixture
+from . import calls, gaps, scales
+from .faults import EXPLANATIONS
+from .location import locate_read_back, locate_trial
 
 _GAPS = (gaps.unwritten_rows, gaps.dropped_blocks)
-_SMALL, _MEDIUM, _LARGE = 1 << 16, 1 << 19, 1 << 22
-# In the order that they are tried, each with the most elements that it is worth trying on. After the gaps, which
-# nothing else resembles, those that predict every value come before those that only fit a pattern.
-_EXPLANATIONS: tuple[tuple[Explanation, float], ...] = (
-    *((gap, math.inf) for gap in _GAPS),
-    (placement.wrong_layout, math.inf),
-    (placement.misapplied_move, math.inf),
-    (placement.varied_tile, _SMALL),
-    (variations.float_codec, _MEDIUM),
-    (variations.other_format, _SMALL),
-    (scales.constant_factor, _MEDIUM),
-    (variations.field_offset, _MEDIUM),
-    (scales.scale_sign, _MEDIUM),
-    (variations.block_stride, _SMALL),
-    (calls.not_linear, _MEDIUM),
-    (placement.other_permutation, _MEDIUM),
-    (codes.code_fault, _MEDIUM),
-    (scales.sub_scales, _MEDIUM),
-)
+_LARGE = 1 << 22  # elements
 _READABLE_ROW = 1280  # past the 1024 at which kernels often change path, and short enough to read back whole
 
 
-def diagnose(bench: Bench, trial: Trial) -> Diagnosis:
-    return _guarded(trial, lambda: _examine(bench, trial))
-
-
-def diagnose_lapse(bench: Bench, lapse: Lapse) -> Diagnosis:
-    return _guarded(lapse.trial, lambda: calls.lapse_fault(bench, lapse) or _examine(bench, lapse.trial))
-
-
-def _guarded(trial: Trial, examine: Callable[[], Diagnosis]) -> Diagnosis:
+def diagnosed(verdict: Verdict) -> Verdict:
+    """The verdict with its diagnosis. Whatever the subject does when it is probed further, the verdict stands."""
+    if verdict.examine is None:
+        return verdict
     try:
         with np.errstate(all="ignore"):
-            return examine()
+            diagnosis = verdict.examine()
     except KeyboardInterrupt:
         raise
-    except BaseException as error:  # even an adapter's pytest.skip: the verdict is in, and must not be lost
+    except BaseException as error:  # even an adapter's pytest.skip
         cause = (str(error) if isinstance(error, SubjectError | Violation) else f"led to {error!r}").partition("\n")[0]
-        return Diagnosis("unknown", f"is wrong ({locate_trial(trial)}), and on a further probe it {cause}")
+        where = locate_trial(verdict.trial) if verdict.trial else verdict.message
+        diagnosis = Diagnosis("unknown", f"is wrong ({where}), and on a further probe it {cause}")
+    return replace(verdict, diagnosis=diagnosis, examine=None)
 
 
-def _examine(bench: Bench, trial: Trial) -> Diagnosis:
-    if not trial.is_whole:
+def examine_trial(bench: Bench, trial: Trial) -> Diagnosis:
+    if not trial.answer.is_whole:
         return gaps.wrong_length(bench, trial)
-    rerun = bench.trial(trial.vectors)
+    rerun = bench.trial(trial.inputs)
     if found := calls.stale_weight(bench, trial, rerun):
         return found
     if rerun.holds:
@@ -86,11 +63,11 @@ def _examine(bench: Bench, trial: Trial) -> Diagnosis:
     return found
 
 
-def _small_readings(bench: Bench, batch: int | None) -> Iterator[Reading]:
+def _small_read_backs(bench: Bench, batch: int | None) -> Iterator[ReadBack]:
     shape = exam_shape(bench)
     wanted = [(shape, "narrow"), (shape, "wide")]
     if bench.format.codebook:
-        wanted.append((bench.spec.limits.shape(bench.format, (CODEBOOK_ROWS, bench.format.elements)), "narrow"))
+        wanted.append((bench.limits.shape(bench.format, (CODEBOOK_ROWS, bench.format.elements)), "narrow"))
     for each, content in wanted:
         try:
             yield read_fixture(bench, each, batch, content)
@@ -100,62 +77,64 @@ def _small_readings(bench: Bench, batch: int | None) -> Iterator[Reading]:
 
 def _on_small_weights(bench: Bench, batch: int | None) -> Diagnosis | None:
     """The fault, if it shows whatever the shape. Every failing case asks, so the answer is kept."""
-    if ("small", batch) not in bench.notes:
+    known = bench.learnt.fault_on_small_weights
+    if batch not in known:
         found = None
-        for reading in _small_readings(bench, batch):
-            if not reading.trial.holds:
-                latest = _remembered(reading)
+        for read in _small_read_backs(bench, batch):
+            if not read.trial.holds:
+                latest = _remembered(read)
                 found = latest if latest.fault != "unknown" else found or latest
                 if found.fault != "unknown":
                     break
-        bench.notes["small", batch] = found and _with_batch(bench, batch, found)
-    result: Diagnosis | None = bench.notes["small", batch]
-    return result
+        known[batch] = found and _with_batch(bench, batch, found)
+    return known[batch]
 
 
-def _remembered(reading: Reading) -> Diagnosis:
-    key = (reading.trial.vectors.grade, reading.found.tobytes())  # most batches give the same matrix
-    if key not in reading.bench.notes:
-        reading.bench.notes[key] = explain(reading)
-    diagnosis: Diagnosis = reading.bench.notes[key]
-    return diagnosis
+def _remembered(read: ReadBack) -> Diagnosis:
+    key = (read.trial.inputs.grade, read.found.tobytes())  # most batches give the same matrix
+    known = read.bench.learnt.fault_of_matrix
+    if key not in known:
+        known[key] = explain(read)
+    return known[key]
 
 
 def _with_batch(bench: Bench, batch: int | None, diagnosis: Diagnosis) -> Diagnosis:
     other = _other_batch(bench, batch)
     if batch in (None, other):
         return diagnosis
-    if ("right", other) not in bench.notes:
-        bench.notes["right", other] = all(reading.trial.holds for reading in _small_readings(bench, other))
-    note = f" (at batch {batch}; at batch {other} it is right)" if bench.notes["right", other] else ""
+    is_right = bench.learnt.right_at_batch
+    if other not in is_right:
+        is_right[other] = all(read.trial.holds for read in _small_read_backs(bench, other))
+    note = f" (at batch {batch}; at batch {other} it is right)" if is_right[other] else ""
     return replace(diagnosis, message=diagnosis.message + note)
 
 
 def _fails_at(bench: Bench, shape: Shape, batch: int | None) -> bool:
     probe = Probe("dense" if batch else "shape", bench.format.name, shape, batch)
     try:
-        return not bench.trial(make_vectors(probe, bench.contract)).holds
+        return not bench.trial(make_inputs(probe, bench.contract)).holds
     except SubjectError:
         return False
 
 
 def _on_this_weight(bench: Bench, trial: Trial, batch: int | None) -> Diagnosis:
     """Small ordinary weights are read right, so the fault needs this shape, this content or these activations."""
-    weight, (rows, width) = trial.vectors.weight, exam_shape(bench)
+    weight, (rows, width) = trial.inputs.weight, exam_shape(bench)
     out, in_ = weight.shape
     if not _fails_at(bench, weight.shape, batch):
-        reading = read_back(bench, weight, batch, trial.vectors.grade)
-        if not reading.trial.holds:
-            return scales.subnormal_scale(reading) or explain(reading, content_matters=True)
+        read = read_back(bench, weight, batch, trial.inputs.grade)
+        if not read.trial.holds:
+            return scales.subnormal_scale(read) or explain(read, content_matters=True)
     else:
-        long_row = bench.spec.limits.shape(bench.format, (rows, min(in_, _READABLE_ROW)))
+        long_row = bench.limits.shape(bench.format, (rows, min(in_, _READABLE_ROW)))
         shapes = {"some row lengths": long_row, "this row length": (rows, in_), "this row count": (out, width)}
         failing = (key for key, each in shapes.items() if math.prod(each) <= _LARGE and _fails_at(bench, each, batch))
         cause = next(failing, "this shape")
         shape = shapes.get(cause, weight.shape)
-        if ("shape", shape, batch) not in bench.notes:
-            bench.notes["shape", shape, batch] = _at_shape(bench, shape, batch)
-        if found := bench.notes["shape", shape, batch]:
+        known = bench.learnt.fault_at_shape
+        if (shape, batch) not in known:
+            known[shape, batch] = _at_shape(bench, shape, batch)
+        if found := known[shape, batch]:
             return Diagnosis(
                 found.fault, f"{found.message} (only at {cause}: [{rows}, {width}] is right)", found.details
             )
@@ -164,72 +143,74 @@ def _on_this_weight(bench: Bench, trial: Trial, batch: int | None) -> Diagnosis:
 
 
 def _at_shape(bench: Bench, shape: Shape, batch: int | None) -> Diagnosis | None:
-    readings = (read_fixture(bench, shape, batch, content) for content in ("narrow", "wide"))
-    reading = next((each for each in readings if not each.trial.holds), None)
-    if reading is None:
+    read_backs = (read_fixture(bench, shape, batch, content) for content in ("narrow", "wide"))
+    read = next((each for each in read_backs if not each.trial.holds), None)
+    if read is None:
         return None
-    found, (rows, width) = explain(reading), exam_shape(bench)
-    if found.fault == "unknown" and gaps.is_blank(reading):
+    found, (rows, width) = explain(read), exam_shape(bench)
+    if found.fault == "unknown" and gaps.is_blank(read):
         fault = "dropped-blocks" if shape[0] == rows and shape[1] < width else "unwritten-rows"
         return Diagnosis(fault, f"gives no output at all for [{shape[0]}, {shape[1]}]")
     return found
 
 
-def explain(reading: Reading, content_matters: bool = False) -> Diagnosis:
+def explain(read: ReadBack, content_matters: bool = False) -> Diagnosis:
     """With `content_matters`, other weights of this shape are right, so no part of the work is simply left out."""
-    bench = reading.bench
-    if not reading.trial.is_whole:
-        return gaps.wrong_length(bench, reading.trial)
-    if not reading.wrong.any():
+    bench = read.bench
+    if not read.trial.answer.is_whole:
+        return gaps.wrong_length(bench, read.trial)
+    if not read.wrong.any():
         return Diagnosis(
-            "unknown", f"changes bytes, though not the values that they stand for: {locate_trial(reading.trial)}"
+            "unknown", f"changes bytes, though not the values that they stand for: {locate_trial(read.trial)}"
         )
-    if gaps.is_blank(reading) and not content_matters and (found := _on_larger_weights(reading)):
+    if gaps.is_blank(read) and not content_matters and (found := _on_larger_weights(read)):
         return found
-    for explanation, largest in _EXPLANATIONS if reading.found.any() else ():
-        if math.prod(reading.weight.shape) > largest or (content_matters and explanation in _GAPS):
+    for explanation, largest in EXPLANATIONS.items() if read.found.any() else ():
+        if math.prod(read.weight.shape) > largest or (content_matters and explanation in _GAPS):
             continue
-        if found := explanation(reading):
-            where = f"; {locate_reading(reading)}" if found.fault == "unknown" else ""
+        if found := explanation(read):
+            where = f"; {locate_read_back(read)}" if found.fault == "unknown" else ""
             return replace(found, message=found.message + where)
     what = "is wrong"
-    if not np.isfinite(reading.found[reading.wrong]).any():
+    if not np.isfinite(read.found[read.wrong]).any():
         what = "returns NaN or infinity"
-    elif not reading.found[reading.wrong].any():
+    elif not read.found[read.wrong].any():
         what = "returns zeros"
-    return Diagnosis("unknown", f"{what}{' for some scales or codes' * content_matters}: {locate_reading(reading)}")
+    if content_matters:
+        what += " for some scales or codes"
+    return Diagnosis("unknown", f"{what}: {locate_read_back(read)}")
 
 
-def _on_larger_weights(reading: Reading) -> Diagnosis | None:
+def _on_larger_weights(read: ReadBack) -> Diagnosis | None:
     """No output at all may be a remainder of rows, of blocks or of the batch. More of each shows which."""
-    bench, (out, in_) = reading.bench, reading.weight.shape
+    bench, (out, in_) = read.bench, read.weight.shape
     for shape in ((out + 128, in_), (out, in_ + 8 * bench.format.unit)):
         if math.prod(shape) > _LARGE:
             continue
-        larger = read_fixture(bench, bench.spec.limits.shape(bench.format, shape), reading.batch)
+        larger = read_fixture(bench, bench.limits.shape(bench.format, shape), read.batch)
         if larger.wrong.any() and (found := gaps.unwritten_rows(larger) or gaps.dropped_blocks(larger)):
             return found
-    if reading.batch:
-        other = _other_batch(bench, reading.batch)
-        if other != reading.batch and read_back(bench, reading.weight, other).trial.holds:
-            return Diagnosis("batch-rows", f"gives no output for a batch of {reading.batch}")
+    if read.batch:
+        other = _other_batch(bench, read.batch)
+        if other != read.batch and read_back(bench, read.weight, other).trial.holds:
+            return Diagnosis("batch-rows", f"gives no output for a batch of {read.batch}")
     return None
 
 
 def _other_batch(bench: Bench, batch: int | None) -> int:
-    return bench.spec.limits.batch(READ_BACK_BATCH) if batch == 1 else 1
+    return bench.limits.batch(READ_BACK_BATCH) if batch == 1 else 1
 
 
 def _accuracy_hint(bench: Bench, trial: Trial) -> str:
-    declared = bench.spec.accuracy
-    if trial.allowed is None:
+    declared = bench.accuracy
+    if trial.answer.allowed is None:
         return ""
     wider = {f'precision = "{name}"': replace(declared, precision=name) for name in tolerance.PRECISIONS[1:]}
-    if trial.vectors.x is not None:
+    if trial.inputs.x is not None:
         wider['activations = "approximate"'] = replace(declared, approximate=True)
     fitting = [
         key
         for key, each in wider.items()
-        if not tolerance.outside(trial.found, trial.expected, trial.vectors.bounds(each)).any()
+        if not tolerance.outside(trial.found, trial.answer.expected, trial.inputs.bounds(each)).any()
     ]
     return f". The error is small: if the subject rounds on purpose, declare {' or '.join(fitting)}" if fitting else ""

@@ -5,12 +5,14 @@ from itertools import permutations
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from contract_fixtures import codec, tolerance
-from contract_fixtures.arrays import Array, Bytes
-from contract_fixtures.formats import Format
+from contract_fixtures.arrays import Array, Bytes, spread
+from contract_fixtures.formats.blocks import codec
+from contract_fixtures.formats.blocks.format import BlockFormat
+from contract_fixtures.suite import tolerance
 
-from ..cases.bench import Trial
-from .faults import Diagnosis
+from ..trial.bench import Bench, Trial
+from ..trial.case import Diagnosis
+from .examiner import examine_trial
 
 _REACH = 1 << 12  # bytes searched on either side of the tensor
 _SEARCHED_BYTES = 1 << 15
@@ -28,10 +30,10 @@ def diagnose_shape(found: tuple[int, ...], shape: tuple[int, ...]) -> Diagnosis:
 
 def diagnose_axes(trial: Trial, shape: tuple[int, ...]) -> Diagnosis | None:
     """The shape is right. Are the values those of the file's bytes taken with the axes in another order?"""
-    assert trial.allowed is not None
+    assert trial.answer.allowed is not None
     for order in list(permutations(range(len(shape))))[1:]:
-        as_stored = trial.found.reshape(shape).transpose(order).reshape(trial.expected.shape)
-        if not tolerance.outside(as_stored, trial.expected, trial.allowed).any():
+        as_stored = trial.found.reshape(shape).transpose(order).reshape(trial.answer.expected.shape)
+        if not tolerance.outside(as_stored, trial.answer.expected, trial.answer.allowed).any():
             if order == (1, 0, 2):
                 return Diagnosis("expert-stride", "takes the experts' rows in turn; each expert's rows lie together")
             stored = [shape[axis] for axis in order]
@@ -43,7 +45,7 @@ def diagnose_place(
     trial: Trial, shape: tuple[int, ...], contents: Bytes, start: int, alignment: int | None
 ) -> Diagnosis | None:
     """Are the values the right decoding of other bytes of the file? The tensor's own begin at `start`."""
-    weight, experts = trial.vectors.weight, shape[0] if len(shape) == 3 else 1
+    weight, experts = trial.inputs.weight, shape[0] if len(shape) == 3 else 1
     format, stride = weight.contract.format(weight.format), weight.data.size // experts
     # A read may run past the end of the file, and what it gets there is not known.
     stop = min(start + weight.data.size + _REACH, start + _SEARCHED_BYTES, contents.size)
@@ -73,17 +75,26 @@ def diagnose_place(
     return None
 
 
-def _explains(format: Format, values: Array, data: Bytes) -> bool:
+def diagnose_values(bench: Bench, trial: Trial) -> Diagnosis:
+    """Examine the loader as a decoder, if it also gets this weight wrong as the only matrix in a plain file."""
+    alone = bench.trial(trial.inputs)
+    if alone.holds:
+        seen = trial.answer.summary()
+        return Diagnosis("unknown", f"loads these bytes right as a file's only matrix, but here {seen}")
+    return examine_trial(bench, alone)
+
+
+def _explains(format: BlockFormat, values: Array, data: Bytes) -> bool:
     expected, envelope = _decoded(format, data)
     telling = np.count_nonzero(np.isfinite(expected) & (expected != 0))  # padding decodes to zeros, as many faults do
     enough = 2 * expected.size >= values.size and 4 * telling >= expected.size
     return bool(enough and _close(values[: expected.size], expected, envelope).all())
 
 
-def _decoded(format: Format, data: Bytes) -> tuple[Array, Array]:
+def _decoded(format: BlockFormat, data: Bytes) -> tuple[Array, Array]:
     """The values of the whole blocks in `data`, and the envelope of each, flat."""
     blocks = data[: data.size // format.bytes * format.bytes].reshape(-1, format.bytes).copy()
-    envelope = codec.spread(codec.envelope(format, blocks), format.elements)
+    envelope = spread(codec.envelope(format, blocks), format.elements)
     return codec.decode(format, blocks).reshape(-1), envelope.reshape(-1)
 
 

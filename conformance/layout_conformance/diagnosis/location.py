@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from contract_fixtures import codec
 from contract_fixtures.arrays import Array
+from contract_fixtures.formats.blocks import codec
 
-from ..cases.bench import Trial
-from .reading import Reading
+from ..trial.bench import Trial
+from ..trial.read_back import ReadBack
 
 _RANGES_SHOWN = 5
 
@@ -16,35 +16,33 @@ def listing(chosen: Array) -> str:
     places = np.flatnonzero(chosen)
     runs = np.split(places, np.flatnonzero(np.diff(places) > 1) + 1)
     words = [f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_RANGES_SHOWN] if len(run)]
-    more = f", … ({len(places)} in all)" * (len(runs) > _RANGES_SHOWN)
-    return f"{'s' * (len(places) > 1)} {', '.join(words)}{more}"
+    more = f", … ({len(places)} in all)" if len(runs) > _RANGES_SHOWN else ""
+    return f"{'s' if len(places) > 1 else ''} {', '.join(words)}{more}"
 
 
 def _some(noun: str, chosen: Array) -> str:
     return f"every {noun}" if chosen.all() else f"{noun}{listing(chosen)}"
 
 
-def locate_reading(reading: Reading) -> str:
-    format, (out, in_), wrong = reading.format, reading.weight.shape, reading.wrong
+def locate_read_back(read: ReadBack) -> str:
+    format, (out, in_), wrong = read.format, read.weight.shape, read.wrong
     columns = np.zeros(in_, bool)
-    columns[reading.columns] = np.any(wrong, axis=0)
+    columns[read.columns] = np.any(wrong, axis=0)
     grid = columns.reshape(-1, format.elements)
     parts = [_some("row", np.any(wrong, axis=1)), _some("column" if format.is_float else "block", np.any(grid, axis=1))]
     elements = np.any(grid, axis=0)
-    if reading.is_complete and not elements.all():
-        sub_blocks = codec.terms(format, reading.blocks[:1]).multipliers.shape[1]
+    if read.is_complete and not elements.all():
+        sub_blocks = codec.terms(format, read.blocks[:1]).multipliers.shape[1]
         if sub_blocks > 1:
             parts.append(_some("sub-block", np.any(elements.reshape(sub_blocks, -1), axis=1)))
-        parts.append(
-            f"{_some('element', elements)} of a block, whose codes come from {_feeding_bytes(reading, elements)}"
-        )
-    sampled = "" if reading.is_complete else f" at {len(reading.columns)} columns"
+        parts.append(f"{_some('element', elements)} of a block, whose codes come from {_feeding_bytes(read, elements)}")
+    sampled = "" if read.is_complete else f" at {len(read.columns)} columns"
     return f"in a read-back of {format.name} [{out}, {in_}]{sampled}, the errors are in {'; '.join(parts)}"
 
 
-def _feeding_bytes(reading: Reading, elements: Array) -> str:
+def _feeding_bytes(read: ReadBack, elements: Array) -> str:
     """Invert each byte of a block in turn, and see which change the values of these elements."""
-    format, block = reading.format, reading.blocks[:1]
+    format, block = read.format, read.blocks[:1]
     with np.errstate(all="ignore"):
         changed = codec.terms(format, block ^ np.eye(format.bytes, dtype=np.uint8) * np.uint8(0xFF)).values
         feeds = np.any((np.abs(changed - codec.terms(format, block).values) > 0)[:, elements], axis=1)
@@ -53,9 +51,9 @@ def _feeding_bytes(reading: Reading, elements: Array) -> str:
 
 
 def locate_trial(trial: Trial) -> str:
-    if trial.allowed is None:
-        return f"the output is wrong in {_some('byte', trial.wrong)}"
-    rows, columns = np.any(trial.wrong, axis=1), np.any(trial.wrong, axis=0)
-    if trial.vectors.x is None:
+    if trial.answer.allowed is None:
+        return f"the output is wrong in {_some('byte', trial.answer.wrong)}"
+    rows, columns = np.any(trial.answer.wrong, axis=1), np.any(trial.answer.wrong, axis=0)
+    if trial.inputs.x is None:
         return f"the result is wrong in {_some('row', rows)} and {_some('column', columns)}"
     return f"the result is wrong for {_some('activation row', rows)}, in {_some('output', columns)}"

@@ -8,18 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from contract_fixtures import codec, layouts, tolerance
-from contract_fixtures.arrays import Array
-from contract_fixtures.contract import Contract
-from contract_fixtures.floats import FLOAT_TYPES
-from contract_fixtures.formats import Format, Integers
-from contract_fixtures.packing import Field, Planes
-from contract_fixtures.quantizer_inputs import quantizer_input
+from contract_fixtures.arrays import Array, spread
+from contract_fixtures.formats.blocks import arranging, codec
+from contract_fixtures.formats.blocks.format import BlockFormat
+from contract_fixtures.formats.blocks.packing import Planes
+from contract_fixtures.formats.blocks.parts import Integers
+from contract_fixtures.formats.field import Field
+from contract_fixtures.formats.floats import FLOAT_TYPES
+from contract_fixtures.formats.layout import ROW_MAJOR, Layout
+from contract_fixtures.spec.contract import Contract
+from contract_fixtures.suite import tolerance
+from contract_fixtures.suite.quantizer_inputs import quantizer_input
 
-from ..cases.bench import Bench
-from ..cases.encoding import Encoding
-from ..subjects.base import SubjectError, Violation
-from .faults import Diagnosis
+from ..trial.bench import Bench
+from ..trial.case import Diagnosis
+from ..trial.expectations import DecodesTo
+from ..wrong_layout import find_layout
 
 _SAMPLE_GRID = (24, 5)  # enough blocks that no repair fits by chance
 _LIFT = 2.0**8  # takes a subnormal fp16 scale of the `small` input into the normal range
@@ -30,39 +34,30 @@ _MOST_FIELDS = 5
 class _Suspect:
     fault: str
     message: str
-    repaired_by: Callable[[Encoding], bool]
+    repaired_by: Callable[[DecodesTo], bool]
     layout: str | None = None
 
 
-def diagnose_encoding(bench: Bench, failed: Encoding) -> Diagnosis:
+def examine_quantizer(bench: Bench, failed: DecodesTo, quantize: Callable[[Array], DecodesTo]) -> Diagnosis:
     format = bench.format
-
-    def encode(values: Array) -> Encoding:
-        return Encoding(format, values, bench.subject.quantize(values, format.name))
-
-    shape = bench.spec.limits.shape(format, (_SAMPLE_GRID[0], _SAMPLE_GRID[1] * format.unit))
-    try:
-        sample = encode(quantizer_input(format, "steps", shape))
-        if sample.holds and _has_subnormal_scales(failed) and encode(failed.values * _LIFT).holds:
-            return Diagnosis(
-                "subnormal-scale", f"loses small values, and gets them right when {_LIFT:.0f} times as large"
-            )
-    except (SubjectError, Violation):
-        return Diagnosis("unknown", f"quantizes wrong: {failed.summary()}")
-    with np.errstate(all="ignore"):
-        for suspect in () if sample.holds else _suspects(bench.contract, failed, sample):
+    shape = bench.limits.shape(format, (_SAMPLE_GRID[0], _SAMPLE_GRID[1] * format.unit))
+    sample = quantize(quantizer_input(format, "steps", shape))
+    if not sample.holds:
+        for suspect in _suspects(bench.contract, failed, sample):
             if suspect.repaired_by(failed) and suspect.repaired_by(sample):
                 return Diagnosis(suspect.fault, suspect.message, {"layout": suspect.layout} if suspect.layout else {})
+    elif _has_subnormal_scales(failed) and quantize(failed.values * _LIFT).holds:
+        return Diagnosis("subnormal-scale", f"loses small values, and gets them right when {_LIFT:.0f} times as large")
     return _left_out(failed) or Diagnosis("unknown", f"quantizes wrong: {failed.summary()}")
 
 
-def _has_subnormal_scales(encoding: Encoding) -> bool:
-    format = encoding.format
+def _has_subnormal_scales(answer: DecodesTo) -> bool:
+    format = answer.format
     peak = (format.codes.peak if format.codes else 1) * (format.sub_scales.peak if format.sub_scales else 1)
-    return format.scale.type.name == "f16" and bool(np.abs(encoding.values).max() <= 2.0**-14 * peak)
+    return format.scale.type.name == "f16" and bool(np.abs(answer.values).max() <= 2.0**-14 * peak)
 
 
-def _left_out(failed: Encoding) -> Diagnosis | None:
+def _left_out(failed: DecodesTo) -> Diagnosis | None:
     """The last rows, or the last blocks of each row, are zero bytes, and all the others are right."""
     if not failed.is_whole:
         return None
@@ -76,7 +71,7 @@ def _left_out(failed: Encoding) -> Diagnosis | None:
     return Diagnosis("dropped-blocks", f"leaves each row as zero bytes from block {block} of {wrong.shape[1]} on")
 
 
-def _suspects(contract: Contract, failed: Encoding, sample: Encoding) -> Iterator[_Suspect]:
+def _suspects(contract: Contract, failed: DecodesTo, sample: DecodesTo) -> Iterator[_Suspect]:
     """Those with the fewest free choices come first."""
     format = sample.format
     others = [other for other in contract.formats.values() if other is not format and not other.codebook]
@@ -85,10 +80,12 @@ def _suspects(contract: Contract, failed: Encoding, sample: Encoding) -> Iterato
         yield _Suspect(fault, f"writes {other.name}, not {format.name}", partial(_in_format, other))
     if not (failed.is_whole and sample.is_whole):
         return
-    for layout in contract.layouts.values():
-        if not layout.is_canonical:
-            message = f"writes the blocks in {layout.name}; a quantizer's output is ROW_MAJOR"
-            yield _Suspect("wrong-layout", message, partial(_in_layout, layout), layout.name)
+    real = find_layout(
+        contract, format, len(sample.values), contract.layout(ROW_MAJOR), lambda layout: _in_layout(layout, sample)
+    )
+    if real:
+        message = f"writes the blocks in {real.text}; a quantizer's output is ROW_MAJOR"
+        yield _Suspect("wrong-layout", message, partial(_in_layout, contract.layout(real.names[0])), real.names[0])
     for order in list(permutations(format.fields))[1:] if len(format.fields) <= _MOST_FIELDS else ():
         message = f"writes a block's fields in the order {', '.join(field.name for field in order)}"
         yield _Suspect("field-offset", message, partial(_in_field_order, order))
@@ -106,73 +103,71 @@ def _suspects(contract: Contract, failed: Encoding, sample: Encoding) -> Iterato
         yield _Suspect("sub-scales", "writes the right codes under wrong sub-scales", _with_refitted)
 
 
-def _fits(encoding: Encoding, decoded: Array, slack: float = 1) -> bool:
-    return not tolerance.outside(
-        decoded.reshape(encoding.values.shape), encoding.values, slack * encoding.allowed
-    ).any()
+def _fits(answer: DecodesTo, decoded: Array, slack: float = 1) -> bool:
+    return not tolerance.outside(decoded.reshape(answer.values.shape), answer.values, slack * answer.allowed).any()
 
 
-def _in_format(format: Format, encoding: Encoding) -> bool:
-    return replace(encoding, format=format).holds
+def _in_format(format: BlockFormat, answer: DecodesTo) -> bool:
+    return replace(answer, format=format).holds
 
 
-def _in_layout(layout: layouts.Layout, encoding: Encoding) -> bool:
-    out, in_ = encoding.values.shape
-    if not layout.holds(encoding.format, out):
+def _in_layout(layout: Layout, answer: DecodesTo) -> bool:
+    out, in_ = answer.values.shape
+    if not layout.holds(answer.format, out):
         return False
-    return replace(encoding, data=layouts.restore(encoding.format, layout, (out, in_), encoding.data)).holds
+    return replace(answer, data=arranging.restore(answer.format, layout, (out, in_), answer.data)).holds
 
 
-def _in_field_order(order: tuple[Field, ...], encoding: Encoding) -> bool:
-    blocks, start = np.empty_like(encoding.blocks), 0
+def _in_field_order(order: tuple[Field, ...], answer: DecodesTo) -> bool:
+    blocks, start = np.empty_like(answer.blocks), 0
     for field in order:
-        field.of(blocks)[...] = encoding.blocks[:, start : start + field.bytes]
+        field.of(blocks)[...] = answer.blocks[:, start : start + field.bytes]
         start += field.bytes
-    return _fits(encoding, codec.decode(encoding.format, blocks))
+    return _fits(answer, codec.decode(answer.format, blocks))
 
 
-def _with_bf16_scales(encoding: Encoding) -> bool:
-    format, bf16 = encoding.format, FLOAT_TYPES["bf16"]
+def _with_bf16_scales(answer: DecodesTo) -> bool:
+    format, bf16 = answer.format, FLOAT_TYPES["bf16"]
     format = replace(format, scale=replace(format.scale, type=bf16), min=format.min and replace(format.min, type=bf16))
-    return _fits(encoding, codec.decode(format, encoding.blocks), slack=2)  # bf16's own rounding may cost another step
+    return _fits(answer, codec.decode(format, answer.blocks), slack=2)  # bf16's own rounding may cost another step
 
 
-def _terms(encoding: Encoding) -> tuple[Array, Array, Array]:
+def _terms(answer: DecodesTo) -> tuple[Array, Array, Array]:
     """The multiplier, the code's value and the offset of every element, each `[blocks, elements]`."""
-    multipliers, values, offsets = codec.terms(encoding.format, encoding.blocks)
+    multipliers, values, offsets = codec.terms(answer.format, answer.blocks)
     offsets = np.zeros_like(multipliers) if offsets is None else offsets
-    return codec.spread(multipliers, values.shape[1]), values, codec.spread(offsets, values.shape[1])
+    return spread(multipliers, values.shape[1]), values, spread(offsets, values.shape[1])
 
 
-def _with_other_signs(encoding: Encoding) -> bool:
-    multipliers, values, offsets = _terms(encoding)
-    runs = codec.terms(encoding.format, encoding.blocks[:1]).multipliers.size * len(values)
-    wanted, allowed = encoding.values.reshape(values.shape), encoding.allowed.reshape(values.shape)
+def _with_other_signs(answer: DecodesTo) -> bool:
+    multipliers, values, offsets = _terms(answer)
+    runs = codec.terms(answer.format, answer.blocks[:1]).multipliers.size * len(values)
+    wanted, allowed = answer.values.reshape(values.shape), answer.allowed.reshape(values.shape)
     signed = (a * multipliers * values + b * offsets for a in (1, -1) for b in (1, -1))
     wrong = [tolerance.outside(each, wanted, allowed).reshape(runs, -1).any(axis=1) for each in signed]
     return not np.all(wrong, axis=0).any()
 
 
-def _code_suspects(codes: Integers, sample: Encoding) -> Iterator[_Suspect]:
+def _code_suspects(codes: Integers, sample: DecodesTo) -> Iterator[_Suspect]:
     limit = codes.packing.limit
     planes = codes.packing.planes if isinstance(codes.packing, Planes) else ()
     low = 1 << planes[0].width if planes else limit
 
-    def read(encoding: Encoding) -> Array:
-        return codes.packing.read(encoding.blocks).astype(np.intp)
+    def read(answer: DecodesTo) -> Array:
+        return codes.packing.read(answer.blocks).astype(np.intp)
 
-    def decoded_with(encoding: Encoding, others: Array) -> Array:
-        multipliers, _, offsets = _terms(encoding)
+    def decoded_with(answer: DecodesTo, others: Array) -> Array:
+        multipliers, _, offsets = _terms(answer)
         decoded: Array = multipliers * codes.meanings[others] + offsets
-        return decoded.reshape(encoding.values.shape)
+        return decoded.reshape(answer.values.shape)
 
-    def with_moved(modulus: int, encoding: Encoding) -> bool:
-        found = read(encoding)
-        return _fits(encoding, decoded_with(encoding, found - found % modulus + found[:, places] % modulus))
+    def with_moved(modulus: int, answer: DecodesTo) -> bool:
+        found = read(answer)
+        return _fits(answer, decoded_with(answer, found - found % modulus + found[:, places] % modulus))
 
-    def with_best_high_bits(encoding: Encoding) -> bool:
-        choices = np.array([decoded_with(encoding, read(encoding) % low + high) for high in range(0, limit, low)])
-        return bool((np.abs(choices - encoding.values).min(axis=0) <= encoding.allowed).all())
+    def with_best_high_bits(answer: DecodesTo) -> bool:
+        choices = np.array([decoded_with(answer, read(answer) % low + high) for high in range(0, limit, low)])
+        return bool((np.abs(choices - answer.values).min(axis=0) <= answer.allowed).all())
 
     # For each element, the place whose low bits most often equal those of the code that the element should have.
     multipliers, _, offsets = _terms(sample)
@@ -190,19 +185,19 @@ def _code_suspects(codes: Integers, sample: Encoding) -> Iterator[_Suspect]:
         yield _Suspect("high-bits", "writes the right low bits of each code, and wrong high bits", with_best_high_bits)
 
 
-def _with_refitted(encoding: Encoding, whole_blocks: bool = False) -> bool:
+def _with_refitted(answer: DecodesTo, whole_blocks: bool = False) -> bool:
     """Whether the codes are right under the best scale and min for each sub-block, or just for each block."""
-    format = encoding.format
+    format = answer.format
     assert format.sub_scales is not None
-    multipliers, values, _ = codec.terms(format, encoding.blocks)
+    multipliers, values, _ = codec.terms(format, answer.blocks)
     columns = [values, np.ones_like(values)]
     if whole_blocks:  # keep the sub-scales; the last column takes up a wrong bias in the codes
-        subs = np.split(format.sub_scales.read(encoding.blocks), 2 if format.sub_scales.with_mins else 1, axis=1)
-        scales, mins = (codec.spread(each.astype(float), format.elements) for each in (subs[0], subs[-1]))
+        subs = np.split(format.sub_scales.read(answer.blocks), 2 if format.sub_scales.with_mins else 1, axis=1)
+        scales, mins = (spread(each.astype(float), format.elements) for each in (subs[0], subs[-1]))
         columns = [scales * values, mins, scales]
     elif format.min is None:
         columns = [values]
     design = np.stack(columns, axis=-1).astype(float)
     design = design.reshape(len(values) if whole_blocks else multipliers.size, -1, len(columns))
-    fitted = design @ (np.linalg.pinv(design) @ encoding.values.reshape(len(design), -1, 1))
-    return _fits(encoding, fitted, slack=2 if whole_blocks else 1)  # a near miss there is doubt enough
+    fitted = design @ (np.linalg.pinv(design) @ answer.values.reshape(len(design), -1, 1))
+    return _fits(answer, fitted, slack=2 if whole_blocks else 1)  # a near miss there is doubt enough

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..cases.bench import Trial
-from ..cases.case import Case, Verdict
-from ..suite import Suite
+from ..diagnosis.faults import diagnosis_json
+from ..runner import Suite
+from ..trial.bench import Trial
+from ..trial.case import Case, Verdict
 
 Record = dict[str, Any]
 
@@ -23,7 +24,7 @@ def case_record(case: Case, verdict: Verdict) -> Record:
         "subject": case.subject,
         "format": case.format,
         "outcome": verdict.outcome,
-        "diagnosis": verdict.diagnosis.to_json() if verdict.diagnosis else None,
+        "diagnosis": diagnosis_json(verdict.diagnosis),
         "purpose": case.purpose,
     }
     if verdict.share is not None:
@@ -31,14 +32,14 @@ def case_record(case: Case, verdict: Verdict) -> Record:
     if verdict.outcome != "passed":
         extras = {"message": verdict.message, "log": verdict.log, "note": verdict.note, "reason": verdict.reason}
         record |= {key: text for key, text in extras.items() if text}
-        if verdict.trial and verdict.trial.is_whole:
+        if verdict.trial and verdict.trial.answer.is_whole:
             record["heat_map"] = _heat_map(verdict.trial)
     return record
 
 
 def _heat_map(trial: Trial) -> Record:
     """The worst error in each cell of a small grid over the result, as a share of its bound."""
-    shares, axes = trial.shares, ["out", "in"] if trial.vectors.x is None else ["row of x", "out"]
+    shares, axes = trial.answer.shares, ["out", "in"] if trial.inputs.x is None else ["row of x", "out"]
     if shares.ndim == 1:
         shares, axes = shares.reshape(math.gcd(shares.size, trial.given.shape[0]), -1), ["part of the buffer", "byte"]
     shape = list(shares.shape)

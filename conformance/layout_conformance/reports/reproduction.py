@@ -8,9 +8,10 @@ from contract_fixtures import ContractError
 from contract_fixtures.bundles.building import Files, weight_entry
 from contract_fixtures.bundles.bundle import MAX_FILE_BYTES, write_bundle
 from contract_fixtures.bundles.documents import new_document, sha256
-from contract_fixtures.contract import Contract
+from contract_fixtures.spec.contract import Contract
 
-from ..cases.case import Case, Verdict
+from ..diagnosis.faults import diagnosis_json
+from ..trial.case import Case, Verdict
 
 _NAME_LENGTH = 80
 
@@ -19,20 +20,25 @@ def write_reproduction(folder: Path, case: Case, verdict: Verdict, contract: Con
     """Each case has a folder of its own, so workers never meet, and a second run replaces the first's."""
     trial, files = verdict.trial, Files()
     assert trial is not None
-    vectors = trial.vectors
-    if max(4 * math.prod(vectors.weight.shape), 8 * trial.found.size) > MAX_FILE_BYTES:
+    inputs = trial.inputs
+    if max(4 * math.prod(inputs.weight.shape), 8 * trial.found.size) > MAX_FILE_BYTES:
         raise ContractError(f"its values would pass the limit of {MAX_FILE_BYTES:,} bytes for a file")
-    stem = f"{vectors.weight.format}/weight"
-    entry = {"id": case.id, "purpose": case.purpose, **weight_entry(vectors.weight, stem, files)}
-    if vectors.x is not None:
-        entry["activations"] = files.add(f"{vectors.weight.format}/activations.bin", vectors.x.astype("<f4"))
-        entry["calls"] = list(vectors.calls or [len(vectors.x)])
-    arrays = {"given": trial.given.data, "expected": trial.expected, "actual": trial.found, "bounds": trial.allowed}
+    stem = f"{inputs.weight.format}/weight"
+    entry = {"id": case.id, "purpose": case.purpose, **weight_entry(inputs.weight, stem, files)}
+    if inputs.x is not None:
+        entry["activations"] = files.add(f"{inputs.weight.format}/activations.bin", inputs.x.astype("<f4"))
+        entry["calls"] = list(inputs.calls or [len(inputs.x)])
+    arrays = {
+        "given": trial.given.data,
+        "expected": trial.answer.expected,
+        "actual": trial.found,
+        "bounds": trial.answer.allowed,
+    }
     failure = {
         "case": case.id,
         "outcome": verdict.outcome,
         "message": verdict.message,
-        "diagnosis": verdict.diagnosis.to_json() if verdict.diagnosis else None,
+        "diagnosis": diagnosis_json(verdict.diagnosis),
         "layout": trial.given.layout,
         "arrays": {
             name: {"path": files.add(f"failure/{name}.bin", array), "dtype": array.dtype.name, "shape": [*array.shape]}

@@ -49,7 +49,7 @@ def failure_text(record: Record) -> str:
             if "\n" in text
             else textwrap.wrap(text, _WIDTH - 10, break_long_words=False, break_on_hyphens=False)
         )
-        lines += [f"  {label * (not index):8}{part}".rstrip() for index, part in enumerate(parts)]
+        lines += [f"  {'' if index else label:8}{part}".rstrip() for index, part in enumerate(parts)]
     return printable("\n".join(lines))
 
 
@@ -84,11 +84,15 @@ def representatives(records: Iterable[Record]) -> list[Record]:
     return [record for group in kept.values() for record in group.values()]
 
 
+def _fault_and_culprit(record: Record) -> str:
+    return fault_of(record) if culprit(record) == record["subject"] else f"{fault_of(record)} in {culprit(record)}"
+
+
 def cell_text(records: Sequence[Record]) -> str:
     """One subject and format: "ok", or what went wrong in how many of its cases."""
     outcomes = Counter(record["outcome"] for record in records)
     if bad := [record for record in records if record["outcome"] in ("failed", "error")]:
-        faults = (fault_of(each) + f" in {culprit(each)}" * (culprit(each) != each["subject"]) for each in bad)
+        faults = map(_fault_and_culprit, bad)
         names = [name for name, _ in Counter(faults).most_common()]
         return f"{', '.join(names)} ({len(bad)}/{len(records)})"
     others = "".join(f", {count} {outcome}" for outcome, count in outcomes.items() if outcome != "passed")

@@ -7,14 +7,13 @@ import gguf
 import numpy as np
 
 from contract_fixtures.arrays import Array
-from contract_fixtures.tolerance import Accuracy
+from contract_fixtures.suite.tolerance import Accuracy
 
-from ..config.model import SubjectSpec
 from ..subjects.base import Subject, Weight
-from ..subjects.python import PythonSubject
+from ..subjects.spec import SubjectSpec
 from .engine import INPUT_BLOCK_MAJOR, QUANTIZED, convert, guard, matmul, multiply, read
 from .order_faults import tiled
-from .specimen import HONEST, Specimen, calling
+from .specimen import HONEST, Specimen, calling, in_process
 from .state_faults import by_address
 
 Round = Callable[[Array], Array]
@@ -77,7 +76,7 @@ def _cache_that_holds_its_keys(spec: SubjectSpec) -> Subject:
             cache[key] = weight, read(weight)
         return multiply(cache[key][1], x)
 
-    return PythonSubject(spec, kernel)
+    return in_process(spec, kernel)
 
 
 def specimens() -> Iterator[Specimen]:

@@ -13,10 +13,11 @@ import numpy as np
 from contract_fixtures import load_contract
 from contract_fixtures.arrays import Array, Bytes
 
-from ..config.model import SubjectSpec
+from ..roles import ROLES
 from ..subjects.base import Subject, Weight
+from ..subjects.c_signature import block_facts
 from ..subjects.library import LibrarySubject
-from ..subjects.signature import block_facts
+from ..subjects.spec import SubjectSpec
 from .engine import INPUT_BLOCK_MAJOR, convert, matmul, read
 from .specimen import HONEST, Specimen
 
@@ -34,31 +35,29 @@ def _at(address: int, size: int) -> Bytes:
 
 
 def _native(habits: _Habits, spec: SubjectSpec) -> Subject:
-    buffers = "wxy" if spec.role == "matmul" else "wy"
-    names = [
-        "out",
-        "in",
-        "w_bytes",
-        *buffers,
-        *(f"{name}_byte_offset" for name in buffers),
-        *["batch"] * ("x" in buffers),
-    ]
+    role = ROLES[spec.role]
+    buffers = [*role.signature.pointers, "y"]
+    names = ["out", "in", "w_bytes", *buffers, *(f"{name}_byte_offset" for name in buffers)]
+    if role.multiplies:
+        names.append("batch")
 
     def function(*numbers: int) -> None:
         given = dict(zip(names, numbers, strict=True))
-        at = {name: given[name] + given[f"{name}_byte_offset"] * (name != habits.ignored) for name in buffers}
-        weight = Weight(spec.formats[0], spec.reads, (given["out"], given["in"]), _at(at["w"], given["w_bytes"]))
-        if spec.role == "matmul":
+        at = {name: given[name] + (0 if name == habits.ignored else given[f"{name}_byte_offset"]) for name in buffers}
+        weight = Weight(
+            spec.formats[0], role.layout_read_by(spec), (given["out"], given["in"]), _at(at["w"], given["w_bytes"])
+        )
+        if role.multiplies:
             x = _at(at["x"], 4 * given["batch"] * given["in"]).view(np.float32)
             result = matmul(weight, x.reshape(given["batch"], -1))
         else:
-            result = convert(weight) if spec.role == "convert" else read(weight)
+            result = convert(weight) if role.writes_layout else read(weight)
         stored = habits.store(result).tobytes()
         ctypes.memmove(at["y"], stored, len(stored))
 
     callback = ctypes.CFUNCTYPE(None, *[ctypes.c_ssize_t] * len(names))(function)
     described = replace(spec, symbol="function", arguments=tuple(names))
-    return LibrarySubject(described, block_facts(spec, load_contract()), {"function": callback})
+    return LibrarySubject(described, role.signature, block_facts(spec, load_contract()), {"function": callback})
 
 
 def _whole_tiles(y: Array) -> Array:

@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from contract_fixtures import load_contract
-from contract_fixtures.plan import Limits
+from contract_fixtures.suite.scope import Limits
 
-from ..config.model import Config, SubjectSpec
-from ..suite import Suite
+from ..config.model import Config
+from ..runner import Suite
+from ..subjects.spec import SubjectSpec
 from . import (
     block_faults,
     honest,

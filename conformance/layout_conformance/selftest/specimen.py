@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..config.model import SubjectSpec
+from ..roles import ROLES
 from ..subjects.base import Subject
 from ..subjects.python import Function, PythonSubject
+from ..subjects.spec import SubjectSpec
 from .engine import FORMATS, Read, multiply
 
 HONEST = "honest"
@@ -28,8 +29,12 @@ class Specimen:
     level: str = "standard"
 
 
+def in_process(spec: SubjectSpec, function: Function, prepare: Function | None = None) -> Subject:
+    return PythonSubject(spec, ROLES[spec.role].signature, function, prepare)
+
+
 def calling(function: Function, prepare: Function | None = None) -> Open:
-    return lambda spec: PythonSubject(spec, function, prepare)
+    return lambda spec: in_process(spec, function, prepare)
 
 
 def readers(fault: str, variant: str, read: Read, formats: Iterable[str] = FORMATS, **rest: Any) -> Iterator[Specimen]:

@@ -7,11 +7,11 @@ from itertools import count
 
 from contract_fixtures.arrays import Array, Bytes
 
-from ..config.model import SubjectSpec
 from ..subjects.base import Subject, Weight
-from ..subjects.python import Function, PythonSubject
+from ..subjects.python import Function
+from ..subjects.spec import SubjectSpec
 from .engine import INPUT_BLOCK_MAJOR, QUANTIZED, convert, grid, guard, matmul, padded, read, sizes
-from .specimen import Specimen, calling
+from .specimen import Specimen, calling, in_process
 
 _NATIVE = {"layout": INPUT_BLOCK_MAJOR}
 _HONEST: dict[str, Function] = {"convert": convert, "decode": read, "matmul": matmul}
@@ -29,7 +29,7 @@ def by_address(weight: Weight) -> Hashable:
 
 def _cached(key: Callable[[Weight], Hashable], spec: SubjectSpec) -> Subject:
     cache: dict[Hashable, Weight] = {}
-    return PythonSubject(spec, lambda weight, *x: _HONEST[spec.role](cache.setdefault(key(weight), _kept(weight)), *x))
+    return in_process(spec, lambda weight, *x: _HONEST[spec.role](cache.setdefault(key(weight), _kept(weight)), *x))
 
 
 def _ring_of_slots(spec: SubjectSpec) -> Subject:
@@ -42,7 +42,7 @@ def _ring_of_slots(spec: SubjectSpec) -> Subject:
         slots[slot] = _kept(weight)
         return slot
 
-    return PythonSubject(spec, lambda slot, *x: _HONEST[spec.role](slots[slot], *x), upload)
+    return in_process(spec, lambda slot, *x: _HONEST[spec.role](slots[slot], *x), upload)
 
 
 def _repacks_at_batch_one() -> Function:
@@ -95,12 +95,12 @@ def specimens() -> Iterator[Specimen]:
 
     changed = partial(Specimen, "changed-by-use")
     yield changed(
-        "batch 1 repacks the caller's bytes", "matmul", lambda spec: PythonSubject(spec, _repacks_at_batch_one())
+        "batch 1 repacks the caller's bytes", "matmul", lambda spec: in_process(spec, _repacks_at_batch_one())
     )
     yield changed(
         "batch 1 repacks the prepared weight",
         "matmul",
-        lambda spec: PythonSubject(spec, _repacks_at_batch_one(), _kept),
+        lambda spec: in_process(spec, _repacks_at_batch_one(), _kept),
         shown_by="reuse/",
     )
     yield changed("converts in place", "convert", calling(_converts_in_place), declares=_NATIVE)

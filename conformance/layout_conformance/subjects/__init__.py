@@ -1,1 +1,1 @@
-"""Subjects: the code under test, behind one interface whatever its language."""
+"""Ways to reach a subject. They carry named arrays there and back as a `Signature` says, and know no role."""

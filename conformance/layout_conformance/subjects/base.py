@@ -1,13 +1,16 @@
 """What every subject offers, and the ways in which a call can go wrong."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from contract_fixtures.arrays import Array, Bytes, Shape
+import numpy as np
 
-from ..config.model import SubjectSpec
+from contract_fixtures.arrays import DATA, Array, Arrays, Bytes, Shape
+
+from .spec import SubjectSpec
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +21,56 @@ class Weight:
     layout: str
     shape: Shape
     data: Bytes
+    tensors: Arrays = field(default_factory=dict)  # in place of `data`, for a format of several arrays
+
+    @classmethod
+    def of(cls, format: str, layout: str, shape: Shape, arrays: Arrays) -> "Weight":
+        if DATA in arrays:
+            return cls(format, layout, shape, arrays[DATA])
+        return cls(format, layout, shape, np.empty(0, np.uint8), arrays)
+
+    @property
+    def arrays(self) -> Arrays:
+        return self.tensors or {DATA: self.data}
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a subject takes and returns, in terms that every transport can carry."""
+
+    operation: str  # its name in the line protocol
+    # Of a Python callable, in order: "weight", "format", and the names of a call's arguments.
+    parameters: tuple[str, ...]
+    result: str  # the name of the array that comes back. DATA is bytes, and any other is numbers.
+    axes: tuple[str, ...] = ()  # of the numbers, from "batch", "out" and "in". With none, the subject gives the shape.
+    # The input pointers of a C function, and the parameter that each carries. With none, there is no C form.
+    pointers: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def returns_bytes(self) -> bool:
+        return self.result == DATA
+
+    @property
+    def axes_text(self) -> str:
+        return f"[{', '.join(self.axes)}]"
+
+    def result_shape(self, call: "Call") -> tuple[int, ...]:
+        sizes = {"batch": call.batch, "out": call.shape[0], "in": call.shape[1]}
+        return tuple(sizes[axis] for axis in self.axes)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """The arguments of one call, and the format and shape of the matrix that it is about, if the subject is told."""
+
+    arguments: Mapping[str, Array | str | Path]  # a path is absolute, since a child has a working folder of its own
+    format: str | None = None
+    shape: Shape = (0, 0)
+    batch: int = 0
+
+    @property
+    def arrays(self) -> Arrays:
+        return {name: value for name, value in self.arguments.items() if isinstance(value, np.ndarray)}
 
 
 class SubjectError(Exception):
@@ -44,30 +97,27 @@ class Violation(Exception):
         self.fault = fault
 
 
-# Takes `x` for a matmul, else None. Returns flat uint8 for a converter, else numbers of the right shape.
-Call = Callable[[Array | None], Array]
+Ask = Callable[[Call], Arrays]
 
 
 class Subject(ABC):
     """Every method may raise SubjectError or Violation. Results are the caller's own arrays."""
 
-    def __init__(self, spec: SubjectSpec) -> None:
-        self.spec = spec
+    def __init__(self, spec: SubjectSpec, signature: Signature) -> None:
+        self.spec, self.signature = spec, signature
 
     @abstractmethod
-    def hold(self, weight: Weight, *, recycle: bool = False) -> AbstractContextManager[Call]:
+    def hold(self, weight: Weight | None, *, recycle: bool = False) -> AbstractContextManager[Ask]:
         """Hand over and prepare a weight for any number of calls. Several may be held at once.
 
         With `recycle`, its bytes go to the address of an earlier weight that the subject has let go of, if there is
         one. Otherwise they go to an address that the subject has never seen.
         """
 
-    @abstractmethod
-    def quantize(self, values: Array, format: str) -> Bytes: ...
-
-    @abstractmethod
-    def load(self, path: str, tensor_name: str) -> Array:
-        """The decoded tensor, in the shape that the subject gave it."""
+    def ask(self, call: Call) -> Arrays:
+        """A call that needs no weight."""
+        with self.hold(None) as ask:
+            return ask(call)
 
     def start(self) -> None:  # noqa: B027 - most subjects are ready once they exist
         """Build and start it now, rather than in its first call. Raises Unavailable."""

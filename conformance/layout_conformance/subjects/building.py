@@ -8,9 +8,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ..config.model import SubjectSpec
 from .base import Unavailable
 from .process import CannotRun, Process, ending, shown, working_folder
+from .spec import SubjectSpec
 
 BUILD_TIMEOUT = 3600.0
 _OUTPUT_BYTES = 1 << 22

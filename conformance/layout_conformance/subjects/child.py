@@ -12,8 +12,8 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import IO
 
-from ..config.model import SubjectSpec
 from .process import CannotRun, Process, ending
+from .spec import SubjectSpec
 from .wire import TAG, BadFrame, Reply, Request, parse_reply, request_lines
 
 _CHUNK = 1 << 20
@@ -94,7 +94,8 @@ class Child:
             raise line
         if line is None:
             status = self._process.wait(_GRACE)
-            raise Died(("closed its stdout" if status is None else ending(status)) + " mid-reply" * self._replying)
+            how = "closed its stdout" if status is None else ending(status)
+            raise Died(f"{how} mid-reply" if self._replying else how)
         return parse_reply(line, self._sequence)
 
     def take_log(self) -> str:

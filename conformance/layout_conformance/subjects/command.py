@@ -3,73 +3,57 @@
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 
-from contract_fixtures.arrays import Array, Bytes
+from contract_fixtures.arrays import Array, Arrays
 
-from ..config.model import SubjectSpec
-from .base import Call, Refused, Subject, SubjectError, Unsupported, Weight
+from .base import Ask, Call, Refused, Signature, Subject, SubjectError, Unsupported, Weight
 from .connection import Connection, TimedOut
-from .patience import Patience
-from .wire import BadFrame, Reply, Request, excerpt
+from .hangs import HangCounter
+from .spec import SubjectSpec
+from .wire import ABSENT, BadFrame, Reply, Request, excerpt
 
 ERRORS = {"refused": Refused, "unsupported": Unsupported, "error": SubjectError}
-_BYTES_PER_FILE_BYTE = 32  # of a loader's result: a weight can take as little as one bit of the file
+_BYTES_PER_FILE_BYTE = 32  # of numbers from a file: a weight can take as little as one bit of the file
 
 
 class CommandSubject(Subject):
-    def __init__(self, spec: SubjectSpec, connection: Connection) -> None:
-        super().__init__(spec)
-        self._connection, self._patience = connection, Patience()
+    def __init__(self, spec: SubjectSpec, signature: Signature, connection: Connection) -> None:
+        super().__init__(spec, signature)
+        self._connection, self._hangs = connection, HangCounter()
         self._format: str | None = None  # of the case under way, once it has asked for something
 
     @contextmanager
-    def hold(self, weight: Weight, *, recycle: bool = False) -> Iterator[Call]:
-        role, (out, in_), sent = self.spec.role, weight.shape, self._connection.weights
-        handle = next(self._connection.handles)
+    def hold(self, weight: Weight | None, *, recycle: bool = False) -> Iterator[Ask]:
+        if weight is None:
+            yield self._call
+            return
+        sent, handle = self._connection.weights, next(self._connection.handles)
         naming = self._naming(handle, recycle)
 
         def send() -> None:
             if not naming:  # the new weight takes the place of the only one
                 sent.clear()
-            self._ask(Request("weight", weight.format, weight.layout, weight.shape, 0, weight.data.tobytes(), naming))
+            self._ask(Request("weight", weight.format, weight.layout, weight.shape, 0, self._payload(weight), naming))
             sent.add(handle)
 
-        def call(x: Array | None) -> Array:
+        def ask(call: Call) -> Arrays:
             if handle not in sent:
                 send()
-            batch, payload = (0, b"") if x is None else (len(x), _float_bytes(x))
-            layout = self.spec.layout if role == "convert" else weight.layout
-            request = Request(role, weight.format, layout, weight.shape, batch, payload, naming)
-            if role == "convert":
-                return self._bytes(request, weight.data.size)
-            shape, axes = ((out, in_), "[out, in]") if x is None else ((batch, out), "[batch, out]")
-            return _numbers(*self._result(request, 4 * math.prod(shape)), shape, axes)
+            return self._call(call, naming, sum(array.nbytes for array in weight.arrays.values()))
 
         send()
         try:
-            yield call
+            yield ask
         finally:
             if naming and handle in sent:
                 sent.remove(handle)
                 self._ask(Request("release", extras=naming))
-
-    def quantize(self, values: Array, format: str) -> Bytes:
-        payload = _float_bytes(values)
-        return self._bytes(Request("quantize", format, self.spec.layout, values.shape, payload=payload), len(payload))
-
-    def load(self, path: str, tensor_name: str) -> Array:
-        file = Path(path).absolute()  # the child has a working folder of its own
-        request = Request("load", payload=b"%s\0%s" % (os.fsencode(file), tensor_name.encode()))
-        words, data = self._result(request, _BYTES_PER_FILE_BYTE * file.stat().st_size)
-        if not words or not re.fullmatch(r"[1-9][0-9]{0,11}(x[1-9][0-9]{0,11}){0,15}", words[0]):
-            raise SubjectError("answered `load` without a shape, such as 4x96, before the values")
-        return _numbers(words[1:], data, tuple(map(int, words[0].split("x"))), "its own shape")
 
     def start(self) -> None:
         self._connection.start()
@@ -79,7 +63,7 @@ class CommandSubject(Subject):
             if self._format is None or not self._connection.is_running:
                 return ""
             self._ask(Request("ping"))  # or a crash just after a reply would be blamed on the next case
-            self._patience.answered(self._format)
+            self._hangs.answered(self._format)
             return self._connection.take_log()
         finally:
             self._format = None
@@ -91,11 +75,30 @@ class CommandSubject(Subject):
         """The extra header words that say which weight is meant. An adapter keeps just one, so it needs none."""
         return {}
 
-    def _bytes(self, request: Request, size: int) -> Bytes:
-        words, data = self._result(request, size)
-        if words:
-            raise SubjectError(f"answered {request} with spaces in its hex")
-        return np.frombuffer(data, np.uint8).copy()
+    def _payload(self, given: Weight | Call) -> bytes:
+        values = given.arrays.values() if isinstance(given, Weight) else given.arguments.values()
+        return b"\0".join(map(_as_bytes, values))
+
+    def _call(self, call: Call, naming: Mapping[str, object] | None = None, weight_bytes: int = 0) -> Arrays:
+        signature = self.signature
+        format, layout = (call.format, self.spec.layout) if call.format else (ABSENT, ABSENT)
+        request = Request(
+            signature.operation, format, layout, call.shape, call.batch, self._payload(call), naming or {}
+        )
+        if signature.returns_bytes:
+            words, data = self._result(request, weight_bytes + len(request.payload))
+            if words:
+                raise SubjectError(f"answered {request} with spaces in its hex")
+            return {signature.result: np.frombuffer(data, np.uint8).copy()}
+        if shape := signature.result_shape(call):
+            return {
+                signature.result: _numbers(*self._result(request, 4 * math.prod(shape)), shape, signature.axes_text)
+            }
+        file_bytes = sum(value.stat().st_size for value in call.arguments.values() if isinstance(value, Path))
+        words, data = self._result(request, _BYTES_PER_FILE_BYTE * file_bytes)
+        if not words or not re.fullmatch(r"[1-9][0-9]{0,11}(x[1-9][0-9]{0,11}){0,15}", words[0]):
+            raise SubjectError(f"answered `{signature.operation}` without a shape, such as 4x96, before the values")
+        return {signature.result: _numbers(words[1:], data, tuple(map(int, words[0].split("x"))), "its own shape")}
 
     def _result(self, request: Request, size: int) -> tuple[list[str], bytes]:
         try:
@@ -105,12 +108,12 @@ class CommandSubject(Subject):
 
     def _ask(self, request: Request, result_bytes: int = 0) -> Reply:
         format = self._format or request.format
-        self._patience.check(format)
+        self._hangs.check(format)
         self._format = format
         try:
             reply = self._connection.exchange(request, result_bytes)
         except TimedOut:
-            self._patience.hung(format)
+            self._hangs.hung(format)
             raise
         if reply.status != "ok":
             self._raise(reply, request)
@@ -126,8 +129,10 @@ class CommandSubject(Subject):
         raise ERRORS[reply.status](message)
 
 
-def _float_bytes(array: Array) -> bytes:
-    return np.asarray(array, "<f4").tobytes()
+def _as_bytes(value: Array | str | Path) -> bytes:
+    if isinstance(value, Path):
+        return os.fsencode(value)
+    return value.encode() if isinstance(value, str) else np.asarray(value, value.dtype.newbyteorder("<")).tobytes()
 
 
 def _numbers(words: list[str], data: bytes, shape: tuple[int, ...], axes: str) -> Array:

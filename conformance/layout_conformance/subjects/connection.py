@@ -4,13 +4,13 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from contract_fixtures.contract import builtin_contract
+from contract_fixtures.spec.contract import builtin_contract
 
-from ..config.model import DEFAULT_TIMEOUT, SubjectSpec
 from .base import SubjectError, Unavailable
 from .building import Builder
 from .child import Child, Died, Hung
 from .process import CannotRun
+from .spec import DEFAULT_TIMEOUT, SubjectSpec
 from .wire import TAG, VERSION, BadFrame, Reply, Request, excerpt
 
 STARTUP_ALLOWANCE = 20.0  # seconds that the handshake gets on top of `timeout`

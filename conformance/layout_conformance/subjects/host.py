@@ -13,10 +13,8 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from contract_fixtures.arrays import Array
-
-from ..config.discovery import ConfigError
-from .base import Call, Refused, Subject, SubjectError, Violation, Weight
+from ..errors import ConfigError
+from .base import Ask, Refused, Subject, SubjectError, Violation
 from .guarded import Overrun
 from .library import LibrarySubject
 from .python import PythonSubject
@@ -24,59 +22,51 @@ from .wire import VERSION, Reply, Request, read_request, reply_line
 
 
 class _Host:
-    """A method for each operation. It returns the body of an `ok` reply."""
+    """Each method returns the body of an `ok` reply. Payloads come from the kit, over a pipe that only it holds."""
 
     subject: Subject
 
     def __init__(self) -> None:
-        self._held: dict[object, tuple[ExitStack, Call]] = {}
+        self._held: dict[object, tuple[ExitStack, Ask]] = {}
 
-    def hello(self, request: Request) -> bytes:
-        spec, blocks, import_path = pickle.loads(request.payload)  # from the kit, over a pipe that only it holds
+    def perform(self, request: Request) -> bytes:
+        operations = {"hello": self._hello, "ping": self._ping, "weight": self._weight, "release": self._release}
+        return operations.get(request.operation, self._call)(request)
+
+    def _hello(self, request: Request) -> bytes:
+        spec, signature, blocks, import_path = pickle.loads(request.payload)
         # What the subject's `env` added comes first, then what it could import without isolation.
         sys.path[:] = [*(entry for entry in sys.path if entry not in import_path), *import_path]
-        self.subject = LibrarySubject(spec, blocks) if spec.library else PythonSubject.from_spec(spec)
+        self.subject = (
+            LibrarySubject(spec, signature, blocks) if spec.library else PythonSubject.from_spec(spec, signature)
+        )
         return f"{VERSION} {request.extras['contract']}".encode()
 
-    def ping(self, request: Request) -> bytes:
+    def _ping(self, request: Request) -> bytes:
         return b""
 
-    def weight(self, request: Request) -> bytes:
-        (out, in_), stack = request.shape, ExitStack()
-        weight = Weight(request.format, request.layout, (out, in_), np.frombuffer(request.payload, np.uint8))
-        call = stack.enter_context(self.subject.hold(weight, recycle=request.extras["recycle"] == "1"))
-        self._held[request.extras["handle"]] = stack, call
+    def _weight(self, request: Request) -> bytes:
+        weight, stack = pickle.loads(request.payload), ExitStack()
+        ask = stack.enter_context(self.subject.hold(weight, recycle=request.extras["recycle"] == "1"))
+        self._held[request.extras["handle"]] = stack, ask
         return b""
 
-    def release(self, request: Request) -> bytes:
+    def _release(self, request: Request) -> bytes:
         self._held.pop(request.extras["handle"])[0].close()
         return b""
 
-    def convert(self, request: Request) -> bytes:
-        return _body(self._held[request.extras["handle"]][1](None))
-
-    decode = convert
-
-    def matmul(self, request: Request) -> bytes:
-        return _body(self._held[request.extras["handle"]][1](_floats(request, (request.batch, request.shape[1]))))
-
-    def quantize(self, request: Request) -> bytes:
-        return _body(self.subject.quantize(_floats(request, request.shape), request.format))
-
-    def load(self, request: Request) -> bytes:
-        path, _, name = request.payload.partition(b"\0")
-        values = self.subject.load(os.fsdecode(path), name.decode())
-        if not values.size:
-            raise SubjectError(f"returned an empty array, of shape {list(values.shape)}")
-        return b"%s %s" % ("x".join(map(str, values.shape)).encode(), _body(values))
-
-
-def _floats(request: Request, shape: tuple[int, ...]) -> Array:
-    return np.frombuffer(request.payload, "<f4").reshape(shape)
-
-
-def _body(result: Array) -> bytes:
-    return b"f64 " * (result.dtype == np.float64) + binascii.b2a_hex(result.tobytes())
+    def _call(self, request: Request) -> bytes:
+        ask = self._held[request.extras["handle"]][1] if "handle" in request.extras else self.subject.ask
+        signature = self.subject.signature
+        result = ask(pickle.loads(request.payload))[signature.result]
+        words = []
+        if not signature.returns_bytes and not signature.axes:
+            if not result.size:
+                raise SubjectError(f"returned an empty array, of shape {list(result.shape)}")
+            words.append("x".join(map(str, result.shape)).encode())
+        if result.dtype == np.float64:
+            words.append(b"f64")
+        return b" ".join([*words, binascii.b2a_hex(result.tobytes())])
 
 
 def _answer(operation: Callable[[Request], bytes], request: Request) -> Reply:
@@ -101,7 +91,7 @@ def main() -> None:
         host = _Host()
         while received := read_request(requests):
             sequence, request = received
-            replies.write(reply_line(sequence, _answer(getattr(host, request.operation), request)))
+            replies.write(reply_line(sequence, _answer(host.perform, request)))
             replies.flush()
 
 

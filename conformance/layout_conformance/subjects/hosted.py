@@ -1,8 +1,8 @@
 """Isolated Python subjects and library subjects, as the kit sees them: commands whose adapter is host.py.
 
-The host speaks the line protocol with three additions, so that isolation hides no fault. It holds many weights, each
-under a `handle`, until a `release`. It can answer `violation`. And after `hello`, whose payload says what to host,
-its messages are JSON, to keep their line breaks.
+The host speaks the line protocol with some additions, so that isolation hides no fault. It holds many weights, each
+under a `handle`, until a `release`. It can answer `violation`. Its payloads are pickled. And after `hello`, whose
+payload says what to host, its messages are JSON, to keep their line breaks.
 """
 
 import json
@@ -11,14 +11,14 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from contract_fixtures.contract import Contract
+from contract_fixtures.spec.contract import Contract
 
-from ..config.model import SubjectSpec
-from .base import Violation
+from .base import Call, Signature, Violation, Weight
 from .building import Builder
+from .c_signature import block_facts
 from .command import ERRORS, CommandSubject
 from .connection import Connection
-from .signature import block_facts
+from .spec import SubjectSpec
 from .wire import Reply, Request
 
 # -P keeps the working folder from shadowing the kit's imports. -u keeps a crash from losing what C or Python printed.
@@ -26,13 +26,16 @@ _HOST = (sys.executable, "-P", "-u", "-m", f"{__package__}.host")
 
 
 class HostedSubject(CommandSubject):
-    def __init__(self, spec: SubjectSpec, contract: Contract, builder: Builder) -> None:
+    def __init__(self, spec: SubjectSpec, signature: Signature, contract: Contract, builder: Builder) -> None:
         import_path = [str(Path(entry).absolute()) for entry in sys.path]
-        greeting = pickle.dumps((spec, block_facts(spec, contract), import_path))
-        super().__init__(spec, Connection(_HOST, spec, builder, greeting))
+        greeting = pickle.dumps((spec, signature, block_facts(spec, contract), import_path))
+        super().__init__(spec, signature, Connection(_HOST, spec, builder, greeting))
 
     def _naming(self, handle: int, recycle: bool) -> dict[str, object]:
         return {"handle": handle, "recycle": int(recycle)}
+
+    def _payload(self, given: Weight | Call) -> bytes:
+        return pickle.dumps(given)
 
     def _raise(self, reply: Reply, request: Request) -> NoReturn:
         problem = json.loads(reply.body)

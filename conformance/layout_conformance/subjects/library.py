@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from contract_fixtures.arrays import Array, Bytes
+from contract_fixtures.arrays import Array, Arrays
 
-from ..config.discovery import ConfigError
-from ..config.model import SubjectSpec
-from .base import Call, Refused, Subject, Violation, Weight
+from ..errors import ConfigError
+from .base import Ask, Call, Refused, Signature, Subject, Violation, Weight
+from .c_signature import Block, parse_c_signature, symbol_for
 from .guarded import Guarded
 from .memory import Arena
 from .python import check_unchanged
-from .signature import Block, parse_signature, symbol_for
+from .spec import SubjectSpec
 
 # In bytes. They differ, so that an offset applied to the wrong buffer shows too.
 _OFFSETS = {"x": 64, "w": 192, "y": 320}
@@ -27,25 +27,25 @@ _UNWRITTEN = 0xFF  # a NaN in every float type
 
 @dataclass(frozen=True, eq=False)
 class _Job:
-    """One call of the function."""
+    """One run of the function."""
 
-    format: str
-    shape: tuple[int, ...]
-    w: Guarded | None = None
-    x: Array | None = None
+    call: Call
+    w: Guarded | None
     fill: int = _UNWRITTEN
     unshifted: str = ""  # a buffer that is passed with an offset of zero
 
 
 class LibrarySubject(Subject):
-    def __init__(self, spec: SubjectSpec, blocks: Mapping[str, Block], library: Any = None) -> None:
+    def __init__(
+        self, spec: SubjectSpec, signature: Signature, blocks: Mapping[str, Block], library: Any = None
+    ) -> None:
         """Raises ConfigError. `library` stands in for the file: ctypes functions by symbol."""
-        super().__init__(spec)
-        self._blocks, self._signature, self._arena = blocks, parse_signature(spec, blocks), Arena()
-        self._gives_floats = spec.role in ("decode", "matmul")
-        names = self._signature.names
+        super().__init__(spec, signature)
+        self._blocks, self._c_signature, self._arena = blocks, parse_c_signature(spec, signature, blocks), Arena()
+        self._gives_floats = not signature.returns_bytes
+        names = self._c_signature.names
         self._offsets = {name.partition("_")[0]: name for name in names if name.endswith("_offset")}
-        self._misread_offset: dict[str, str | None] = {}  # by format
+        self._misread_offset: dict[str | None, str | None] = {}  # by format
         path = (spec.folder / str(spec.library)).absolute()
         try:
             library = library or ctypes.CDLL(str(path))
@@ -63,31 +63,25 @@ class LibrarySubject(Subject):
                 f"{self.spec.where}.symbol: {self.spec.library} does not export {symbol!r}, for {format}. The function "
                 'must not be static or hidden, and in C++ needs extern "C"'
             ) from None
-        function.argtypes, function.restype = self._signature.types, ctypes.c_int if self.spec.guards else None
+        function.argtypes, function.restype = self._c_signature.types, ctypes.c_int if self.spec.guards else None
         return function
 
     @contextmanager
-    def hold(self, weight: Weight, *, recycle: bool = False) -> Iterator[Call]:
-        w: Any = Guarded.copy("w", weight.data, partial(self._arena.copy, recycle=recycle))
+    def hold(self, weight: Weight | None, *, recycle: bool = False) -> Iterator[Ask]:
+        w = Guarded.copy("w", weight.data, partial(self._arena.copy, recycle=recycle)) if weight else None
 
-        def call(x: Array | None) -> Array:
-            batched = x is None or "batch" in self._signature.names
-            parts = [x] if x is None or batched else np.split(x, len(x))
+        def ask(call: Call) -> Arrays:
+            calls = _row_by_row(call) if call.batch and "batch" not in self._c_signature.names else [call]
             try:
-                return np.concatenate([self._run(_Job(weight.format, weight.shape, w, part)) for part in parts])
+                return {self.signature.result: np.concatenate([self._run(_Job(each, w)) for each in calls])}
             finally:
-                check_unchanged(w.data, weight.data, "weight")
+                if w and weight:
+                    check_unchanged(w.data, weight.data, "weight")
 
         try:
-            yield call
+            yield ask
         finally:
-            w = None  # the caller may keep `call`, but the address must be free for the next weight
-
-    def quantize(self, values: Array, format: str) -> Bytes:
-        return self._run(_Job(format, values.shape, x=values))
-
-    def load(self, path: str, tensor_name: str) -> Array:
-        raise ConfigError(f"{self.spec.where}: a library cannot be a loader")
+            w = None  # the caller may keep `ask`, but the address must be free for the next weight
 
     def _run(self, job: _Job) -> Array:
         y = self._call(job)
@@ -99,10 +93,10 @@ class LibrarySubject(Subject):
                     "unknown", "accumulates into its output: the result depends on what `y` held. Assign to `y`"
                 )
         if (y.view(np.uint8) == _UNWRITTEN).all():
-            raise Violation("unwritten-rows", f"writes nothing to `y`, for a weight of shape {list(job.shape)}")
-        if job.format not in self._misread_offset:
-            self._misread_offset[job.format] = self._find_misread_offset(job, y)
-        if offset := self._misread_offset[job.format]:
+            raise Violation("unwritten-rows", f"writes nothing to `y`, for a weight of shape {list(job.call.shape)}")
+        if job.call.format not in self._misread_offset:
+            self._misread_offset[job.call.format] = self._find_misread_offset(job, y)
+        if offset := self._misread_offset[job.call.format]:
             raise Violation("out-of-bounds", f"ignores `{offset}` or takes it in another unit: it changes the result")
         return y
 
@@ -114,29 +108,35 @@ class LibrarySubject(Subject):
         return None
 
     def _call(self, job: _Job) -> Array:
-        block, (out, in_) = self._blocks[job.format], job.shape
-        blocks, batch = math.ceil(in_ / block.elements), 0 if job.x is None else len(job.x)
-        shape = (batch, out) if self.spec.role == "matmul" else (out, in_)
+        format, (out, in_), shape = str(job.call.format), job.call.shape, self.signature.result_shape(job.call)
+        block, given = self._blocks[format], job.call.arrays.get(self.signature.pointers.get("x", ""))
+        blocks = math.ceil(in_ / block.elements)
         size = 4 * math.prod(shape) if self._gives_floats else out * blocks * block.bytes
         y = Guarded.copy("y", np.full(size, job.fill, np.uint8))
-        x = None if job.x is None else Guarded.copy("x", job.x)
+        x = None if given is None else Guarded.copy("x", given)
         buffers = [buffer for buffer in (y, x, job.w) if buffer]
-        values: dict[str, object] = {"out": out, "in": in_, "batch": batch, "elements": out * in_}
-        values |= {"blocks": in_ // block.elements, "format": job.format.encode(), "type": block.gguf_type}
+        values: dict[str, object] = {"out": out, "in": in_, "batch": job.call.batch, "elements": out * in_}
+        values |= {"blocks": in_ // block.elements, "format": format.encode(), "type": block.gguf_type}
         for buffer in buffers:
             name = buffer.name
             offset = _OFFSETS[name] if name in self._offsets and name != job.unshifted else 0
             unit = 4 if name == "x" or (name == "y" and self._gives_floats) else 1
             values |= {name: buffer.address - offset, f"{name}_bytes": buffer.data.size}
             values |= {f"{name}_offset": offset // unit, f"{name}_byte_offset": offset}
-        status = self._functions[job.format](*self._signature.fill(values))
+        status = self._functions[format](*self._c_signature.fill(values))
         for buffer in buffers:
             buffer.check()
-        if x and job.x is not None:
-            check_unchanged(x.data, job.x, "x")
+        if x and given is not None:
+            check_unchanged(x.data, given, "x")
         if status:
             raise Refused(f"returned {status}, which with `guards = true` is a refusal")
         return y.data.view(np.float32).reshape(shape) if self._gives_floats else y.data
+
+
+def _row_by_row(call: Call) -> list[Call]:
+    """For a function that takes no batch."""
+    rows = ({name: array[row : row + 1] for name, array in call.arrays.items()} for row in range(call.batch))
+    return [replace(call, arguments=arguments, batch=1) for arguments in rows]
 
 
 def _far(a: Array, b: Array) -> bool:

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from contract_fixtures.arrays import Array, Bytes
+from contract_fixtures.arrays import Array
 
 ALIGNMENT = 64
 _SLACK = 1 << 14  # room to find an unused address, and to absorb a read just past the end
@@ -30,15 +30,15 @@ class Arena:
         self._seen: set[int] = set()
         self._recyclable: defaultdict[int, list[tuple[memoryview, weakref.ref[object]]]] = defaultdict(list)
 
-    def copy(self, data: Bytes, *, recycle: bool = False) -> Bytes:
-        slots = self._recyclable[data.size] if recycle else []
+    def copy(self, array: Array, *, recycle: bool = False) -> Array:
+        slots = self._recyclable[array.nbytes] if recycle else []
         free = next((index for index, (_, user) in enumerate(slots) if user() is None), None)
-        memory = self._unseen(data.size) if free is None else slots.pop(free)[0]
+        memory = self._unseen(array.nbytes) if free is None else slots.pop(free)[0]
         # The copy's base is a memoryview of its own, which lives while the subject holds it, the copy or any view.
-        copy = np.frombuffer(memory[:], np.uint8)
-        copy[...] = data
+        copy = np.frombuffer(memory[:], array.dtype)
+        copy[...] = array.reshape(-1)
         slots.append((memory, weakref.ref(copy.base)))
-        return copy
+        return copy.reshape(array.shape)
 
     def _unseen(self, size: int) -> memoryview:
         slack = _SLACK

@@ -3,19 +3,18 @@
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from contract_fixtures.arrays import Array, Bytes
-from contract_fixtures.contract import Contract
+from contract_fixtures.spec.contract import Contract
 
-from ..config.discovery import ConfigError
-from ..config.model import SubjectSpec
-from .base import Call, Subject, Unavailable, Weight
+from ..errors import ConfigError
+from .base import Ask, Signature, Subject, Unavailable, Weight
 from .building import Builder, build_key
+from .c_signature import block_facts, parse_c_signature
 from .command import CommandSubject
 from .connection import Connection
 from .hosted import HostedSubject
 from .process import working_folder
 from .python import PythonSubject
-from .signature import block_facts, parse_signature
+from .spec import SubjectSpec
 
 
 class Opener:
@@ -25,30 +24,29 @@ class Opener:
         self.contract, self.builder = contract, Builder(shared)
         self._connections: dict[object, Connection] = {}
 
-    def open(self, spec: SubjectSpec) -> Subject:
+    def open(self, spec: SubjectSpec, signature: Signature) -> Subject:
         """Raises ConfigError for what the config got wrong. Nothing is built or started until it is needed."""
         if not spec.in_child:
-            return _BuiltFirst(spec, self.builder) if spec.build else PythonSubject.from_spec(spec)
+            return (
+                _BuiltFirst(spec, signature, self.builder) if spec.build else PythonSubject.from_spec(spec, signature)
+            )
         if not working_folder(spec).is_dir():
             raise ConfigError(f"{spec.where}.cwd: {working_folder(spec)} is not a folder")
         if spec.command:
             key = (spec.command, build_key(spec), spec.timeout)
-            return CommandSubject(spec, self._connections.setdefault(key, Connection(spec.command, spec, self.builder)))
+            return CommandSubject(
+                spec, signature, self._connections.setdefault(key, Connection(spec.command, spec, self.builder))
+            )
         if spec.library:
-            parse_signature(spec, block_facts(spec, self.contract))
-        return HostedSubject(spec, self.contract, self.builder)
-
-
-def open_subject(spec: SubjectSpec, contract: Contract) -> Subject:
-    """A subject that shares nothing."""
-    return Opener(contract).open(spec)
+            parse_c_signature(spec, signature, block_facts(spec, self.contract))
+        return HostedSubject(spec, signature, self.contract, self.builder)
 
 
 class _BuiltFirst(Subject):
     """A Python subject in this process, whose module cannot be imported until its `build` has run."""
 
-    def __init__(self, spec: SubjectSpec, builder: Builder) -> None:
-        super().__init__(spec)
+    def __init__(self, spec: SubjectSpec, signature: Signature, builder: Builder) -> None:
+        super().__init__(spec, signature)
         self._builder = builder
         self._subject: Subject | None = None
 
@@ -59,16 +57,10 @@ class _BuiltFirst(Subject):
         if self._subject is None:
             self._builder.build(self.spec)
             try:
-                self._subject = PythonSubject.from_spec(self.spec)
+                self._subject = PythonSubject.from_spec(self.spec, self.signature)
             except ConfigError as error:
                 raise Unavailable(f"cannot start: {error}") from None
         return self._subject
 
-    def hold(self, weight: Weight, *, recycle: bool = False) -> AbstractContextManager[Call]:
+    def hold(self, weight: Weight | None, *, recycle: bool = False) -> AbstractContextManager[Ask]:
         return self._imported().hold(weight, recycle=recycle)
-
-    def quantize(self, values: Array, format: str) -> Bytes:
-        return self._imported().quantize(values, format)
-
-    def load(self, path: str, tensor_name: str) -> Array:
-        return self._imported().load(path, tensor_name)

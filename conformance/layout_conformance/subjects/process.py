@@ -13,7 +13,7 @@ from typing import IO
 
 import psutil
 
-from ..config.model import SubjectSpec
+from .spec import SubjectSpec
 
 Stream = int | IO[bytes]
 
@@ -47,7 +47,8 @@ def _locate(program: str, folder: Path, search_path: str | None) -> str:
         if found := shutil.which(program, path=search_path):
             return str(Path(found).absolute())
         hint = f"; for the file in {folder}, write './{program}'" if (folder / program).is_file() else ""
-        hint = hint or "; give each word as its own item of the list" * (" " in program)
+        if not hint and " " in program:
+            hint = "; give each word as its own item of the list"
         raise CannotRun(f"{program!r} is not on the PATH{hint}")
     path = folder / program
     if found := shutil.which(path):

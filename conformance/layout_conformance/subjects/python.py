@@ -6,7 +6,6 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from importlib.machinery import PathFinder
 from operator import attrgetter
 from pathlib import Path
@@ -14,58 +13,61 @@ from typing import Any
 
 import numpy as np
 
-from contract_fixtures.arrays import Array, Bytes
+from contract_fixtures.arrays import Array, Arrays
 from contract_fixtures.errors import unknown_name
 
-from ..config.discovery import ConfigError
-from ..config.model import SubjectSpec
-from .base import Call, Refused, Subject, SubjectError, Violation, Weight
+from ..errors import ConfigError
+from .base import Ask, Call, Refused, Signature, Subject, SubjectError, Violation, Weight
 from .memory import Arena, aligned_copy
 from .results import as_bytes, as_numbers
+from .spec import SubjectSpec
 
 Function = Callable[..., Any]
 _FRAMES_SHOWN = 4
 
 
 class PythonSubject(Subject):
-    def __init__(self, spec: SubjectSpec, function: Function, prepare: Function | None = None) -> None:
-        super().__init__(spec)
+    def __init__(
+        self, spec: SubjectSpec, signature: Signature, function: Function, prepare: Function | None = None
+    ) -> None:
+        super().__init__(spec, signature)
         self._function, self._prepare, self._arena = function, prepare, Arena()
 
     @classmethod
-    def from_spec(cls, spec: SubjectSpec) -> "PythonSubject":
+    def from_spec(cls, spec: SubjectSpec, signature: Signature) -> "PythonSubject":
         """Import the callables that the config names."""
-        return cls(spec, _resolve(spec, "python"), _resolve(spec, "prepare") if spec.prepare else None)
+        return cls(spec, signature, _resolve(spec, "python"), _resolve(spec, "prepare") if spec.prepare else None)
 
     @contextmanager
-    def hold(self, weight: Weight, *, recycle: bool = False) -> Iterator[Call]:
-        data = self._arena.copy(weight.data, recycle=recycle)
-        held: Any = replace(weight, data=data)
+    def hold(self, weight: Weight | None, *, recycle: bool = False) -> Iterator[Ask]:
+        originals = weight.arrays if weight else {}
+        copies = {name: self._arena.copy(array, recycle=recycle) for name, array in originals.items()}
+        held: Any = weight and Weight.of(weight.format, weight.layout, weight.shape, copies)
         if self._prepare:
             held = _invoke(self._prepare, held)
 
-        def call(x: Array | None) -> Array:
-            if x is None:
-                result = _invoke(self._function, held)
-            else:
-                result = _invoke_on_copy(lambda copy: _invoke(self._function, held, copy), x, "x")
-            check_unchanged(data, weight.data, "weight")
-            if self.spec.role == "convert":
-                return as_bytes(result)
-            if x is None:
-                return as_numbers(result, weight.shape, "[out, in]")
-            return as_numbers(result, (len(x), weight.shape[0]), "[batch, out]")
+        def ask(call: Call) -> Arrays:
+            result = self._call(held, call)
+            for name, original in originals.items():
+                check_unchanged(copies[name], original, "weight")
+            signature = self.signature
+            if signature.returns_bytes:
+                return {signature.result: as_bytes(result)}
+            return {signature.result: as_numbers(result, signature.result_shape(call), signature.axes_text)}
 
         try:
-            yield call
+            yield ask
         finally:
-            held = data = None  # type: ignore[assignment]  # the caller may keep `call`, but the kit must let go
+            held, copies = None, {}  # the caller may keep `ask`, but the kit must let go
 
-    def quantize(self, values: Array, format: str) -> Bytes:
-        return as_bytes(_invoke_on_copy(lambda copy: _invoke(self._function, copy, format), values, "values"))
-
-    def load(self, path: str, tensor_name: str) -> Array:
-        return as_numbers(_invoke(self._function, path, tensor_name))
+    def _call(self, held: Any, call: Call) -> Any:
+        copies = {name: aligned_copy(array) for name, array in call.arrays.items()}
+        arguments = {name: copies[name] if name in copies else str(value) for name, value in call.arguments.items()}
+        values = {"weight": held, "format": call.format, **arguments}
+        result = _invoke(self._function, *(values[name] for name in self.signature.parameters))
+        for name, array in call.arrays.items():
+            check_unchanged(copies[name], array, name)
+        return result
 
 
 def check_unchanged(copy: Array, original: Array, name: str) -> None:
@@ -76,13 +78,6 @@ def check_unchanged(copy: Array, original: Array, name: str) -> None:
     changed = np.flatnonzero(after.view(np.uint8) != np.ascontiguousarray(before).view(np.uint8))
     where = f"{len(changed)} of {after.nbytes} bytes changed, the first at offset {changed[0]}"
     raise Violation("changed-by-use" if name == "weight" else "unknown", f"altered its input `{name}`: {where}")
-
-
-def _invoke_on_copy(function: Function, array: Array, name: str) -> Any:
-    copy = aligned_copy(array)
-    result = function(copy)
-    check_unchanged(copy, array, name)
-    return result
 
 
 def _invoke(function: Function, *arguments: Any) -> Any:

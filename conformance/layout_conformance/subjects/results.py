@@ -26,7 +26,8 @@ def _array(result: Any, wanted: str) -> Array:
     except Exception as error:
         raise SubjectError(f"returned {kind}, not {wanted}: {error}") from None
     if array.dtype.kind not in "iuf" or array.ndim == 0:
-        raise SubjectError(f"returned {kind}{f' of {array.dtype}' * bool(array.ndim)}, not {wanted}")
+        items = f" of {array.dtype}" if array.ndim else ""
+        raise SubjectError(f"returned {kind}{items}, not {wanted}")
     return array
 
 
@@ -42,8 +43,8 @@ def as_bytes(result: Any) -> Bytes:
     return np.frombuffer(array.tobytes(), np.uint8)
 
 
-def as_numbers(result: Any, shape: tuple[int, ...] | None = None, axes: str = "") -> Array:
-    """A copy, as float32 or float64. A plain buffer has no shape of its own, and raw bytes are float32."""
+def as_numbers(result: Any, shape: tuple[int, ...], axes: str) -> Array:
+    """A float32 or float64 copy. An empty `shape` allows any. A plain buffer has none, and raw bytes are float32."""
     view = None if isinstance(result, np.ndarray) else _view(result)
     if view is not None and view.format in ("B", "c") and view.nbytes % 4 == 0:
         result = np.frombuffer(view.tobytes(), "<f4")

@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 VERSION = 1
 TAG = b"@layout-reply "
+ABSENT = "-"  # in place of a format or layout
 _SHOWN, _TEXT_BYTES = 60, 2000
 
 
@@ -17,17 +18,18 @@ class BadFrame(Exception):
 @dataclass(frozen=True)
 class Request:
     operation: str
-    format: str = "-"
-    layout: str = "-"
+    format: str = ABSENT
+    layout: str = ABSENT
     shape: tuple[int, ...] = (0, 0)
     batch: int = 0
     payload: bytes = b""
     extras: Mapping[str, object] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        if self.format == "-":
+        if self.format == ABSENT:
             return f"`{self.operation}`"
-        return f"`{self.operation}` ({self.format} {list(self.shape)}{f', batch {self.batch}' * bool(self.batch)})"
+        batch = f", batch {self.batch}" if self.batch else ""
+        return f"`{self.operation}` ({self.format} {list(self.shape)}{batch})"
 
 
 @dataclass(frozen=True)

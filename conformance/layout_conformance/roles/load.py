@@ -1,0 +1,167 @@
+"""`load(path, tensor_name)` returns a tensor of a GGUF file, decoded and with all its axes."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from contract_fixtures import PackedWeight
+from contract_fixtures.arrays import Array, Bytes
+from contract_fixtures.formats.layout import ROW_MAJOR
+from contract_fixtures.suite.loader_files import (
+    TENSOR_NAME,
+    FileTensor,
+    LoaderFile,
+    file_contents,
+    loader_files,
+    plain_file,
+)
+from contract_fixtures.suite.probes import Inputs
+from contract_fixtures.suite.real_weights import without_disputed_blocks
+
+from ..cases.model import DECODED_SLAB, first_failure, slabs
+from ..cases.probes import judge
+from ..checkpoints.matrices import expert_of
+from ..checkpoints.tensors import Checkpoint, Tensor
+from ..diagnosis.files import diagnose_axes, diagnose_place, diagnose_shape, diagnose_values
+from ..errors import ConfigError
+from ..subjects.base import Call, Signature, SubjectError, Violation, Weight
+from ..trial.bench import Bench, Trial, Use
+from ..trial.case import Case, Cases, Diagnosis, Verdict
+from ..trial.role import Role
+
+# A loader returns a whole tensor, which the kit must then hold twice.
+MAX_LOADED = 1 << 25
+
+
+def _cases(bench: Bench) -> Cases:
+    if bench.format.ggml_type is None:
+        raise ConfigError(
+            f"{bench.spec.where}.formats: {bench.format.name} has no `ggml_type` in its contract, so no GGUF file can "
+            "hold it; check it as a decode subject"
+        )
+    return Cases([_case(bench, file) for file in loader_files(bench.format, bench.scope)])
+
+
+def _case(bench: Bench, file: LoaderFile) -> Case:
+    tensors = partial(file.tensors, bench.contract)
+    return bench.case(
+        file.name, file.purpose, lambda: _check_file(bench, file, tensors()), lambda: file_contents(file, tensors())[:1]
+    )
+
+
+def _load(bench: Bench, path: Path, name: str = TENSOR_NAME) -> Array:
+    return bench.subject.ask(Call({"path": path.absolute(), "tensor_name": name}))["W"]
+
+
+@contextmanager
+def _on_disk(contents: Bytes) -> Iterator[Path]:
+    # On Windows a file cannot be removed while the subject still maps it.
+    with TemporaryDirectory(prefix="layout-conformance-", ignore_cleanup_errors=True) as folder:
+        path = Path(folder, "fixture.gguf")
+        path.write_bytes(contents.data)
+        yield path
+
+
+def _without_ones(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size > 1]
+
+
+@contextmanager
+def _hold(bench: Bench, given: Weight, _recycle: bool) -> Iterator[Use]:
+    """With each weight in a file of its own, a loader can be examined as a decoder."""
+    weight = PackedWeight(given.format, ROW_MAJOR, given.shape, given.data, contract=bench.contract)
+
+    def use(_x: Array | None) -> Array:
+        found = _load(bench, path)
+        if _without_ones(found.shape) != _without_ones(given.shape):
+            raise SubjectError(f"returned shape {list(found.shape)}, not {list(given.shape)}")
+        return found.reshape(given.shape)
+
+    with _on_disk(file_contents(*plain_file(weight))[0]) as path:
+        yield use
+
+
+def _call_once(bench: Bench) -> Array:
+    with _on_disk(file_contents(*plain_file(bench.standard_weight()))[0]) as path:
+        return _load(bench, path)
+
+
+def _check_file(bench: Bench, file: LoaderFile, tensors: list[FileTensor]) -> Verdict:
+    """Write the file, and judge what the subject makes of its tensor TENSOR_NAME."""
+    wanted = next(tensor for tensor in tensors if tensor.name == TENSOR_NAME)
+    contents, offsets = file_contents(file, tensors)
+    with _on_disk(contents) as path:
+        found = _load(bench, path)
+        if path.is_file() and path.read_bytes() != contents.tobytes():
+            raise Violation("changed-by-use", "altered the file that it was loading")
+    if found.shape != wanted.shape:
+        return Verdict("failed", diagnosis=diagnose_shape(found.shape, wanted.shape))
+    weight = wanted.weight
+    trial = bench.compare(Inputs(weight, file.grade), bench.give(weight), found.reshape(weight.shape))
+
+    def examine() -> Diagnosis:
+        return (
+            diagnose_axes(trial, wanted.shape)
+            or diagnose_place(trial, wanted.shape, contents, offsets[TENSOR_NAME], file.alignment)
+            or diagnose_values(bench, trial)
+        )
+
+    return judge(bench, trial, examine)
+
+
+def _check_tensor(bench: Bench, model: Checkpoint, tensor: Tensor, every_expert: bool) -> Verdict:
+    if _loads_in_place(bench, model, tensor):
+        return first_failure(_load_in_place(bench, tensor))
+    parts = slabs(bench, tensor, every_expert, decoded=True, least_rows=2)  # to ggml a matrix of one row is a vector
+    return first_failure(
+        (where, _check_file(bench, *plain_file(without_disputed_blocks(weight, bench.scope))))
+        for where, weight in parts
+    )
+
+
+def _loads_in_place(bench: Bench, model: Checkpoint, tensor: Tensor) -> bool:
+    """A right loader may refuse a split model, or a whole file over one tensor that it does not declare."""
+    is_ordinary = model.container == "gguf" and len(model.paths) == 1 and model.record is None
+    is_declared = all(each.type in bench.spec.formats for each in model.tensors)
+    fits = bench.limits.shape(bench.format, tensor.matrix_shape) == tensor.matrix_shape
+    return is_ordinary and is_declared and fits and math.prod(tensor.shape) <= MAX_LOADED
+
+
+def _load_in_place(bench: Bench, tensor: Tensor) -> Iterator[tuple[str, Verdict]]:
+    format, (_, in_) = bench.format, tensor.matrix_shape
+    found = _load(bench, tensor.path, tensor.name)
+    if _without_ones(found.shape) != _without_ones(tensor.shape):
+        yield "the whole tensor", Verdict("failed", "has the wrong shape", diagnose_shape(found.shape, tensor.shape))
+        return
+    found, step = found.reshape(-1, in_), max(1, DECODED_SLAB // in_)
+
+    def examine(trial: Trial) -> Diagnosis:
+        axes = diagnose_axes(trial, tensor.shape) if len(found) <= step else None
+        return axes or diagnose_values(bench, trial)
+
+    with tensor.path.open("rb", buffering=0) as file:
+        matrix = expert_of(tensor, file, bench.contract.layout(ROW_MAJOR), None)
+        for start in range(0, len(found), step):
+            part = found[start : start + step]
+            data = matrix.read((range(start, start + len(part)), range(in_ // format.elements)))
+            real = PackedWeight(format.name, ROW_MAJOR, (len(part), in_), data, contract=bench.contract)
+            inputs = Inputs(without_disputed_blocks(real, bench.scope), "wide")
+            # The loader saw the disputed blocks as they are, so whatever it made of them is right.
+            replaced = (inputs.weight.data != data).reshape(-1, format.bytes).any(axis=1)
+            part.reshape(-1, format.elements)[replaced] = inputs.expected.reshape(-1, format.elements)[replaced]
+            trial = bench.compare(inputs, bench.give(inputs.weight), part)
+            yield f"rows {start} to {start + len(part) - 1}", judge(bench, trial, partial(examine, trial))
+
+
+ROLE = Role(
+    Signature("load", ("path", "tensor_name"), "W"),
+    keys=(),
+    cases=_cases,
+    hold=_hold,
+    call_once=_call_once,
+    check_tensor=_check_tensor,
+    takes_vectors=True,
+)

@@ -1,0 +1,155 @@
+"""Plan the cases of one configuration, and run them. The plugin and the command line are shells over this."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from contract_fixtures import ContractError
+from contract_fixtures.spec.contract import Contract, Interface
+from contract_fixtures.suite.probes import InputsMaker, remembering_maker
+from contract_fixtures.suite.scope import Scope
+
+from .cases.model import model_cases
+from .cases.pairs import feeds_case, implements_case, pair_cases
+from .config.model import Config, Options
+from .diagnosis.examiner import diagnosed
+from .errors import ConfigError
+from .roles import ROLES
+from .subjects.base import Subject, SubjectError
+from .subjects.opening import Opener
+from .trial.bench import Bench
+from .trial.case import Case, Cases, Verdict, run_check
+
+Benches = dict[tuple[str, str], Bench]  # by subject and format
+
+
+def open_bench(subject: Subject, format: str, contract: Contract) -> Bench:
+    """A bench outside any suite, for a command that calls a subject by itself."""
+    spec = subject.spec
+    scope = Scope(limits=spec.limits, accuracy=spec.accuracy)
+    return Bench(ROLES[spec.role], subject, contract.format(format), contract, scope)
+
+
+class Suite:
+    def __init__(
+        self, config: Config, options: Options | None = None, subjects: Mapping[str, Subject] | None = None
+    ) -> None:
+        """Raises ConfigError. `subjects` stands in for those that the config would open."""
+        self.config, self.options = config, options or Options()
+        self.level = self.options.level or config.level
+        opener = Opener(config.contract, self.options.shared)
+        self.subjects = subjects or {
+            name: opener.open(spec, ROLES[spec.role].signature) for name, spec in config.subjects.items()
+        }
+        try:
+            make_inputs = remembering_maker()
+            if bundle := self.options.bundle or config.bundle:
+                from .pinning import pinned_source
+
+                make_inputs = pinned_source(bundle, config.contract)
+            self.benches = self._benches(make_inputs)
+            self.cases, self.unfitted = self._plan(self.benches)
+            if self.options.gguf:
+                self.cases += model_cases(list(self.benches.values()), self.options.gguf, self.options.gguf_all)
+        except ContractError as error:
+            raise ConfigError(str(error)) from None
+
+    def _benches(self, make_inputs: InputsMaker) -> Benches:
+        contract, benches = self.config.contract, {}
+        for name, spec in self.config.subjects.items():
+            role, scope = ROLES[spec.role], Scope(self.level, spec.limits, spec.accuracy)
+            for format in spec.formats:
+                benches[name, format] = Bench(
+                    role, self.subjects[name], contract.format(format), contract, scope, make_inputs
+                )
+        return benches
+
+    def _plan(self, benches: Benches) -> tuple[list[Case], Counter[str]]:
+        """The cases, and by subject how many more its limits rule out."""
+        cases: list[Case] = []
+        unfitted: Counter[str] = Counter()
+        # Format by format, so that subjects share the weights just made.
+        formats = list(dict.fromkeys(format for _, format in benches))
+        for bench in sorted(benches.values(), key=lambda each: formats.index(each.format.name)):
+            spec = bench.spec
+            if spec.implements:
+                cases.append(implements_case(bench, self.config.contract.interfaces[spec.implements]))
+            for part in (bench.role.cases(bench), self._feed_cases(bench, benches)):
+                cases += part.cases
+                unfitted[spec.name] += part.unfitted
+            if self.options.fuzz and bench.role.takes_weight:
+                from .cases.fuzz import fuzz_cases  # which needs Hypothesis
+
+                cases += fuzz_cases(bench, self.options.fuzz, self.options.fuzz_seed)
+        return cases, unfitted
+
+    def _feed_cases(self, bench: Bench, benches: Benches) -> Cases:
+        name = bench.spec.feeds
+        if name is None:
+            return Cases([])
+        fed = self.config.subjects.get(name) or self.config.contract.interfaces[name]
+        if bench.format.name not in fed.formats:
+            return Cases([], unfitted=1)
+        cases = [
+            feeds_case(bench, name, fed.reads if isinstance(fed, Interface) else ROLES[fed.role].layout_read_by(fed))
+        ]
+        for consumer in self._consumers(name):
+            if other := benches.get((consumer, bench.format.name)):
+                cases += pair_cases(bench, other, "pair" if consumer == name else f"pair-{consumer}")
+        return Cases(cases)
+
+    def _consumers(self, fed: str | None) -> list[str]:
+        """The subject of that name or, for an interface, the subjects that implement it."""
+        specs = self.config.subjects
+        if fed is None:
+            return []
+        return [fed] if fed in specs else [name for name, spec in specs.items() if spec.implements == fed]
+
+    def run(self, case: Case) -> Verdict:
+        spec = self.config.subjects[case.subject]
+        try:
+            verdict = diagnosed(run_check(case))
+        except ContractError as error:  # such as a pinned bundle that lacks the case
+            return Verdict("error", f"could not be checked: {error}")
+        for name in (spec.name, *self._consumers(spec.feeds)):
+            verdict = _end_case(self.subjects[name], verdict)
+        if spec.library and verdict.outcome != "passed":
+            call = f"{spec.symbol}({', '.join(spec.arguments or ())})"
+            verdict = replace(
+                verdict, note=f"It was called as {call}. If that is not its signature, correct `arguments`."
+            )
+        if verdict.outcome == "failed" and verdict.excusable:
+            for pattern, reason in spec.xfail.items():
+                if case.matches(pattern):
+                    return replace(verdict, outcome="xfailed", reason=reason)
+        return verdict
+
+    def stale_xfails(self, outcomes: Mapping[str, str]) -> list[str]:
+        """A message for each pattern that excused nothing. Only a run of every case can tell."""
+        if any(case.id not in outcomes for case in self.cases) or (self.level == "quick" != self.config.level):
+            return []
+        messages = []
+        for spec in self.config.subjects.values():
+            for pattern in spec.xfail:
+                found = [
+                    outcomes[case.id] for case in self.cases if case.subject == spec.name and case.matches(pattern)
+                ]
+                if "xfailed" not in found:
+                    why = (
+                        f"none of the {len(found)} cases that it matches is a mismatch"
+                        if found
+                        else "it matches no case"
+                    )
+                    messages.append(f"{spec.where}.xfail: {pattern!r} is stale: {why}. Remove or correct it")
+        return messages
+
+    def close(self) -> None:
+        for subject in self.subjects.values():
+            subject.close()
+
+
+def _end_case(subject: Subject, verdict: Verdict) -> Verdict:
+    try:
+        return replace(verdict, log=verdict.log + subject.end_case())
+    except SubjectError as error:
+        return verdict if verdict.outcome == "error" else Verdict("error", str(error), log=verdict.log)

@@ -1,0 +1,47 @@
+"""What a config declares about one subject, and how to reach it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from contract_fixtures.formats.layout import ROW_MAJOR
+from contract_fixtures.suite.scope import Limits
+from contract_fixtures.suite.tolerance import Accuracy
+
+DEFAULT_TIMEOUT = 60.0
+
+
+@dataclass(frozen=True)
+class SubjectSpec:
+    """One `[subjects.NAME]` table. BlockFormat and layout names are the contract's own spelling."""
+
+    name: str
+    role: str
+    formats: tuple[str, ...]
+    layout: str = ROW_MAJOR
+    source_layout: str = ROW_MAJOR  # what a converter reads
+    feeds: str | None = None
+    implements: str | None = None
+    accuracy: Accuracy = field(default_factory=Accuracy)
+    limits: Limits = field(default_factory=Limits)
+    guards: bool = False
+    xfail: Mapping[str, str] = field(default_factory=dict)
+
+    # How to reach it. Relative paths start at `folder`, the config file's.
+    folder: Path = Path()
+    where: str = "subject"  # "FILE: subjects.NAME", for messages
+    python: str | None = None
+    prepare: str | None = None
+    isolate: bool = False
+    command: tuple[str, ...] | None = None
+    library: str | None = None
+    symbol: str | None = None
+    arguments: tuple[str, ...] | None = None
+    build: tuple[str, ...] | None = None
+    cwd: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    timeout: float | None = None
+
+    @property
+    def in_child(self) -> bool:
+        return self.isolate or self.python is None

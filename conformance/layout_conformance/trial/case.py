@@ -1,0 +1,85 @@
+"""A case, and the verdict that running it gives."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+
+from contract_fixtures.arrays import Array
+
+from ..subjects.base import SubjectError, Unsupported, Violation
+
+if TYPE_CHECKING:
+    from .bench import Trial
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """`message` reads on from the subject's name: "reads Q4_K as ROW_MAJOR, but ...".
+
+    `details` is JSON. Known keys: `layout`, the one really used; `rule`, if not the fault's own; and `block_map`,
+    `{"caption", "expected", "found"}`, with two grids of labels such as "1.2" (row 1, block 2) or "?".
+    """
+
+    fault: str
+    message: str
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`failed` is a wrong implementation and has a diagnosis. `error` is an adapter that gave no answer."""
+
+    outcome: str  # passed, failed, error, xfailed or skipped
+    message: str = ""  # what was seen
+    diagnosis: Diagnosis | None = None
+    trial: "Trial | None" = None  # of a failure, for heat maps and reproductions
+    # Finds the diagnosis. It may call the subject again, so it is left to the runner, which guards it.
+    examine: Callable[[], Diagnosis] | None = None
+    share: float | None = None  # of the tolerance, at the worst element of a pass
+    excusable: bool = True  # whether an xfail pattern may excuse this failure
+    log: str = ""
+    note: str = ""  # another cause to rule out
+    reason: str = ""  # of the xfail pattern that excused it
+
+
+PASSED = Verdict("passed")
+
+
+@dataclass(frozen=True)
+class Case:
+    subject: str
+    format: str
+    name: str  # probe/OUTxIN, with /bN where there is a batch
+    purpose: str
+    check: Callable[[], Verdict]  # may raise SubjectError or Violation
+    given: Callable[[], Iterable[Array]] | None = None  # what `check` hands over, for the suite revision's record
+
+    @property
+    def id(self) -> str:
+        return f"{self.subject}/{self.format}/{self.name}"
+
+    def matches(self, pattern: str) -> bool:
+        """With or without the subject's name, in any letter case."""
+        return any(fnmatchcase(name.lower(), pattern.lower()) for name in (self.id, f"{self.format}/{self.name}"))
+
+
+@dataclass(frozen=True)
+class Cases:
+    cases: list[Case]
+    unfitted: int = 0  # how many more the subject's limits rule out
+
+
+def run_check(case: Case) -> Verdict:
+    """Whatever the subjects do, it costs this case only."""
+    try:
+        return case.check()
+    except Violation as violation:
+        details = {"fix": ""} if violation.fault == "unknown" else {}  # its message is all that there is to say
+        return Verdict("failed", diagnosis=Diagnosis(violation.fault, str(violation), details))
+    except Unsupported as error:
+        message = f"declares {case.format}, but answers `unsupported`: {error}"
+        fix = f"Handle {case.format} in the adapter, or take it out of `formats`."
+        return Verdict("failed", diagnosis=Diagnosis("unknown", message, {"fix": fix}), excusable=False)
+    except SubjectError as error:
+        return Verdict("error", str(error))

@@ -1,0 +1,150 @@
+"""The four expectations: the same bytes, numbers within a bound, bytes that decode to some values, and a refusal.
+
+The first three hold an answer beside what was expected of it, and have `holds`, `share` and `summary()`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from contract_fixtures.arrays import Array, Bytes
+from contract_fixtures.formats.blocks import codec
+from contract_fixtures.formats.blocks.format import BlockFormat
+from contract_fixtures.suite import tolerance
+from contract_fixtures.suite.quantizer_inputs import quantizer_bounds
+
+from ..subjects.base import Refused, SubjectError, Unavailable, Unsupported
+from .case import PASSED, Diagnosis, Verdict
+
+
+@dataclass(frozen=True, eq=False)
+class SameBytes:
+    """Length included."""
+
+    expected: Bytes
+    found: Bytes
+    allowed = None
+    share = None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.found.shape == self.expected.shape
+
+    @cached_property
+    def wrong(self) -> Array:
+        differs: Array = self.found != self.expected if self.is_whole else np.ones(self.expected.shape, bool)
+        return differs
+
+    @property
+    def holds(self) -> bool:
+        return not self.wrong.any()
+
+    @property
+    def shares(self) -> Array:
+        """A wrong byte is infinitely far off."""
+        return np.where(self.wrong, np.inf, 0.0)
+
+    def summary(self) -> str:
+        if not self.is_whole:
+            return f"{self.found.size} bytes came back, not {self.expected.size}"
+        at, count = int(self.wrong.argmax()), f"{np.count_nonzero(self.wrong)} of {self.wrong.size}"
+        return f"{count} bytes differ; byte {at} is 0x{self.found[at]:02X}, not 0x{self.expected[at]:02X}"
+
+
+@dataclass(frozen=True, eq=False)
+class WithinBound:
+    expected: Array
+    found: Array
+    allowed: Array
+    symbol: str  # what a message calls the numbers
+    is_whole = True  # a transport refuses numbers of another shape
+
+    @cached_property
+    def wrong(self) -> Array:
+        return tolerance.outside(self.found, self.expected, self.allowed)
+
+    @property
+    def holds(self) -> bool:
+        return not self.wrong.any()
+
+    @property
+    def shares(self) -> Array:
+        """Each element's error as a share of its bound."""
+        return tolerance.share(self.found, self.expected, self.allowed)
+
+    @property
+    def share(self) -> float:
+        return float(self.shares.max())
+
+    def summary(self) -> str:
+        at = tuple(int(index) for index in np.unravel_index(self.wrong.argmax(), self.wrong.shape))
+        count = f"{np.count_nonzero(self.wrong)} of {self.wrong.size}"
+        found, expected = f"{self.found[at]:.7g}", f"{self.expected[at]:.7g} ± {self.allowed[at]:.2g}"
+        return f"{count} values are wrong; {self.symbol}{list(at)} is {found}, not {expected}"
+
+
+@dataclass(frozen=True, eq=False)
+class DecodesTo:
+    """Bytes that the kit decodes to `values`, within the format's own rounding."""
+
+    format: BlockFormat
+    values: Array  # [out, in]
+    data: Bytes
+    revision: int
+
+    @property
+    def size(self) -> int:
+        return self.format.size((len(self.values), self.values.shape[1]))
+
+    @property
+    def is_whole(self) -> bool:
+        return self.data.size == self.size and self.values.shape[1] % self.format.elements == 0
+
+    @property
+    def blocks(self) -> Bytes:
+        return self.data.reshape(-1, self.format.bytes)
+
+    @cached_property
+    def decoded(self) -> Array:
+        return codec.decode(self.format, self.blocks).reshape(self.values.shape)
+
+    @cached_property
+    def allowed(self) -> Array:
+        return quantizer_bounds(self.format, self.values, self.revision)
+
+    @cached_property
+    def wrong(self) -> Array:
+        return tolerance.outside(self.decoded, self.values, self.allowed)
+
+    @property
+    def holds(self) -> bool:
+        return self.is_whole and not self.wrong.any()
+
+    @property
+    def share(self) -> float:
+        return float(tolerance.share(self.decoded, self.values, self.allowed).max())
+
+    def summary(self) -> str:
+        if not self.is_whole:
+            return f"{self.data.size} bytes came back, not {self.size}"
+        row, column = at = divmod(int(self.wrong.argmax()), self.values.shape[1])
+        block, element = divmod(column, self.format.elements)
+        return (
+            f"{np.count_nonzero(self.wrong)} of {self.wrong.size} values are wrong; W[{row}, {column}] (block {block}, "
+            f"element {element}) decodes to {self.decoded[at]:.7g}, not {self.values[at]:.7g} ± {self.allowed[at]:.2g}"
+        )
+
+
+def expect_refusal(attempt: Callable[[], object], what: str) -> Verdict:
+    try:
+        attempt()
+    except Refused:
+        return PASSED
+    except (Unavailable, Unsupported):
+        raise
+    except SubjectError as error:
+        diagnosis = Diagnosis("no-refusal", f"breaks on {what}, instead of refusing it")
+        return Verdict("failed", str(error), diagnosis, excusable=False)
+    return Verdict("failed", diagnosis=Diagnosis("no-refusal", f"accepts {what}"))

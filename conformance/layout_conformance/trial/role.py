@@ -1,0 +1,80 @@
+"""What a role must say about itself, and the answers that most roles share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from contract_fixtures import PackedWeight
+from contract_fixtures.arrays import Array
+from contract_fixtures.suite.probes import Inputs
+
+from ..checkpoints.tensors import Checkpoint, Tensor
+from ..subjects.base import Call, Signature, Weight
+from ..subjects.spec import SubjectSpec
+from .bench import Bench, Use
+from .case import Cases, Verdict
+from .expectations import SameBytes, WithinBound
+from .read_back import ReadBack, read_values
+
+
+@contextmanager
+def hold_weight(bench: Bench, given: Weight, recycle: bool) -> Iterator[Use]:
+    with bench.subject.hold(given, recycle=recycle) as ask:
+
+        def use(x: Array | None) -> Array:
+            arguments, batch = ({}, 0) if x is None else ({"x": x}, len(x))
+            return ask(Call(arguments, given.format, given.shape, batch))[bench.role.signature.result]
+
+        yield use
+
+
+def expect_reference(bench: Bench, inputs: Inputs, found: Array) -> WithinBound:
+    return WithinBound(inputs.expected, found, inputs.bounds(bench.accuracy), bench.role.signature.result)
+
+
+def use_standard_weight(bench: Bench) -> Array:
+    weight = bench.standard_weight()
+    with bench.hold(bench.give(weight)) as use:
+        return use(np.ones((1, weight.shape[1]), np.float32) if bench.role.multiplies else None)
+
+
+@dataclass(frozen=True)
+class Role:
+    signature: Signature
+    keys: tuple[str, ...]  # the config keys that it takes, of those that not every role does
+    cases: Callable[[Bench], Cases]
+    # How the subject comes by a weight, and whether at a recycled address.
+    hold: Callable[[Bench, Weight, bool], AbstractContextManager[Use]] = hold_weight
+    expect: Callable[[Bench, Inputs, Array], SameBytes | WithinBound] = expect_reference
+    # The matrix that the subject takes a weight for, at a batch and a grade.
+    read_back: Callable[[Bench, PackedWeight, int | None, str], ReadBack] = read_values
+    call_once: Callable[[Bench], object] = use_standard_weight  # for `smoke`
+    # For --layout-gguf: judge a tensor of a model, in every expert or not.
+    check_tensor: Callable[[Bench, Checkpoint, Tensor, bool], Verdict] | None = None
+    takes_vectors: bool = False  # a 1-D tensor is no weight, but some roles meet one
+
+    @property
+    def name(self) -> str:
+        return self.signature.operation
+
+    @property
+    def takes_weight(self) -> bool:
+        return "weight" in self.signature.parameters
+
+    @property
+    def multiplies(self) -> bool:
+        return "x" in self.signature.parameters
+
+    @property
+    def writes_layout(self) -> bool:
+        """Whether `layout` is that of its answer, and `source` that of the weight that it is given."""
+        return "source" in self.keys
+
+    @property
+    def verb(self) -> str:
+        return "writes" if self.writes_layout else "reads"
+
+    def layout_read_by(self, spec: SubjectSpec) -> str:
+        return spec.source_layout if self.writes_layout else spec.layout

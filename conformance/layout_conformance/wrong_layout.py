@@ -1,0 +1,53 @@
+"""Which layout some bytes are really in: the one owner of `wrong-layout`, for kernels, quantizers and `audit`."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from contract_fixtures.formats.blocks.arranging import segments_of
+from contract_fixtures.formats.blocks.format import BlockFormat
+from contract_fixtures.formats.layout import Layout, Segment
+from contract_fixtures.spec.contract import Contract
+from contract_fixtures.spec.describe import describe_tile
+
+
+@dataclass(frozen=True)
+class RealLayout:
+    names: tuple[str, ...]  # of the contract's layouts. None fits if the bytes are a variation of the declared tile.
+    text: str  # to follow "as" or "in"
+
+
+def find_layout(
+    contract: Contract,
+    format: BlockFormat,
+    out: int,
+    declared: Layout,
+    fits: Callable[[Layout], bool],
+    *,
+    variations: bool = True,
+) -> RealLayout | None:
+    """For bytes that are not in the `declared` layout: the others that they fit, or else its tile with one change."""
+    others = (layout for layout in contract.layouts.values() if layout is not declared and layout.holds(format, out))
+    if names := tuple(layout.name for layout in others if fits(layout)):
+        return RealLayout(names, " or ".join(names))
+    if declared.keeps_blocks_whole or not variations:
+        return None
+    for segments in _tile_variations(segments_of(format, declared)):
+        variant = replace(declared, tiles={format.name: segments})
+        if fits(variant):
+            return RealLayout((), f"tiles of ({describe_tile(variant, format)})")
+    return None
+
+
+def declared_text(declared: Layout, format: BlockFormat, real: RealLayout) -> str:
+    """The declared layout, in as much detail as tells it from the real one."""
+    return declared.name if real.names else f"{declared.name} ({describe_tile(declared, format)})"
+
+
+def _tile_variations(segments: tuple[Segment, ...]) -> Iterator[tuple[Segment, ...]]:
+    for index, segment in enumerate(segments):
+        before, after, size = segments[:index], segments[index + 1 :], segment.field.bytes
+        changed = [replace(segment, by=by) for by in range(1, size + 1) if size % by == 0]
+        changed += [replace(segment, xor=0), replace(segment, swap_rows_with_sub_blocks=False)]
+        yield from ((*before, each, *after) for each in changed if each != segment)
+        if after:
+            yield (*before, after[0], segment, *after[1:])

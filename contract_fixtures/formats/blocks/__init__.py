@@ -1,0 +1,1 @@
+"""Formats that keep a weight in one buffer of equal blocks, as GGUF's do."""

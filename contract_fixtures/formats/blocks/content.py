@@ -1,0 +1,159 @@
+"""Fill blocks field by field, so that no misreading of them can go unnoticed.
+
+The bytes made here never change: a case id keeps its inputs for ever.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...arrays import Array, Bytes
+from ...errors import ContractError, unknown_name
+from ...stream import Stream
+from ..floats import FloatType
+from .packing import Base3
+from .parts import Integers, Scale
+
+if TYPE_CHECKING:  # which imports this module
+    from .format import BlockFormat
+
+CONTENTS = {
+    "wide": "moderate scales with full mantissas, and sub-scales over their whole range",
+    "narrow": "power-of-two scales, and weights of at most 8 significant bits",
+    "subnormal": "subnormal scales, and one of zero",
+    "extreme": "scales of every exponent; for F16, every finite pattern",
+    "half-range": "scales of every exponent that keeps the weights within fp16",
+}
+
+# About the largest value of a codebook format at scale 1.
+_CODEBOOK_PEAK = 256.0
+
+
+def make_blocks(format: BlockFormat, content: str, count: int, stream: Stream) -> Bytes:
+    if content not in CONTENTS:
+        raise ContractError(unknown_name("content", content, CONTENTS))
+    if content == "subnormal" and not format.scale.type.has_subnormals:
+        raise ContractError(f"{format.name} has no subnormal scales that engines agree on")
+    if format.is_float:
+        blocks = np.empty((count, format.bytes), np.uint8)
+    else:
+        blocks = (stream / "bytes").words(count * format.bytes).reshape(count, format.bytes).copy()
+    if format.codes:
+        _fill_codes(format.codes, blocks, stream / "codes")
+    if format.sub_scales:
+        _fill_sub_scales(format, format.sub_scales, content == "narrow", blocks, stream / "sub-scales")
+    scales = _scales(format, format.scale, content, count * format.scale.count, stream / "scale")
+    format.scale.write(blocks, scales.reshape(count, -1))
+    if format.min:
+        if content == "narrow":
+            mins = _narrow_mins(format, scales, stream / "min")
+        else:
+            mins = _scales(format, format.min, content, scales.size, stream / "min")
+        format.min.write(blocks, mins.reshape(count, -1))
+    return blocks
+
+
+def _fill_codes(integers: Integers, blocks: Bytes, stream: Stream) -> None:
+    """Random bytes are already random codes. Replace the reserved ones, then see that every code occurs."""
+    packing, allowed = integers.packing, integers.allowed
+    if integers.reserved or isinstance(packing, Base3):  # rewriting base 3 leaves only bytes that a quantizer writes
+        codes = packing.read(blocks)
+        for code in integers.reserved:
+            places = np.flatnonzero(codes == code)
+            codes.reshape(-1)[places] = (stream / str(code)).choice(allowed, len(places))
+        packing.write(blocks, codes)
+    head = blocks[: math.ceil(1.5 * len(allowed) / packing.count)]
+    codes = packing.read(head)
+    places = (stream / "each").shuffled(codes.size)[: len(allowed)]
+    codes.reshape(-1)[places] = allowed[: len(places)]
+    packing.write(head, codes)
+
+
+def _fill_sub_scales(format: BlockFormat, integers: Integers, narrow: bool, blocks: Bytes, stream: Stream) -> None:
+    sizes = np.abs(integers.meanings[integers.allowed].astype(np.float32))
+
+    def draw(part: str, largest: float, count: int) -> Array:
+        largest = max(largest, sizes[sizes > 0].min()) if narrow else math.inf
+        pool = integers.allowed[(sizes > 0) & (sizes <= largest)]
+        return (stream / part).choice(pool, len(blocks) * count).reshape(len(blocks), count)
+
+    # A narrow weight stays within 256 steps of its scale. The min takes up to 62 of them.
+    largest = (256 - 62 if format.min else 256) // format.codes.peak if format.codes else 5
+    count = integers.packing.count
+    if integers.with_mins:
+        codes = np.hstack([draw("scales", largest, count // 2), draw("mins", 31, count // 2)])
+    else:
+        codes = draw("scales", largest, count)
+    integers.packing.write(blocks, codes)
+
+
+def _peak(format: BlockFormat, scale: Scale) -> float:
+    """The most that a scale is multiplied by."""
+    if format.codebook:
+        return _CODEBOOK_PEAK
+    subs = format.sub_scales
+    if scale is format.min:
+        return subs.peak if subs and subs.with_mins else 1.0
+    return (subs.peak if subs else 1.0) * (format.codes.peak if format.codes else 1.0) * scale.factor
+
+
+def _scales(format: BlockFormat, scale: Scale, content: str, count: int, stream: Stream) -> Array:
+    kind = scale.type
+    stride = 0.276 if scale is format.min else 0.382  # unlike strides keep the two signs independent
+    lowest = kind.exponents[0]
+    headroom = (
+        1 - math.frexp(_peak(format, scale))[1]
+    )  # a scale below 2 ** (headroom + n) keeps weights below 2 ** (n + 1)
+
+    def between(first: int, stop: int, step: int = 1) -> Array:
+        size = (stop - first) // step
+        index = stream.distinct(size * (2 if kind.signed else 1), count, stride)
+        negative = index >= size
+        patterns: Array = first + (index - negative * size) * step + negative * kind.sign_bit
+        return patterns
+
+    if content == "subnormal":
+        patterns = between(1, 1 << kind.mantissa_bits)
+        if count > 1:
+            patterns[-1] = 0
+        return patterns
+    if content == "extreme" and format.is_float and kind.name == "f16":
+        index = np.resize(stream.shuffled(2 * (kind.largest + 1)), count)
+        return np.where(index > kind.largest, index - kind.largest - 1 + kind.sign_bit, index)
+    if content == "extreme":
+        return _every_exponent(kind, kind.exponents, count, stream)
+    if content == "half-range":
+        return _every_exponent(kind, range(max(lowest, -13), min(kind.exponents.stop, headroom + 13)), count, stream)
+    if content == "narrow":
+        first = max(lowest, -8)
+        step = 1 << max(0, kind.mantissa_bits - (7 if format.is_float else 0))
+        return between(kind.power_of_two(first), kind.power_of_two(first + 8), step)
+    # Few binades, so that no block drowns another, but enough patterns for the standard fixture's scales to differ.
+    binades = 4 if kind.bytes > 1 else 6 if kind.mantissa_bits else 12
+    first = max(lowest, headroom + 2 - binades)
+    return between(kind.power_of_two(first), kind.power_of_two(first + binades))
+
+
+def _every_exponent(kind: FloatType, exponents: range, count: int, stream: Stream) -> Array:
+    powers = np.array([kind.power_of_two(exponent) for exponent in exponents], np.int64)
+    if kind.bytes == 1:  # few enough to take every mantissa too
+        powers = np.arange(powers[0], min(powers[-1] + (1 << kind.mantissa_bits), kind.largest + 1))
+    patterns = np.resize(powers[stream.shuffled(len(powers))], count)
+    if kind.bytes == 1:
+        return patterns
+    mantissas = (stream / "mantissa").below(1 << kind.mantissa_bits, count)
+    result: Array = patterns + mantissas + (stream / "sign").below(2, count).astype(np.int64) * kind.sign_bit
+    return result
+
+
+def _narrow_mins(format: BlockFormat, scales: Array, stream: Stream) -> Array:
+    """A small power of two times the block's scale, so that their sum needs few bits."""
+    kind = format.scale.type
+    choices = 2 if format.sub_scales and format.sub_scales.with_mins else 5
+    doublings = stream.below(choices, scales.size).astype(np.int64)
+    signs = (stream / "sign").below(2, scales.size).astype(np.int64) * kind.sign_bit
+    mins: Array = (scales & ~kind.sign_bit) + (doublings << kind.mantissa_bits) + signs
+    return mins

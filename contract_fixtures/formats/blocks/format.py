@@ -1,0 +1,145 @@
+"""A block format: the fields of a block, what they mean, and how it meets the protocol of formats."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...arrays import DATA, Array, Arrays, Bytes, Shape, round_up
+from ...errors import ContractError
+from ...stream import Stream
+from ..field import Field
+from ..floats import FloatType
+from ..layout import Layout
+from . import arranging, codec
+from .content import make_blocks
+from .parts import Codebook, Integers, Scale
+
+
+@dataclass(frozen=True)
+class BlockFormat:
+    """A weight is `scale · sub_scale · value + min_sign · min · sub_min`. A missing factor is 1; a missing min is 0."""
+
+    name: str
+    elements: int
+    bytes: int
+    fields: tuple[Field, ...]
+    scale: Scale
+    ggml_type: int | None = None
+    min: Scale | None = None
+    min_sign: int = 1
+    sub_scales: Integers | None = None
+    codes: Integers | None = None
+    codebook: Codebook | None = None
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    @property
+    def is_float(self) -> bool:
+        return self.codes is None and self.codebook is None
+
+    @property
+    def unit(self) -> int:
+        """The elements that count as one block when shapes are chosen."""
+        return 32 if self.is_float else self.elements
+
+    @property
+    def scales(self) -> tuple[Scale, ...]:
+        return (self.scale, self.min) if self.min else (self.scale,)
+
+    @property
+    def scale_type(self) -> FloatType:
+        return self.scale.type
+
+    @property
+    def has_codebook(self) -> bool:
+        return self.codebook is not None
+
+    def scales_in_row(self, in_: int) -> int:
+        return in_ // self.elements * self.scale.count
+
+    def field_at(self, array: str, byte: int) -> Field:
+        return next(field for field in self.fields if field.offset <= byte % self.bytes < field.offset + field.bytes)
+
+    def size(self, shape: tuple[int, int]) -> int:
+        """The bytes of a weight whose rows are whole blocks."""
+        return shape[0] * (shape[1] // self.elements) * self.bytes
+
+    def checked_shape(self, shape: Any, size: int | None = None) -> Shape:
+        """`shape` as two ints, if it is whole blocks and, where `size` is given, that many bytes."""
+        try:
+            out, in_ = map(operator.index, shape)
+        except (TypeError, ValueError):
+            raise ContractError(f"shape must be two integers (out, in), not {shape!r}") from None
+        if out < 1 or in_ < 1:
+            raise ContractError(f"shape must be positive, not {(out, in_)}")
+        if in_ % self.elements:
+            message = f"in = {in_} is not a multiple of the {self.elements} elements in a {self.name} block (rule 1)"
+            if out % self.elements == 0 and size in (None, self.size((in_, out))):
+                message += f"; shape ({in_}, {out}) would fit, so the label may be swapped: GGUF's ne is [in, out]"
+            raise ContractError(message)
+        needed = self.size((out, in_))
+        if size is not None and size != needed:
+            raise ContractError(
+                f"the buffer is too {'short' if size < needed else 'long'}: {self.name} [{out}, {in_}] takes "
+                f"{out} × {in_ // self.elements} blocks of {self.bytes} bytes = {needed} bytes, and it has {size}"
+            )
+        return out, in_
+
+    def accept(self, data: Any, shape: Any) -> tuple[Arrays, Shape]:
+        flat = _flat_view(data[DATA] if isinstance(data, Mapping) and DATA in data else data)
+        return {DATA: flat}, self.checked_shape(shape, flat.size)
+
+    def generate(self, content: str, shape: Shape, stream: Stream) -> Arrays:
+        return {DATA: make_blocks(self, content, shape[0] * shape[1] // self.elements, stream)}
+
+    def rearrange(self, arrays: Arrays, shape: Shape, layout: Layout, target: Layout) -> Arrays:
+        canonical = arranging.restore(self, layout, shape, arrays[DATA])
+        return {DATA: arranging.arrange(self, target, shape, canonical)}
+
+    def decode(self, arrays: Arrays, shape: Shape, layout: Layout) -> Array:
+        values = np.empty(shape, np.float32)
+        for rows, blocks in self._bands(arrays, shape, layout):
+            codec.decode(self, blocks, values[rows].reshape(-1, self.elements))
+        return values
+
+    def decode_pieces(self, arrays: Arrays, shape: Shape, layout: Layout) -> Iterator[tuple[slice, slice, Array]]:
+        span = round_up(codec.PIECE_ELEMENTS, self.elements)
+        for rows, blocks in self._bands(arrays, shape, layout):
+            grid = blocks.reshape(rows.stop - rows.start, -1, self.bytes)
+            for start in range(0, shape[1], span):
+                part = grid[:, start // self.elements : (start + span) // self.elements]
+                values = codec.decode(self, part.reshape(-1, self.bytes))
+                yield rows, slice(start, start + span), values.reshape(len(grid), -1)
+
+    def envelope(self, arrays: Arrays, shape: Shape, layout: Layout) -> Array:
+        bands = self._bands(arrays, shape, layout)
+        return np.concatenate(
+            [codec.envelope(self, blocks).reshape(rows.stop - rows.start, -1) for rows, blocks in bands]
+        )
+
+    def _bands(self, arrays: Arrays, shape: Shape, layout: Layout) -> Iterator[tuple[slice, Bytes]]:
+        """A few rows at a time: their range, and their blocks `[blocks, bytes]` in canonical order."""
+        rows = max(1, codec.PIECE_ELEMENTS // shape[1])
+        for start, stop in arranging.bands(self, layout, shape):
+            band = arranging.read_rows(self, layout, shape, arrays[DATA], start, stop)
+            for first in range(0, len(band), rows):
+                piece = band[first : first + rows]
+                yield slice(start + first, start + first + len(piece)), piece.reshape(-1, self.bytes)
+
+
+def _flat_view(data: Any) -> Bytes:
+    try:
+        view = memoryview(data)
+    except (TypeError, ValueError):
+        raise ContractError(f"data must be a buffer of bytes, not {type(data).__name__}") from None
+    if view.format == "O":
+        raise ContractError("data must be a buffer of bytes, not of Python objects")
+    if not view.c_contiguous:
+        raise ContractError("data is not contiguous; pass numpy.ascontiguousarray(data)")
+    flat = np.frombuffer(data, np.uint8)
+    flat.flags.writeable = False
+    return flat

@@ -1,0 +1,62 @@
+"""What every format offers, whether it keeps a weight in one array or in several.
+
+Fixtures, `PackedWeight`, the reference matmul, the plan of probes and their bounds use nothing else of a format.
+"""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from ..arrays import Array, Arrays, Shape
+from ..stream import Stream
+from .field import Field
+from .floats import FloatType
+from .layout import Layout
+
+
+class Format(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def elements(self) -> int:
+        """What `in` must be a multiple of."""
+
+    @property
+    def unit(self) -> int:
+        """The elements that count as one block when shapes are chosen."""
+
+    @property
+    def is_float(self) -> bool:
+        """Whether each weight is stored as one float, so that decoding it is exact."""
+
+    @property
+    def has_codebook(self) -> bool:
+        """Whether its codes index a table so large that a small weight leaves most entries unused."""
+
+    @property
+    def scale_type(self) -> FloatType: ...
+
+    def scales_in_row(self, in_: int) -> int: ...
+
+    def checked_shape(self, shape: Any) -> Shape:
+        """`shape` as two ints. Raises ContractError unless a weight can have it."""
+
+    def accept(self, data: Any, shape: Any) -> tuple[Arrays, Shape]:
+        """Read-only views of a caller's arrays, and the checked shape. Raises ContractError unless they fit."""
+
+    def generate(self, content: str, shape: Shape, stream: Stream) -> Arrays:
+        """A fixture's arrays, in canonical order."""
+
+    def rearrange(self, arrays: Arrays, shape: Shape, layout: Layout, target: Layout) -> Arrays: ...
+
+    def decode(self, arrays: Arrays, shape: Shape, layout: Layout) -> Array:
+        """The float32 values `[out, in]`."""
+
+    def decode_pieces(self, arrays: Arrays, shape: Shape, layout: Layout) -> Iterator[tuple[slice, slice, Array]]:
+        """The same in pieces of bounded size: the rows, the columns and the values of each."""
+
+    def envelope(self, arrays: Arrays, shape: Shape, layout: Layout) -> Array:
+        """Float32 `[out, runs]`: for each of a row's equal runs, the size that its rounding errors grow with."""
+
+    def field_at(self, array: str, byte: int) -> Field:
+        """The field that a byte of a canonical array belongs to."""

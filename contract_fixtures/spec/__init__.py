@@ -1,0 +1,1 @@
+"""The contract: reading it, checking it and describing it."""

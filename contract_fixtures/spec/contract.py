@@ -1,0 +1,178 @@
+"""Load the built-in contract, and the contracts that engines build on it."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+from ..errors import ContractError, look_up, unknown_name
+from ..formats.blocks.format import BlockFormat
+from ..formats.layout import ROW_MAJOR, Layout
+from .parsing import Json, parse_format, parse_layout
+from .schema import check_schema, parse_json
+
+ENTRY_POINT_GROUP = "contract_fixtures.contracts"
+MAX_CONTRACT_BYTES = 1 << 20
+# The roles that an interface can have, and the keys with which each names its layouts.
+INTERFACE_ROLES = {
+    "convert": ("layout", "source"),
+    "decode": ("layout",),
+    "matmul": ("layout",),
+    "quantize": (),
+    "load": (),
+}
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Interface:
+    """An engine's entry point. `layout` is what it reads or, for a converter, what it writes from `source`."""
+
+    name: str
+    role: str
+    formats: tuple[str, ...]
+    layout: str
+    source: str
+
+    @property
+    def writes_layout(self) -> bool:
+        return "source" in INTERFACE_ROLES[self.role]
+
+    @property
+    def reads(self) -> str:
+        return self.source if self.writes_layout else self.layout
+
+
+@dataclass(frozen=True, eq=False)
+class Contract:
+    """Formats, layouts and interfaces under one name and version. An engine's includes those of its `base`."""
+
+    name: str
+    version: str
+    formats: Mapping[str, BlockFormat]
+    layouts: Mapping[str, Layout]
+    interfaces: Mapping[str, Interface]
+    document: Json
+    base: "Contract | None" = None
+
+    def __repr__(self) -> str:
+        return f"<Contract {self.name} {self.version}>"
+
+    def format(self, name: str) -> BlockFormat:
+        return look_up("format", name, self.formats)
+
+    def layout(self, name: str) -> Layout:
+        return look_up("layout", name, self.layouts)
+
+    def require(self, versions: str) -> None:
+        """Refuse unless this contract's version is in a range such as `>=1.0,<2`."""
+        try:
+            allowed = SpecifierSet(versions)
+        except InvalidSpecifier:
+            example = f">={self.version},<{int(self.version.split('.')[0]) + 1}"
+            raise ContractError(f"{versions!r} is not a version range; write one like {example!r}") from None
+        if self.version not in allowed:
+            raise ContractError(
+                f"the contract {self.name} is at {self.version}, outside {versions!r}. A major version changes what "
+                "bytes mean: install a release in the range, or adapt your code and then move the range"
+            )
+
+
+@cache
+def builtin_contract() -> Contract:
+    path = Path(__file__).parents[1] / "contract.json"
+    return _build(parse_json(path.read_bytes(), path.name), None, path.name)
+
+
+def load_contract(path: str | os.PathLike[str] | None = None, *, name: str | None = None) -> Contract:
+    """The built-in contract; or an engine's, from a file or by the name that an installed package registered."""
+    if name is not None:
+        if path is not None:
+            raise ContractError("give an engine's contract by path or by name, not both")
+        path = _registered_path(name)
+    if path is None:
+        return builtin_contract()
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(MAX_CONTRACT_BYTES + 1)
+    except OSError as error:
+        raise ContractError(f"{path}: cannot read the contract: {error.strerror}") from None
+    if len(data) > MAX_CONTRACT_BYTES:
+        raise ContractError(f"{path}: a contract may be at most {MAX_CONTRACT_BYTES:,} bytes")
+    return parse_contract(parse_json(data, str(path)), builtin_contract(), str(path))
+
+
+def _registered_path(name: str) -> Path:
+    from importlib.metadata import entry_points
+
+    points = entry_points(group=ENTRY_POINT_GROUP)
+    if name not in points.names:
+        raise ContractError(
+            f"{unknown_name('engine contract', name, sorted(points.names))}. Install the engine's package, or give "
+            "the path of its contract"
+        )
+    try:
+        return Path(points[name].load())
+    except Exception as error:
+        raise ContractError(f"the entry point {points[name].value!r} gave no contract path: {error!r}") from None
+
+
+def parse_contract(document: Any, base: Contract | None, where: str) -> Contract:
+    """Check and build a contract from its JSON. With a `base`, it is an engine's."""
+    stated = document.get("schema_version") if isinstance(document, dict) else None
+    if isinstance(stated, int) and stated > 1:
+        raise ContractError(f"{where}: schema_version {stated} is newer than this release reads; upgrade the package")
+    check_schema(document, "contract", where)
+    if base is not None:
+        if "extends" not in document:
+            raise ContractError(f'{where}: extends: an engine\'s contract needs a range such as ">=1.0,<2"')
+        if document["name"] == base.name:
+            raise ContractError(f"{where}: name: {base.name!r} is the built-in contract; use the engine's name")
+        try:
+            base.require(document["extends"])
+        except ContractError as error:
+            raise ContractError(f"{where}: extends: {error}") from None
+    return _build(document, base, where)
+
+
+def _build(document: Json, base: Contract | None, where: str) -> Contract:
+    def section(
+        key: str, inherited: Mapping[str, T], parse: Callable[[str, Json], T], fold: Callable[[str], str] = str.upper
+    ) -> dict[str, T]:
+        table = dict(inherited)
+        for name, data in document.get(key, {}).items():
+            try:
+                if fold(name) in table:
+                    raise ContractError("this name is already defined, and a meaning cannot be replaced")
+                if base and "codebook" in data:
+                    raise ContractError("only the built-in contract has codebook formats; describe the codes as planes")
+                table[fold(name)] = parse(fold(name), data)
+            except ContractError as error:
+                raise ContractError(f"{where}: {key}.{name}: {error}") from None
+        return table
+
+    formats = section("formats", base.formats if base else {}, parse_format)
+    layouts = section("layouts", base.layouts if base else {}, lambda name, data: parse_layout(name, data, formats))
+    interfaces = section("interfaces", {}, lambda name, data: _interface(name, data, formats, layouts), str)
+    return Contract(document["name"], document["version"], formats, layouts, interfaces, document, base)
+
+
+def _interface(name: str, data: Json, formats: Mapping[str, BlockFormat], layouts: Mapping[str, Layout]) -> Interface:
+    role = data["role"]
+    if role not in INTERFACE_ROLES:
+        raise ContractError(unknown_name("role", role, INTERFACE_ROLES))
+    if "layout" in INTERFACE_ROLES[role] and "layout" not in data:
+        raise ContractError(f'a {role} interface needs a "layout"')
+    if "source" in data and "source" not in INTERFACE_ROLES[role]:
+        raise ContractError('only a convert interface has a "source"')
+    layout, source = (look_up("layout", data.get(key, ROW_MAJOR), layouts) for key in ("layout", "source"))
+    listed = [look_up("format", each, formats) for each in data["formats"]]
+    for format in listed:
+        layout.check(format)
+        source.check(format)
+    return Interface(name, role, tuple(dict.fromkeys(format.name for format in listed)), layout.name, source.name)

@@ -1,0 +1,1 @@
+"""The inputs, plans and tolerances of every role. The suite revision covers all of this folder."""

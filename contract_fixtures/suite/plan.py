@@ -1,0 +1,125 @@
+"""Which probes to run on a subject that is handed a weight."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ..arrays import round_up
+from ..formats.protocol import Format
+from .probes import Probe
+from .scope import Limits, Scope
+
+MAX_FITTED_ELEMENTS = 1 << 25
+
+# Kernels choose a path from these three together. Each pair of classes meets once, in a Latin square.
+ROWS = (1, 3, 7, 33, 64, 96, 128, 515)
+BLOCKS = (1, 2, 3, 5, 7, 8, 9, None)  # None is a long row
+BATCHES = ((1,), (2,), (3,), (8,), (9,), (16,), (17, 31), (33, 65))
+# Real row lengths. The longest go with the fewest rows, to keep the weights small.
+LONG_ROWS = {1: 11008, 3: 11008, 7: 11008, 33: 4096, 64: 4096, 96: 2880, 128: 2880, 515: 1056}
+READ_BACK_BATCH = 32
+CODEBOOK_ROWS = 1152  # of one block: each of 2,048 entries occurs about 18 times
+PAST_INT16, PAST_UINT16 = 32771, 65539
+
+
+@dataclass(frozen=True)
+class Plan:
+    probes: tuple[Probe, ...]
+    unfitted: int  # probes that the limits would make too large
+
+
+def plan(format: Format, scope: Scope, *, multiplies: bool) -> Plan:
+    """The probes for a kernel or, without `multiplies`, a converter or decoder. Each level includes the one before."""
+    wanted = [*_read_backs(format, scope), *_shapes(format, scope.level)]
+    if not multiplies:
+        kinds = {"dense": "shape", "reuse": "shape"}
+        wanted = [replace(probe, kind=kinds.get(probe.kind, probe.kind), batch=None) for probe in wanted]
+    fitted = scope.select(fit(probe, format, scope.limits) for probe in wanted)
+    kept = tuple(probe for probe in fitted if math.prod(probe.shape) <= MAX_FITTED_ELEMENTS)
+    return Plan(kept, len(fitted) - len(kept))
+
+
+def pair_plan(format: Format, scope: Scope, *, multiplies: bool) -> list[Probe]:
+    """The probes that go through a converter and then its consumer. `scope` has the limits of both."""
+    name, limits = format.name, scope.limits
+    small, large = limits.telling_shape(format), limits.telling_shape(format, (2 * format.unit, 3 * format.unit))
+    wanted = [Probe("wide", name, small), Probe("shape", name, large)]
+    if multiplies:
+        wanted = [
+            Probe("narrow", name, small, READ_BACK_BATCH),
+            Probe("dense", name, small, 1),
+            Probe("dense", name, large, 3),
+        ]
+    return scope.select(fit(probe, format, limits) for probe in wanted)
+
+
+def fuzzed_kinds(format: Format, scope: Scope, *, multiplies: bool) -> list[str]:
+    """The kinds that fuzzing draws from. Half are of shapes, where most faults that the fixed cases miss are."""
+    read_backs = ["narrow", "wide"] if multiplies else ["narrow"]
+    if format.scale_type.has_subnormals:
+        read_backs.append("subnormal")
+    read_backs.append(_every_exponent(scope))
+    return ["dense" if multiplies else "shape"] * len(read_backs) + read_backs
+
+
+def fit(probe: Probe, format: Format, limits: Limits) -> Probe:
+    return replace(probe, shape=limits.shape(format, probe.shape), batch=probe.batch and limits.batch(probe.batch))
+
+
+def _every_exponent(scope: Scope) -> str:
+    return "half-range" if scope.accuracy.precision == "f16" else "extreme"
+
+
+def _read_backs(format: Format, scope: Scope) -> Iterator[Probe]:
+    name, level, shape, scale = format.name, scope.level, scope.limits.telling_shape(format), format.scale_type
+    batches = (READ_BACK_BATCH,) if level == "quick" else (READ_BACK_BATCH, 1)
+    for batch in batches if level == "quick" else (*batches, 8):
+        yield Probe("narrow", name, shape, batch)
+    for batch in (*batches, 8) if level == "thorough" else batches[:1]:
+        yield Probe("wide", name, shape, batch)
+    exponents = _every_exponent(scope)
+    # Enough rows for every exponent to occur.
+    patterns = scale.largest if scale.bytes == 1 else len(scale.exponents)
+    tall = (max(shape[0], round_up(math.ceil(patterns / format.scales_in_row(shape[1])), 4)), shape[1])
+    for batch in batches:
+        if scale.has_subnormals:
+            yield Probe("subnormal", name, shape, batch)
+        yield Probe(exponents, name, tall, batch)
+    if format.is_float and scale.name == "f16":
+        yield Probe("patterns", name, (248, 256), READ_BACK_BATCH)
+    if format.has_codebook and level != "quick":
+        yield Probe("codebook", name, (CODEBOOK_ROWS, format.elements), READ_BACK_BATCH)
+    yield Probe("reuse", name, shape, READ_BACK_BATCH + 1)
+    if level == "quick":
+        return
+    # So small a weight may never leave a kernel's scalar tail. Give the vector body the same contents.
+    aligned, ragged = (64, 8 * format.unit), (67, 9 * format.unit)
+    yield Probe("reuse", name, aligned, 65)
+    yield Probe("sampled", name, aligned, 65)
+    yield Probe(exponents, name, aligned, 8)
+    if scale.has_subnormals:
+        yield from (Probe("subnormal", name, *each) for each in ((aligned, 1), (aligned, 65), (ragged, 1), (ragged, 8)))
+
+
+def _shapes(format: Format, level: str) -> Iterator[Probe]:
+    name, unit = format.name, format.unit
+    for row, out in enumerate(ROWS):
+        for column, blocks in enumerate(BLOCKS):
+            shape = (out, blocks * unit if blocks else round_up(LONG_ROWS[out], unit))
+            batches = BATCHES[(row + column) % len(BATCHES)]
+            if level == "thorough":
+                yield from (Probe("dense", name, shape, batch) for group in BATCHES for batch in group)
+            elif level == "standard" or column == (2 * row + row // 4) % len(BLOCKS):
+                yield Probe("dense", name, shape, batches[row % len(batches)])
+    # Both dimensions are whole blocks, so a grid taken from GGUF's unreversed `ne` still fits.
+    yield Probe("dense", name, (2 * unit, 3 * unit), 3)
+    if level != "quick":
+        yield Probe("dense", name, (12, round_up(576, unit)), 4)
+        yield Probe("dense", name, (67, round_up(1056, unit)), 67)  # ragged and large in all three at once
+        yield Probe("dense", name, (PAST_INT16, round_up(64, unit)), 1)  # small blocks also outnumber a uint16
+        if format.is_float:
+            yield from (Probe("tail", name, (5, in_), batch) for in_, batch in ((7, 1), (33, 3), (111, 17)))
+    if level == "thorough":
+        yield Probe("dense", name, (PAST_INT16, 2 * unit), 17)
+        yield Probe("dense", name, (PAST_UINT16, unit), 1)
+        yield Probe("dense", name, (1027, 4096), 129)

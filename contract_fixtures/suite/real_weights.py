@@ -1,0 +1,76 @@
+"""What a real model's weight is multiplied by, and which of its blocks can be judged."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..arrays import Array, Bytes
+from ..formats.blocks import codec
+from ..formats.blocks.content import make_blocks
+from ..formats.blocks.format import BlockFormat
+from ..formats.blocks.packing import Base3
+from ..formats.layout import ROW_MAJOR
+from ..stream import Stream
+from ..weight import PackedWeight
+from . import activations, tolerance
+from .probes import Inputs
+from .scope import Scope
+
+_BATCH = 16
+_SCALE_RANGE = 2.0**64  # beyond it, and below its inverse, a float32 sum of products may overflow or be flushed
+_LARGEST_FOR_F16 = 16.0
+
+
+@dataclass(frozen=True, eq=False)
+class _UnevenInputs(Inputs):
+    """A real row may hold an outlier, and then every later addition rounds at the outlier's size.
+
+    The tolerances are set for rows of even size, so each run is bounded as if it were as large as the row's largest.
+    """
+
+    def bounds(self, accuracy: tolerance.Accuracy) -> Array:
+        usual = super().bounds(accuracy)
+        if self.x is None:
+            return usual
+        t = tolerance.tolerance(self.grade, accuracy, self.weight.shape[1])
+        sizes = np.abs(self.x, dtype=np.float64).sum(axis=1)
+        widened: Array = np.maximum(usual, t * np.outer(sizes, tolerance.envelope(self.weight).max(axis=1)))
+        return widened
+
+
+def real_product(weight: PackedWeight, scope: Scope) -> Inputs:
+    batch, in_ = scope.limits.batch(_BATCH), weight.shape[1]
+    stream = Stream(f"{weight.format}/model/{in_}")
+    x = np.vstack([make(batch + 1, in_, stream) for make in (activations.lattice, activations.spots)])
+    return _UnevenInputs(weight, "dense", x, (batch, 1) * 2)
+
+
+def without_disputed_blocks(weight: PackedWeight, scope: Scope) -> PackedWeight:
+    """The weight, with a fixture's blocks in place of those that honest engines disagree on."""
+    format, in_f16 = weight.contract.format(weight.format), scope.accuracy.precision == "f16"
+    blocks, step = weight.data.reshape(-1, format.bytes), max(1, codec.PIECE_ELEMENTS // format.elements)
+    disputed = np.concatenate([_disputed(format, blocks[at : at + step], in_f16) for at in range(0, len(blocks), step)])
+    if not disputed.any():
+        return weight
+    blocks = blocks.copy()
+    spare = make_blocks(format, "wide", 1 << 10, Stream(f"{weight.format}/model/spare"))
+    blocks[disputed] = np.resize(spare, (np.count_nonzero(disputed), format.bytes))
+    return PackedWeight(weight.format, ROW_MAJOR, weight.shape, blocks, contract=weight.contract)
+
+
+def _disputed(format: BlockFormat, blocks: Bytes, in_f16: bool) -> Array:
+    reasons = []
+    for scale in format.scales:
+        kind, sizes = scale.type, np.abs(scale.read(blocks))
+        reasons.append(scale.patterns(blocks).astype(np.int64) & ~kind.sign_bit > kind.largest)
+        reasons.append((sizes > _SCALE_RANGE) | ((sizes < 1 / _SCALE_RANGE) & (sizes != 0)))
+    for integers in filter(None, (format.codes, format.sub_scales)):
+        if integers.reserved:
+            reasons.append(np.isin(integers.packing.read(blocks), integers.reserved))
+        if isinstance(integers.packing, Base3):  # bytes that no quantizer writes
+            rewritten = blocks.copy()
+            integers.packing.write(rewritten, integers.packing.read(blocks))
+            reasons.append(rewritten != blocks)
+    if in_f16:  # results must stay below 65,504
+        reasons.append(codec.envelope(format, blocks) > _LARGEST_FOR_F16)
+    return np.asarray(np.hstack(reasons).any(axis=1))
