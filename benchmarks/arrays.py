@@ -16,7 +16,7 @@ from contract_fixtures import PackedWeight, fixture, load_contract, matmul_weigh
 
 CONTRACT = load_contract()
 PLANE_FORMATS = [name for name, format in CONTRACT.formats.items() if format.codes]
-IN_GGUF = [name for name in PLANE_FORMATS if name != "Q1_0"]
+IN_GGUF = [name for name in PLANE_FORMATS if name in gguf.GGMLQuantizationType.__members__ and name != "Q1_0"]
 Row = tuple[str, str, str]  # work, figure, target
 
 

@@ -13,8 +13,18 @@ from layout_conformance.runner import Suite
 from layout_conformance.selftest.specimen import in_process
 from layout_conformance.subjects.spec import SubjectSpec
 
+
+def has_gguf_decoder(name):
+    try:
+        kind = gguf.GGMLQuantizationType[name]
+        gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+    except (KeyError, NotImplementedError):
+        return False
+    return True
+
+
 CONTRACT = load_contract()
-IN_GGUF = [name for name in CONTRACT.formats if name != "Q1_0"]  # gguf has no decoder for Q1_0
+IN_GGUF = [name for name in CONTRACT.formats if has_gguf_decoder(name)]
 
 
 def grid(weight):

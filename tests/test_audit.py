@@ -19,7 +19,7 @@ from checkpoint_files import (
     with_bytes,
     write_gguf,
 )
-from contract_fixtures import PackedWeight
+from contract_fixtures import PackedWeight, load_contract
 from layout_conformance.checkpoints import comparison, matrices
 from layout_conformance.cli import main
 
@@ -182,7 +182,7 @@ def test_names_stay_text(tmp_path):
     path = write_gguf(tmp_path / "m.gguf", {"../\x1b[2J\nholds: all": MODEL[ATTENTION]})
     assert cli("audit", path, path, "--layout", "INPUT_BLOCK_MAJOR").output.splitlines() == [
         r"wrong-layout    ../\x1b[2J\nholds: all (Q4_0 [24, 160]): it is in ROW_MAJOR, not INPUT_BLOCK_MAJOR",
-        "violation: 1 wrong-layout (INPUT_BLOCK_MAJOR, contract 1.0.0)",
+        f"violation: 1 wrong-layout (INPUT_BLOCK_MAJOR, contract {load_contract().version})",
     ]
 
 
@@ -194,3 +194,16 @@ def test_the_progress_bar_is_only_for_a_terminal(tmp_path, monkeypatch, is_termi
     with pytest.raises(SystemExit, match="0"):
         main(["audit", path, path, "--layout", "ROW_MAJOR"])
     assert ("B/s" in stderr.getvalue()) == is_terminal
+
+
+def test_a_tile_with_one_thing_changed_is_a_wrong_layout(tmp_path):
+    tensor = random_tensor("Q4_0", (8, 96))
+    tiles = tensor[2].reshape(2, 4, 3, 18).swapaxes(1, 2)  # [group, column, row, byte]
+    codes = tiles[..., 2:].reshape(2, 3, 4, 4, 4).swapaxes(2, 3).reshape(2, 3, -1)
+    original = write_gguf(tmp_path / "original.gguf", {"w": tensor})
+    for xor, status in ((0x88, "as-declared"), (0, "wrong-layout")):
+        data = np.concatenate([tiles[..., :2].reshape(2, 3, -1), codes ^ xor], axis=2)
+        converted = write_gguf(tmp_path / f"{xor}.gguf", {"w": (*tensor[:2], data)})
+        row = audit(original, converted, layout="GGML_4X4")[1]["w"]
+        assert row["status"] == status
+    assert row["message"] == "it is in tiles of (`d`, `qs` by 4), not GGML_4X4 (`d`, `qs` by 4 xor 0x88)"

@@ -13,7 +13,7 @@ import gguf
 import numpy as np
 import pytest
 
-from bundle_tools import CASE, PLANAR, ROOT, built, bundle, case_of, contents, editing, forge, prune
+from bundle_tools import CASE, PLANAR, ROOT, built, bundle, case_of, contents, editing, forge, generated, prune
 from contract_fixtures import load_contract
 
 
@@ -56,6 +56,14 @@ def test_an_engines_bundle_has_its_own_format_and_layout_and_verifies(tmp_path, 
         assert files[layouts["PLANAR"]] == b"".join(
             part.tobytes() for part in (blocks[:, 2:10], blocks[:, 10:], blocks[:, :2])
         )
+
+
+def test_a_bundle_embeds_only_the_definitions_that_it_uses():
+    built_in, engine = generated()[0]["contract"], generated(PLANAR, ())[0]
+    assert list(built_in["formats"]) == list(engine["base_contract"]["formats"]) == ["Q8_0"]
+    assert {name for layout in built_in["layouts"].values() for name in layout.get("formats", ())} == {"Q8_0"}
+    assert list(engine["base_contract"]["layouts"]) == ["ROW_MAJOR", "INPUT_BLOCK_MAJOR"]
+    assert engine["contract"] == json.loads(PLANAR.read_bytes())
 
 
 def test_gguf_files_load_with_gguf_and_need_no_bump(folder, tmp_path):
@@ -151,7 +159,7 @@ def test_a_wrong_file_with_a_matching_digest_fails(folder, file, words):
         (lambda m: m["large_cases"].update({next(iter(m["large_cases"])): "0" * 64}), "inputs are not those"),
         (lambda m: m["large_cases"].popitem(), "lacks this case"),
         (lambda m: m["large_cases"].update({"Q8_0/dense/9x9": "0" * 64}), "no such case"),
-        (lambda m: m["contract"]["formats"]["Q4_0"]["codes"].update(bias=-7), "the contract inside is not"),
+        (lambda m: m["contract"]["formats"]["Q8_0"].update(ggml_type=7), "the contract inside is not"),
         (lambda m: m["tolerances"].update({"dense/f32": 1}), "looser for dense/f32"),
         (lambda m: m.update(contract_version="7.0.0"), "contract_version is 7.0.0"),
         (lambda m: case_of(m).update(shape=[4, 2**30]), "too short"),

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from checkpoint_files import cli, random_tensor, small_model, write_gguf
 from contract_fixtures import ContractError, load_contract
 from layout_conformance.checkpoints.opening import open_checkpoint
+from subjects import IN_GGUF
 
 CONTRACT = load_contract()
 
@@ -29,7 +30,7 @@ def every_value_type(writer):
 
 
 def test_agrees_with_gguf(tmp_path):
-    formats = [name for name in CONTRACT.formats if name != "Q1_0"] + ["I8", "I16", "I32", "I64", "F64"]
+    formats = [*IN_GGUF, "I8", "I16", "I32", "I64", "F64"]
     tensors = {f"größe.{name}": random_tensor(name, (2, 3, 256)[index % 3 :]) for index, name in enumerate(formats)}
     path = write_gguf(tmp_path / "m.gguf", tensors, every_value_type)
     ours, theirs = open_checkpoint(path, CONTRACT), gguf.GGUFReader(path)

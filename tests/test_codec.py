@@ -42,6 +42,18 @@ def test_q1_0_by_hand():
     assert (values == -0.5).sum() == 125
 
 
+def test_q2_0_by_hand():
+    block = (
+        np.float16(-0.5).tobytes()
+        + bytes([0b11_10_01_00, 0b01_01_01_11])
+        + bytes([0b01_01_01_01] * 13)
+        + bytes([0b10_01_01_01])
+    )
+    values = PackedWeight("Q2_0", "ROW_MAJOR", (1, 64), block).decode()[0]
+    assert values.tolist() == [0.5, 0, -0.5, -1, -1, *[0] * 58, -0.5]
+    assert CONTRACT.format("Q2_0").ggml_type == 42
+
+
 @pytest.mark.parametrize("name", [name for name, format in CONTRACT.formats.items() if not format.is_float])
 def test_what_is_written_is_read_back_and_other_fields_stay(name):
     format = CONTRACT.format(name)
@@ -75,7 +87,9 @@ def test_contract_has_every_weight_type_that_gguf_knows():
     not_weights = {"Q8_1", "Q8_K", "I8", "I16", "I32", "I64", "F64"}
     known = {kind.name: (kind.value, *gguf.GGML_QUANT_SIZES[kind]) for kind in gguf.GGMLQuantizationType}
     described = {name: (each.ggml_type, each.elements, each.bytes) for name, each in CONTRACT.formats.items()}
-    assert described == {name: facts for name, facts in known.items() if name not in not_weights}
+    assert described.items() >= {name: facts for name, facts in known.items() if name not in not_weights}.items()
+    assert len({facts[0] for facts in described.values()}) == len(described)
+    assert len(IN_GGUF) >= 26
 
 
 def test_built_in_contract_meets_its_schema():

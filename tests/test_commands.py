@@ -26,6 +26,7 @@ from child_projects import (
     run_pytest,
     write_config,
 )
+from contract_fixtures import load_contract
 from layout_conformance.config.load import load_config
 from layout_conformance.errors import ConfigError
 from layout_conformance.runner import Suite
@@ -90,7 +91,8 @@ def test_the_documented_exchange_is_what_the_kit_sends(tmp_path):
         with adapter.hold(Weight("F16", "ROW_MAJOR", (1, 2), np.array([1, 2], "<f2").view(np.uint8))) as ask:
             assert ask(Call({"x": np.ones((1, 2), np.float32)}, "F16", (1, 2), 1))["y"].tolist() == [[3.0]]
         adapter.end_case()
-    assert (tmp_path / "seen").read_text().splitlines() == requests
+    seen = (tmp_path / "seen").read_text().replace(f"contract={load_contract().version}", "contract=1.0.0")
+    assert seen.splitlines() == requests
 
 
 @pytest.mark.parametrize(

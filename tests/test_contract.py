@@ -70,7 +70,7 @@ def test_own_format_and_layouts_by_hand(tmp_path):
         ("layouts.SPLIT.formats.P2", [{"field": "qs"}, {"field": "d"}, {"field": "d"}], "more than once"),
         ("layouts.SPLIT.formats.P2", [{"field": "qs", "by": 3}, {"field": "d"}], "does not divide"),
         ("interfaces.matmul.layout", "SPLIT", "SPLIT is not defined for Q4_0"),
-        ("extends", ">=2", "extends: the contract contract-fixtures is at 1.0.0, outside"),
+        ("extends", ">=2", "extends: the contract contract-fixtures is at 1[.0-9]*, outside"),
         ("version", "1.0", "version"),
         ("schema_version", 2, "upgrade"),
     ],

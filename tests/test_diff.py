@@ -107,6 +107,7 @@ EDITS = [
         altering(lambda m: own(m, "interfaces")["matmul"]["formats"].pop()),
         "no longer takes Q3_P",
     ),
+    ("revision-changed", "revision-changed", altering(lambda m: m.update(suite_revision=99)), "suite revision 99"),
     ("case-removed", "case-added", altering(lambda m: m["large_cases"].popitem()), "removed the case Q3_P/"),
     ("inputs-changed", "inputs-changed", forging(lambda case: case["layouts"]["ROW_MAJOR"]), "cases of Q3_P"),
     ("inputs-changed", "inputs-changed", forging(lambda case: case["activations"]), STANDARD),
@@ -135,8 +136,15 @@ EDITS = [
         "wide/f16",
     ),
 ]
-MINOR = {f"{thing}-added" for thing in ("format", "layout", "interface", "case", "files")}
-MINOR |= {"interface-widened", "tolerance-loosened"}
+MINOR = {"format-added", "layout-added", "interface-added", "interface-widened"}
+NO_BUMP = {
+    "revision-changed",
+    "case-added",
+    "files-added",
+    "bounds-changed",
+    "tolerance-loosened",
+    "tolerance-tightened",
+}
 
 
 def release(folder):
@@ -160,7 +168,7 @@ def edited(old, tmp_path, edit, version="1.0.0"):
 
 
 def numbered(release, version):
-    return type(release)(version, release.contract, release.tolerances, release.cases)
+    return type(release)(version, release.contract, release.tolerances, release.cases, release.revision)
 
 
 def test_every_rule_has_a_pair():
@@ -174,15 +182,16 @@ def test_a_pair_fires_its_rule_and_no_other(old, tmp_path, rule, reverse, edit, 
     for expected, first, second in ((rule, before, after), (reverse, after, before)):
         assert {change.rule for change in changes.changes(first, second)} == {expected}
         allowed = [gate.judge(first, numbered(second, each)).holds for each in ("1.0.0", "1.0.1", "1.1.0", "2.0.0")]
-        assert allowed == [False, False, expected in MINOR, True]
+        assert allowed == [expected in NO_BUMP, expected in NO_BUMP, expected in MINOR | NO_BUMP, True]
 
 
-def test_a_looser_tolerance_excuses_only_its_own_bounds(old, tmp_path):
-    def loosen(manifest, folder):
-        standard(manifest)["tolerance"]["f16"] = 0.5
-        forge(folder, manifest, standard(manifest)["bounds"]["f32"])
+def test_the_cases_that_an_older_revision_lacks_were_not_removed(old, tmp_path):
+    def grow(manifest, _folder):
+        manifest["suite_revision"] += 1
+        manifest["large_cases"]["Q3_P/dense/9x64/b1"] = "0" * 64
 
-    assert bundle("diff", old[0], edited(old, tmp_path, loosen, "1.1.0"))[0] == 1
+    newer = edited(old, tmp_path, grow)
+    assert bundle("diff", old[0], newer)[0] == bundle("diff", newer, old[0])[0] == 0
 
 
 HARMLESS = {
@@ -192,7 +201,7 @@ HARMLESS = {
     "order": altering(lambda m: [m["cases"].reverse(), own(m, "interfaces")["matmul"]["formats"].reverse()]),
     "extends": altering(lambda m: m["contract"].update(extends=">=1")),
     "paths": move_files,
-    "unused built-in format": altering(lambda m: m["base_contract"]["formats"]["Q4_0"]["codes"].update(bias=0)),
+    "unused built-in format": altering(lambda m: m["base_contract"]["formats"].update(Q4_0=own(m, "formats")["Q3_P"])),
 }
 
 
@@ -207,14 +216,14 @@ def test_what_the_built_in_contract_adds_costs_an_engine_nothing_but_what_it_cha
         base = manifest["base_contract"]
         base["version"], base["formats"]["NEW"], base["layouts"]["PAIRS"] = (
             "1.99.0",
-            base["formats"]["Q4_0"],
+            base["formats"]["Q8_0"],
             {"rows": 2},
         )
         manifest["large_cases"]["Q3_P/dense/9x64/b1"] = "0" * 64
 
     new = edited(old, tmp_path, grow)
     status, output = bundle("diff", old[0], new)
-    assert status == 0 and "this comes with contract-fixtures 1.99.0" in output
+    assert status == 0 and "none   added the case Q3_P/dense/9x64/b1" in output
     with editing(new) as manifest:
         manifest["base_contract"]["formats"]["Q8_0"]["codes"]["signed"] = False
     status, output = bundle("diff", old[0], new)

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 CONTRACT = load_contract()
+TYPE_COUNT = 42  # of the pinned build of ggml
 TILES = [(name, format) for name, layout in CONTRACT.layouts.items() for format in layout.tiles or ()]
 
 
@@ -38,7 +39,8 @@ def random_weight(name, rows, blocks):
     return PackedWeight(name, "ROW_MAJOR", (rows, blocks * format.elements), data)
 
 
-@pytest.mark.parametrize("name", CONTRACT.formats)
+@pytest.mark.ggml
+@pytest.mark.parametrize("name", [name for name, format in CONTRACT.formats.items() if format.ggml_type < TYPE_COUNT])
 def test_the_codec_equals_to_float(ggml, name):
     weight, format = random_weight(name, 64, 64), CONTRACT.format(name)
     traits = ggml.type_traits(format.ggml_type).contents
@@ -49,6 +51,7 @@ def test_the_codec_equals_to_float(ggml, name):
     np.testing.assert_array_equal(values, ggml.to_float(weight))
 
 
+@pytest.mark.ggml
 @pytest.mark.parametrize(("layout", "format"), TILES)
 def test_a_tile_layout_equals_the_repacker(ggml, layout, format):
     weight = random_weight(format, 24, 5)
@@ -57,6 +60,7 @@ def test_a_tile_layout_equals_the_repacker(ggml, layout, format):
     assert PackedWeight(format, layout, weight.shape, repacked).to_layout("ROW_MAJOR") == weight
 
 
+@pytest.mark.ggml
 def test_the_iq4_nl_fault_shows_without_the_kit(ggml, page):
     script = ROOT / "examples" / "ggml" / "iq4_nl_8x8.py"
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=False)
@@ -64,7 +68,7 @@ def test_the_iq4_nl_fault_shows_without_the_kit(ggml, page):
     assert f"iq4_nl_8x8.py\n{done.stdout}```" in page
 
 
-@pytest.mark.parametrize("engine", ["ggml", "candle"])
+@pytest.mark.parametrize("engine", [pytest.param("ggml", marks=pytest.mark.ggml), "candle"])
 def test_an_engine_holds_and_the_table_says_what_it_did(engine, page, request, need):
     request.getfixturevalue("ggml") if engine == "ggml" else need("cargo")
     table = SimpleNamespace(**runpy.run_path(ROOT / "examples" / "engines_table.py"))

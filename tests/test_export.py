@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from bundle_tools import PLANAR, bundle, editing
+from contract_fixtures import load_contract
 
 C_PROGRAM = r"""
 #include <stdio.h>
@@ -89,7 +90,9 @@ CONVERTERS = [
     "wrong-byte -",
     "no-fixture -",
 ]
-EVERY_FIXTURE = 27 * 2 + 16
+EVERY_FIXTURE = sum(
+    layout.holds(format) for layout in load_contract().layouts.values() for format in load_contract().formats.values()
+)
 
 
 def run(folder, *command):

@@ -63,10 +63,24 @@ def test_a_release_needs_its_bump_and_is_never_rewritten(engine):
     assert open_bundle(engine / "goldens").contract.version == "2.0.0"
 
 
-def test_the_gate_notices_a_change_in_the_code_that_generates(engine, monkeypatch):
-    monkeypatch.setitem(tolerance.EXPONENTS, "dense", {1: (-20, -7, -7, -4)})
+def test_a_corrected_tolerance_asks_no_bump_of_an_engine(engine, monkeypatch):
+    monkeypatch.setitem(tolerance.EXPONENTS, "dense", {1: (-18, -7, -6, -4)})
     status, output = run("check")
-    assert status == 1 and "tighter" in output
+    assert status == 0 and "none   the tolerance is looser" in output
+
+
+def test_a_built_in_format_that_joins_or_leaves_an_engines_layout_needs_a_bump(engine):
+    with editing(engine / "contract.json") as contract:
+        contract["layouts"]["PLANAR"]["formats"]["Q4_0"] = [{"field": "qs"}, {"field": "d"}]
+    status, output = run("check")
+    assert status == 1 and "minor  the layout PLANAR was added for Q4_0" in output
+    with editing(engine / "contract.json") as contract:
+        contract["version"] = "1.1.0"
+    assert run("release")[0] == 0
+    with editing(engine / "contract.json") as contract:
+        del contract["layouts"]["PLANAR"]["formats"]["Q4_0"]
+    status, output = run("check")
+    assert status == 1 and "major  the layout PLANAR was removed for Q4_0" in output
 
 
 def test_a_record_made_apart_from_its_history_is_still_judged(engine):

@@ -13,7 +13,7 @@ from contract_fixtures.bundles.bundle import write_bundle
 from contract_fixtures.suite import probes as probes_module
 from contract_fixtures.suite.probes import Probe
 from layout_conformance.config.load import load_config
-from layout_conformance.pinning import pinned_source
+from layout_conformance.pinning import pin_bundle
 from layout_conformance.reports.reproduction import write_reproduction
 from layout_conformance.runner import Suite
 
@@ -79,22 +79,22 @@ def test_stored_cases_use_the_bundles_bytes_and_the_others_notice_a_changed_gene
         reseed(patch)
         manifest, files = building.generate(load_contract(), ["Q8_0"])
     write_bundle(tmp_path / "b", manifest, files.data)
-    source = pinned_source(tmp_path / "b", load_contract())
-    assert source(STORED, load_contract()).weight == fixture("Q8_0", seed=7).canonical
+    inputs = pin_bundle(tmp_path / "b", load_contract()).inputs
+    assert inputs(STORED, load_contract()).weight == fixture("Q8_0", seed=7).canonical
     with pytest.raises(ContractError, match="does not generate the pinned Q8_0/dense/32771x64/b1"):
-        source(LARGE, load_contract())
+        inputs(LARGE, load_contract())
     with pytest.raises(ContractError, match="cannot stand in"):
-        source(UNLISTED, load_contract())
+        inputs(UNLISTED, load_contract())
 
 
 def test_a_format_that_the_bundle_lacks_or_wrong_values_in_it_are_errors(tmp_path):
     with editing(built(tmp_path / "b")) as manifest:
         forge(tmp_path / "b", manifest, case_of(manifest)["layouts"]["INPUT_BLOCK_MAJOR"])
-    source = pinned_source(tmp_path / "b", load_contract())
+    inputs = pin_bundle(tmp_path / "b", load_contract()).inputs
     with pytest.raises(ContractError, match="holds no Q4_0"):
-        source(Probe("wide", "Q4_0", (4, 96)), load_contract())
+        inputs(Probe("wide", "Q4_0", (4, 96)), load_contract())
     with pytest.raises(ContractError, match=f"disagrees with {CASE}"):
-        source(STORED, load_contract())
+        inputs(STORED, load_contract())
 
 
 @pytest.mark.parametrize(
@@ -107,13 +107,14 @@ def test_a_format_that_the_bundle_lacks_or_wrong_values_in_it_are_errors(tmp_pat
         (lambda m: m["tolerances"].update({"dense/f32": 0.5}), "tighter"),
         (lambda m: m["large_cases"].update({"Q8_0/dense/9x64/b1": "0" * 64}), "9x64/b1 would not be run"),
         (lambda m: m["contract"].update(name="other"), "a bundle of other"),
+        (lambda m: m.update(suite_revision=999), "suite revision 999 is newer than this release"),
     ],
 )
 def test_a_contract_that_breaks_the_pinned_one_stops_the_run(tmp_path, edit, words):
     with editing(built(tmp_path / "b", PLANAR, ())) as manifest:
         edit(manifest)
     with pytest.raises(ContractError, match=words):
-        pinned_source(tmp_path / "b", load_contract(PLANAR))
+        pin_bundle(tmp_path / "b", load_contract(PLANAR))
 
 
 @pytest.mark.parametrize(("pinned", "current"), [(PLANAR, PLANAR), (PLANAR, None), (None, PLANAR), (None, None)])
@@ -122,9 +123,9 @@ def test_an_older_and_smaller_bundle_still_pins(tmp_path, pinned, current):
         set_version(manifest, "0.3.0")
         del manifest["large_cases"][LARGE.id]
     contract = load_contract(current)
-    source = pinned_source(tmp_path / "b", contract)
+    inputs = pin_bundle(tmp_path / "b", contract).inputs
     for probe in (STORED, LARGE):
-        assert source(probe, contract).weight == fixture("Q8_0", probe.shape).canonical
+        assert inputs(probe, contract).weight == fixture("Q8_0", probe.shape).canonical
 
 
 def first_failure(config):
@@ -144,7 +145,7 @@ def first_failure(config):
 )
 def test_a_reproduction_is_a_bundle_that_holds_the_trial(tmp_path, role, function, layout):
     case, verdict, contract = first_failure(project(tmp_path, role, function, layout))
-    folder = write_reproduction(tmp_path / "repro", case, verdict, contract)
+    folder = write_reproduction(tmp_path / "repro", case, verdict, contract, 1)
     assert bundle("verify", folder)[0] == 0
     failure, trial = json.loads((folder / "manifest.json").read_bytes())["failure"], verdict.trial
     assert (failure["case"], failure["layout"]) == (case.id, "ROW_MAJOR" if role == "convert" else layout)
@@ -161,7 +162,7 @@ def test_a_reproduction_is_a_bundle_that_holds_the_trial(tmp_path, role, functio
 def test_any_case_id_gets_one_folder_of_its_own(tmp_path):
     case, verdict, contract = first_failure(project(tmp_path, "convert", "short"))
     names = ["../../up", "a/b", "a\\b", "A/B", "\x1b[2J\0", "größe", "\udc80", "x" * 5000, "a/b"]
-    folders = {write_reproduction(tmp_path / "repro", replace(case, name=name), verdict, contract) for name in names}
+    folders = {write_reproduction(tmp_path / "repro", replace(case, name=name), verdict, contract, 1) for name in names}
     assert len({folder.name.lower() for folder in folders}) == len(names) - 1
     assert folders == set((tmp_path / "repro").iterdir())
 

@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import pytest
 from click.testing import CliRunner
 
+from contract_fixtures import load_contract
 from contract_fixtures.spec.schema import check_schema
 from layout_conformance.cli import main
 
@@ -101,7 +102,7 @@ def test_a_project_with_no_test_files_passes_and_gets_a_table(pytester, project)
     result, report = report_of(pytester)
     assert result.ret == 0
     result.stdout.re_match_lines([r" +packer +kernel", r"Q4_0 +ok \(\d+\) +ok \(\d+\)"])
-    assert report["contract"] == "1.0.0"
+    assert report["contract"] == load_contract().version
     first = {"id": "packer/Q4_0/narrow/4x96", "subject": "packer", "format": "Q4_0", "outcome": "passed"}
     assert report["cases"][0].items() >= {**first, "diagnosis": None}.items()
     assert {"pair", "feeds", "short", "ragged", "stale"} <= {case["id"].split("/")[2] for case in report["cases"]}
@@ -221,7 +222,7 @@ def test_config_in_pyproject_with_crlf_and_a_byte_order_mark(pytester, project):
         ("convert", "converter", "subjects.packer.role: *did you mean 'convert'"),
         ("adapter:", "adaptor:", "subjects.packer.python: *did you mean 'adapter'"),
         (":pack", ":pakc", "subjects.packer.python: *did you mean 'pack'"),
-        (">=1.0,<2", ">=2", "contract: *is at 1.0.0, outside '>=2'"),
+        (">=1.0,<2", ">=2", "contract: *is at 1.*, outside '>=2'"),
         (">=1.0,<2", "one", "contract: *not a version range"),
         ('layout = "input_block_major"', "", "subjects.packer.layout: *never guessed"),
         ('["q4_0"]', "[]", "subjects.packer.formats: "),

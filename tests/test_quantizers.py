@@ -210,3 +210,25 @@ def test_ggmls_quantizers_pass(tmp_path, with_ggml):
 def test_faults_are_named_in_every_format(tmp_path, with_ggml, name):
     found = faults_by_format(tmp_path, with_ggml, name, CHECKABLE)
     assert found == {format: {FAULTY[name][0]} for format in found}
+
+
+@pytest.mark.parametrize(("shifts", "faults"), [([0, 2, 4, 6], set()), ([6, 4, 2, 0], {"code-order"})])
+def test_a_q2_0_quantizer_need_not_write_its_top_code(tmp_path, shifts, faults):
+    def quantize(values, _format):
+        """As ggml's does, it takes the block's peak for the scale."""
+        blocks = values.reshape(-1, 64)
+        peaks = np.abs(blocks).max(axis=1, keepdims=True)
+        codes = (np.rint(blocks / np.where(peaks, peaks, 1)) + 1).astype(np.uint8).reshape(-1, 16, 4)
+        return np.hstack([peaks.astype("<f2").view(np.uint8), (codes << shifts).sum(axis=2).astype(np.uint8)])
+
+    assert faults_of(run_subject(tmp_path, "quantize", quantize, ["Q2_0"])) == faults
+
+
+def test_a_skip_during_diagnosis_does_not_lose_the_failure(tmp_path):
+    def quantize(values, format):
+        if values.shape != (4, 96):
+            pytest.skip("no device")
+        return gguf.quantize(-values, gguf.GGMLQuantizationType[format])
+
+    (verdict,) = run_subject(tmp_path, "quantize", quantize, ["Q8_0"], only="steps/4x96").values()
+    assert verdict.outcome == "failed" and "on a further probe" in verdict.diagnosis.message

@@ -23,21 +23,25 @@ QUICKLY = {"quick": ["F16", "Q4_K", "IQ2_XS"], "standard": ["Q4_0"]}
     ("level", "formats"),
     [
         *(pytest.param(level, formats, id=f"{level}-some") for level, formats in QUICKLY.items()),
-        *(pytest.param(level, FORMATS, id=f"{level}-all", marks=pytest.mark.slow) for level in LEVELS),
+        *(
+            pytest.param(level, FORMATS[part::3], id=f"{level}-third{part}", marks=pytest.mark.slow)
+            for level in LEVELS
+            for part in range(3)
+        ),
     ],
 )
 def test_every_role_has_the_recorded_case_ids_and_inputs(tmp_path, level, formats):
     recorded = {name: line for name, line in RECORDED[level].items() if name.partition("/")[2] in formats}
-    assert recording.observe_cases(tmp_path, level, formats) == recorded
+    assert recording.observe_cases(tmp_path, level, formats, suite=1) == recorded
 
 
 def test_an_engines_formats_and_a_models_tensors_have_the_recorded_cases(tmp_path):
-    assert recording.observe_engine(tmp_path) == RECORDED["engine"]
+    assert recording.observe_engine(tmp_path, suite=1) == RECORDED["engine"]
 
 
 def test_an_adapter_gets_the_recorded_requests(tmp_path):
     # The handshake names the installed contract, of which adapters may rely on the major version only.
-    transcript = re.sub(r"contract=1\.\d+\.\d+", "contract=1.0.0", recording.observe_wire(tmp_path))
+    transcript = re.sub(r"contract=1\.\d+\.\d+", "contract=1.0.0", recording.observe_wire(tmp_path, suite=1))
     assert transcript == (FIRST_RELEASE / "wire.txt").read_text()
 
 

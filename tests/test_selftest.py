@@ -15,6 +15,7 @@ from layout_conformance.selftest import anatomy, engine
 from layout_conformance.selftest.run import FAILURES_JUDGED, Failure, Finding, examine, library
 from layout_conformance.selftest.score import holds, score_lines
 from layout_conformance.trial.case import Diagnosis
+from subjects import IN_GGUF
 
 
 def selftest(*arguments):
@@ -25,10 +26,10 @@ def finding(fault, *names):
     return Finding(fault, "variant", "decode", "Q4_0", 5, tuple(Failure("case", name, "seen") for name in names), 0.0)
 
 
-def test_the_library_covers_every_fault_and_every_format():
+def test_the_library_covers_every_fault_and_every_format_that_gguf_decodes():
     specimens = library()
     assert {each.fault for each in specimens} == {*FAULTS, "honest"}
-    assert set(engine.FORMATS) == set(load_contract().formats)
+    assert set(IN_GGUF) <= set(engine.FORMATS) <= set(load_contract().formats)
     assert len({(each.fault, each.variant, each.role) for each in specimens}) == len(specimens)
 
 

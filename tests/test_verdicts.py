@@ -11,6 +11,7 @@ import pytest
 
 from contract_fixtures.suite.probes import Probe, make_inputs
 from contract_fixtures.suite.tolerance import Accuracy, outside
+from layout_conformance.selftest import engine
 from subjects import CONTRACT, IN_GGUF, decode, dequantize, failures, grid, multiply, suite
 
 
@@ -48,7 +49,7 @@ def test_gguf_passes_as_a_decoder(name):
     assert not list(failures(suite("decode", decode, name, layout="INPUT_BLOCK_MAJOR")))
 
 
-@pytest.mark.parametrize("name", [name for name, format in CONTRACT.formats.items() if not format.is_float])
+@pytest.mark.parametrize("name", engine.QUANTIZED)
 def test_misreading_any_one_bit_fails_the_first_case_even_in_bf16(name):
     """Each bit of a block in turn, but for the scales', is read inverted in a single block."""
     format = CONTRACT.format(name)
@@ -59,10 +60,7 @@ def test_misreading_any_one_bit_fails_the_first_case_even_in_bf16(name):
     misread = misread[
         np.all([(each.patterns(misread) == each.patterns(block[None])).all(axis=1) for each in format.scales], axis=0)
     ]
-    if name == "Q1_0":
-        values = (np.unpackbits(misread[:, 2:], axis=1, bitorder="little") * 2.0 - 1) * block[:2].view("<f2")
-    else:
-        values = dequantize(misread, name)
+    values = engine.decode(name, misread)
     changes = (values != expected).any(axis=1)
     assert changes.sum() >= format.elements
     assert outside(values, expected, allowed).any(axis=1)[changes].all()

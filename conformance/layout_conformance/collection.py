@@ -152,9 +152,11 @@ class CaseItem(pytest.Item):
         if self.run.repro and verdict.trial:
             from .reports.reproduction import write_reproduction
 
-            contract = self.run.suite.config.contract
+            contract, revision = self.run.suite.config.contract, self.run.suite.revision
             try:
-                self.record["reproduction"] = str(write_reproduction(self.run.repro, self.case, verdict, contract))
+                self.record["reproduction"] = str(
+                    write_reproduction(self.run.repro, self.case, verdict, contract, revision)
+                )
             except (ContractError, OSError) as error:  # the verdict must still be reported
                 self.record["reproduction"] = f"nothing: {error}"
         if verdict.outcome == "xfailed":

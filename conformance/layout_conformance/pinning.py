@@ -1,6 +1,6 @@
 """Take the probes' inputs from a vendored bundle, so that an upgrade cannot change what a subject is held to."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -8,37 +8,45 @@ from contract_fixtures import ContractError, PackedWeight
 from contract_fixtures.bundles.building import digest_of_inputs, generated_digests
 from contract_fixtures.bundles.bundle import Bundle, case_inputs, open_goldens
 from contract_fixtures.bundles.catalogue import catalogue, tolerances
-from contract_fixtures.bundles.changes import Bump, definition_changes, tolerance_changes
+from contract_fixtures.bundles.changes import Bump, definition_changes, tighter_tolerances
 from contract_fixtures.bundles.releases import formats_of
 from contract_fixtures.bundles.verifying import case_problems
 from contract_fixtures.spec.contract import Contract
 from contract_fixtures.suite.probes import Inputs, Probe, inputs_for, make_inputs
+from contract_fixtures.suite.revisions import check_revision
 
 _PROBLEMS_SHOWN = 5
 
 
-def pinned_source(path: Path, contract: Contract) -> Callable[[Probe, Contract], Inputs]:
+def pin_bundle(path: Path, contract: Contract) -> "Pin":
     """Raises ContractError if the bundle is damaged, or if the contract in use breaks the bundle's."""
     bundle = open_goldens(path)
+    try:
+        check_revision(bundle.revision)
+    except ContractError as error:
+        raise ContractError(f"{path}: {error}") from None
     _refuse(f"{path}: the pinned bundle is damaged; vendor it again", bundle.damage() + bundle.mislabelling())
     pinned, current = _counterparts(bundle.contract, contract, path)
     ids = [*bundle.cases, *bundle.manifest["large_cases"]]
-    formats = [name for name in formats_of(ids) if name in pinned.formats]
-    changes = definition_changes(pinned, current, formats) + tolerance_changes(
-        bundle.manifest["tolerances"], tolerances()
-    )
+    # A built-in format whose name the engine has taken for its own is not the one that its subjects mean.
+    taken = set() if current is contract else contract.own_names("formats")
+    formats = [name for name in formats_of(ids) if name in pinned.formats and name not in taken]
+    broken = [change.text for change in definition_changes(pinned, current, formats) if change.bump is Bump.MAJOR]
+    tighter = tighter_tolerances(bundle.manifest["tolerances"], tolerances(bundle.revision))
     heading = (
         f"{path} pins {pinned.name} {pinned.version}, and the {current.version} in use breaks it. Install a release "
         "that keeps it, or adapt your code and vendor the new bundle"
     )
-    _refuse(heading, [change.text for change in changes if change.bump is Bump.MAJOR])
+    _refuse(heading, broken + [f"the tolerance is tighter for {name}" for name in tighter])
     # The installed plan chooses the cases. If it has lost any of the bundle's, the run would shrink unseen.
     planned = {
-        probe.id: probe for name in formats for probe in catalogue(bundle.contract, bundle.contract.formats[name])
+        probe.id: probe
+        for name in formats
+        for probe in catalogue(bundle.contract, bundle.contract.formats[name], bundle.revision)
     }
     lost = [name for name in ids if name not in planned and name.partition("/")[0] in formats]
     _refuse(heading, [f"the case {name} would not be run" for name in lost])
-    return _Pinned(bundle, formats, [probe for name, probe in planned.items() if name in bundle.cases]).inputs
+    return Pin(bundle, formats, [probe for name, probe in planned.items() if name in bundle.cases])
 
 
 def _counterparts(pinned: Contract, current: Contract, path: Path) -> tuple[Contract, Contract]:
@@ -57,7 +65,9 @@ def _refuse(heading: str, problems: Sequence[str]) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class _Pinned:
+class Pin:
+    """A sound bundle, as the maker of a run's inputs."""
+
     bundle: Bundle
     formats: list[str]
     stored: list[Probe]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from contract_fixtures import ContractError
 from contract_fixtures.spec.contract import Contract, Interface
 from contract_fixtures.suite.probes import InputsMaker, remembering_maker
+from contract_fixtures.suite.revisions import NEWEST_REVISION
 from contract_fixtures.suite.scope import Scope
 
 from .cases.model import model_cases
@@ -42,22 +43,37 @@ class Suite:
             name: opener.open(spec, ROLES[spec.role].signature) for name, spec in config.subjects.items()
         }
         try:
-            make_inputs = remembering_maker()
-            if bundle := self.options.bundle or config.bundle:
-                from .pinning import pinned_source
-
-                make_inputs = pinned_source(bundle, config.contract)
-            self.benches = self._benches(make_inputs)
+            pinned, make_inputs = self._pin()
+            self.revision = pinned or NEWEST_REVISION
+            self.benches = self._benches(self.revision, make_inputs)
             self.cases, self.unfitted = self._plan(self.benches)
+            self.newer_cases = None  # how many a pin leaves out
+            if pinned:
+                self.newer_cases = len(self._plan(self._benches(NEWEST_REVISION, make_inputs))[0]) - len(self.cases)
             if self.options.gguf:
                 self.cases += model_cases(list(self.benches.values()), self.options.gguf, self.options.gguf_all)
         except ContractError as error:
             raise ConfigError(str(error)) from None
 
-    def _benches(self, make_inputs: InputsMaker) -> Benches:
+    def _pin(self) -> tuple[int | None, InputsMaker]:
+        """The suite revision that the run is pinned to, if any, and where its probes' inputs come from."""
+        revision, path = self.config.revision, self.options.bundle or self.config.bundle
+        if path is None:
+            return revision, remembering_maker()
+        from .pinning import pin_bundle  # slow to import
+
+        pin = pin_bundle(path, self.config.contract)
+        if revision not in (None, pin.bundle.revision):
+            raise ConfigError(
+                f"{self.config.path}: suite: this asks for revision {revision}, but the bundle {path} pins "
+                f"{pin.bundle.revision}; remove the key, or vendor a bundle of that revision"
+            )
+        return pin.bundle.revision, pin.inputs
+
+    def _benches(self, revision: int, make_inputs: InputsMaker) -> Benches:
         contract, benches = self.config.contract, {}
         for name, spec in self.config.subjects.items():
-            role, scope = ROLES[spec.role], Scope(self.level, spec.limits, spec.accuracy)
+            role, scope = ROLES[spec.role], Scope(self.level, spec.limits, replace(spec.accuracy, revision=revision))
             for format in spec.formats:
                 benches[name, format] = Bench(
                     role, self.subjects[name], contract.format(format), contract, scope, make_inputs
@@ -74,7 +90,12 @@ class Suite:
             spec = bench.spec
             if spec.implements:
                 cases.append(implements_case(bench, self.config.contract.interfaces[spec.implements]))
-            for part in (bench.role.cases(bench), self._feed_cases(bench, benches)):
+            own = bench.role.cases(bench)
+            if not own.cases:
+                raise ConfigError(
+                    f"{spec.where}: suite revision {bench.scope.revision} has no {spec.role} case; pin a later one"
+                )
+            for part in (own, self._feed_cases(bench, benches)):
                 cases += part.cases
                 unfitted[spec.name] += part.unfitted
             if self.options.fuzz and bench.role.takes_weight:
@@ -126,7 +147,8 @@ class Suite:
 
     def stale_xfails(self, outcomes: Mapping[str, str]) -> list[str]:
         """A message for each pattern that excused nothing. Only a run of every case can tell."""
-        if any(case.id not in outcomes for case in self.cases) or (self.level == "quick" != self.config.level):
+        is_cut_short = self.level == "quick" and self.config.level != "quick"
+        if is_cut_short or any(case.id not in outcomes for case in self.cases):
             return []
         messages = []
         for spec in self.config.subjects.values():

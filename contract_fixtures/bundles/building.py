@@ -13,6 +13,7 @@ from ..spec.contract import Contract
 from ..spec.parsing import Json
 from ..suite.loader_files import file_contents, loader_files
 from ..suite.probes import KINDS, Inputs, Probe, inputs_for, make_inputs
+from ..suite.revisions import NEWEST_REVISION
 from ..suite.scope import Scope
 from ..suite.tolerance import PRECISIONS, Accuracy, applied_tolerance, bounds_at
 from ..weight import PackedWeight
@@ -47,19 +48,23 @@ class Files:
         return [{"path": path, "bytes": len(self.data[path]), "sha256": digests[path]} for path in sorted(self.data)]
 
 
-def generate(contract: Contract, formats: Iterable[str] = (), *, gguf_files: bool = False) -> tuple[Json, Files]:
+def generate(
+    contract: Contract, formats: Iterable[str] = (), *, gguf_files: bool = False, revision: int = NEWEST_REVISION
+) -> tuple[Json, Files]:
     """The manifest and files for `formats`: by default, all that the contract covers."""
     names = chosen_formats(contract, formats)
     files, cases = Files(), []
     large: dict[str, str] = {}
     for name in names:
-        listed = catalogue(contract, contract.formats[name])
-        cases += [_stored_case(probe, contract, files) for probe, stored in listed.items() if stored]
+        listed = catalogue(contract, contract.formats[name], revision)
+        cases += [_stored_case(probe, contract, revision, files) for probe, stored in listed.items() if stored]
         large |= generated_digests([probe for probe, stored in listed.items() if not stored], contract)
-    manifest = new_document("manifest", contract, contract.version)
-    manifest |= {"tolerances": tolerances(), "cases": cases, "large_cases": large}
+    manifest = new_document("manifest", contract, revision, names)
+    manifest |= {"tolerances": tolerances(revision), "cases": cases, "large_cases": large}
     if gguf_files:
-        manifest["loader_files"] = [entry for name in names for entry in _loader_entries(name, contract, files)]
+        manifest["loader_files"] = [
+            entry for name in names for entry in _loader_entries(name, contract, revision, files)
+        ]
     return manifest | {"files": files.listing()}, files
 
 
@@ -97,7 +102,7 @@ def weight_entry(
     }
 
 
-def _stored_case(probe: Probe, contract: Contract, files: Files) -> Json:
+def _stored_case(probe: Probe, contract: Contract, revision: int, files: Files) -> Json:
     inputs, format = make_inputs(probe, contract), contract.formats[probe.format]
     weight, x = inputs.weight, inputs.x
     stem = f"{format.name}/{probe.name.replace('/', '-')}"
@@ -108,7 +113,9 @@ def _stored_case(probe: Probe, contract: Contract, files: Files) -> Json:
         case["activations"] = files.add(f"{name}.activations.bin", x)
         case["calls"] = list(inputs.calls)
         case["expected"] = files.add(f"{stem}.expected.bin", inputs.expected)
-    case["tolerance"] = {each: applied_tolerance(weight, x, inputs.grade, Accuracy(each)) for each in PRECISIONS}
+    case["tolerance"] = {
+        each: applied_tolerance(weight, x, inputs.grade, Accuracy(each, revision=revision)) for each in PRECISIONS
+    }
     case["bounds"] = {
         each: files.add(f"{stem}.bounds-{each}.bin", bounds_at(weight, x, t, each))
         for each, t in case["tolerance"].items()
@@ -116,9 +123,13 @@ def _stored_case(probe: Probe, contract: Contract, files: Files) -> Json:
     return case
 
 
-def _loader_entries(name: str, contract: Contract, files: Files) -> Iterator[Json]:
+def _loader_entries(name: str, contract: Contract, revision: int, files: Files) -> Iterator[Json]:
     format = contract.formats[name]
-    for file in loader_files(format, Scope("quick")) if format.ggml_type is not None else ():
+    for file in (
+        loader_files(format, Scope("quick", accuracy=Accuracy(revision=revision)))
+        if format.ggml_type is not None
+        else ()
+    ):
         if math.prod(file.shape) > _LARGEST_LOADER_TENSOR:
             continue
         tensors, stem = file.tensors(contract), f"{name}/gguf/{file.name.replace('/', '-')}"

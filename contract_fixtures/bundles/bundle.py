@@ -15,7 +15,7 @@ from ..spec.contract import Contract
 from ..spec.parsing import Json
 from ..suite.probes import Inputs
 from ..weight import PackedWeight
-from .documents import MAX_DOCUMENT_BYTES, inputs_digest, parse_document, render, sha256
+from .documents import MAX_DOCUMENT_BYTES, inputs_digest, parse_document, render, revision_of, sha256
 from .storage import Store, check_path, is_archive, open_store, write_store
 
 MANIFEST = "manifest.json"
@@ -28,6 +28,10 @@ class Bundle:
     store: Store
     manifest: Json
     contract: Contract
+
+    @property
+    def revision(self) -> int:
+        return revision_of(self.manifest)
 
     @cached_property
     def files(self) -> Mapping[str, Json]:

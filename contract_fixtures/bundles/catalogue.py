@@ -24,23 +24,24 @@ _STORED = {
 }
 
 
-def own_names(contract: Contract, section: str) -> set[str]:
-    """The formats or layouts that the contract defines itself."""
-    return {name.upper() for name in contract.document.get(section, {})}
-
-
 def covered_layouts(contract: Contract) -> list[Layout]:
     """An engine answers for what it defines or uses, so that additions to the built-in contract leave it alone."""
     used = {name for interface in contract.interfaces.values() for name in (interface.layout, interface.source)}
-    names = {ROW_MAJOR, INPUT_BLOCK_MAJOR} | own_names(contract, "layouts") | used
+    names = {ROW_MAJOR, INPUT_BLOCK_MAJOR} | contract.own_names("layouts") | used
     return [layout for name, layout in contract.layouts.items() if name in names]
 
 
-def covered_formats(contract: Contract) -> list[str]:
-    """Those that the contract defines or names. If there is none, it speaks of all."""
-    names = own_names(contract, "formats")
+def named_formats(contract: Contract) -> set[str]:
+    """Those that the contract defines, or names in an interface or a layout of its own."""
+    names = contract.own_names("formats")
     names.update(name for interface in contract.interfaces.values() for name in interface.formats)
-    names.update(name for layout in own_names(contract, "layouts") for name in contract.layouts[layout].tiles or ())
+    names.update(name for layout in contract.own_names("layouts") for name in contract.layouts[layout].tiles or ())
+    return names
+
+
+def covered_formats(contract: Contract) -> list[str]:
+    """A contract that names no format speaks of all."""
+    names = named_formats(contract)
     return [name for name in contract.formats if name in names or not names]
 
 
@@ -50,9 +51,9 @@ def standard_probes(format: BlockFormat, layout: Layout) -> tuple[Probe, Probe]:
     return Probe("wide", format.name, shape), Probe("dense", format.name, shape, 1)
 
 
-def catalogue(contract: Contract, format: BlockFormat) -> dict[Probe, bool]:
+def catalogue(contract: Contract, format: BlockFormat, revision: int) -> dict[Probe, bool]:
     """Every probe of a standard run without limits, and each layout's standard ones. True means stored as files."""
-    scopes = [Scope(accuracy=Accuracy(precision)) for precision in PRECISIONS]
+    scopes = [Scope(accuracy=Accuracy(precision, revision=revision)) for precision in PRECISIONS]
     plans = [plan(format, scope, multiplies=multiplies) for multiplies in (False, True) for scope in scopes]
     probes = [probe for each in plans for probe in each.probes]
     listed = {probe: _is_small(probe) for probe in probes}
@@ -72,11 +73,11 @@ def _is_small(probe: Probe) -> bool:
     return probe.batch in batches and math.prod(probe.shape) <= elements and probe.shape[1] <= longest
 
 
-def tolerances() -> dict[str, float]:
+def tolerances(revision: int) -> dict[str, float]:
     """Every `t` in use, with one long row to show how it grows. The large cases are judged by these."""
     rows = [(grade, grade, 1) for grade in GRADES] + [(f"dense-{16 * LONG_ROW}", "dense", 16 * LONG_ROW)]
     return {
-        f"{name}/{precision}{suffix}": tolerance(grade, Accuracy(precision, approximate), in_)
+        f"{name}/{precision}{suffix}": tolerance(grade, Accuracy(precision, approximate, revision), in_)
         for name, grade, in_ in rows
         for precision in PRECISIONS
         for approximate, suffix in ((False, ""), (True, "/approximate"))

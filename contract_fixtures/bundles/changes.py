@@ -6,11 +6,10 @@ from enum import IntEnum
 
 from ..formats.blocks.arranging import segments_of
 from ..formats.blocks.format import BlockFormat
-from ..formats.layout import Layout
 from ..spec.contract import Contract, Interface
 from ..spec.parsing import Json
-from .catalogue import covered_formats, covered_layouts, own_names
-from .releases import Release, formats_of, version_number
+from .catalogue import covered_formats, covered_layouts
+from .releases import Release, formats_of
 
 
 class Bump(IntEnum):
@@ -33,20 +32,20 @@ RULES = {
     "interface-writes": (Bump.MAJOR, "{name} now writes {new}, was {old}"),
     "interface-narrowed": (Bump.MAJOR, "{name} no longer takes {formats}"),
     "interface-widened": (Bump.MINOR, "{name} now also takes {formats}"),
+    # A case id keeps its inputs, so these are the effects of a changed meaning, also of one that no rule above sees.
     "case-removed": (Bump.MAJOR, "removed {cases}"),
-    "case-added": (Bump.MINOR, "added {cases}"),
     "inputs-changed": (Bump.MAJOR, "the weight's bytes or the activations changed in {cases}"),
     "bytes-changed": (Bump.MAJOR, "the {name} bytes changed in {cases}"),
     "values-changed": (Bump.MAJOR, "the expected values, or their shape, changed in {cases}"),
-    "bounds-changed": (Bump.MAJOR, "the error bounds changed under the same tolerance in {cases}"),
     "files-removed": (Bump.MAJOR, "the {name} files were removed from {cases}"),
-    "files-added": (Bump.MINOR, "{name} files were added to {cases}"),
-    # What passed may fail under a tighter tolerance. Under a looser one it still passes, but bytes have changed.
-    "tolerance-tightened": (Bump.MAJOR, "the tolerance is tighter for {cases}"),
-    "tolerance-loosened": (Bump.MINOR, "the tolerance is looser for {cases}"),
+    # These say how bytes are tested, not what they mean. They belong to the kit's suite revision.
+    "revision-changed": (Bump.NONE, "the cases are those of suite revision {new}, were those of {old}"),
+    "case-added": (Bump.NONE, "added {cases}"),
+    "files-added": (Bump.NONE, "{name} files were added to {cases}"),
+    "bounds-changed": (Bump.NONE, "the error bounds changed under the same tolerance in {cases}"),
+    "tolerance-tightened": (Bump.NONE, "the tolerance is tighter for {cases}"),
+    "tolerance-loosened": (Bump.NONE, "the tolerance is looser for {cases}"),
 }
-# An engine gets these from a newer built-in contract, without doing anything. Its own additions have other rules.
-_INHERITED = ("case-added", "files-added", "tolerance-loosened")
 _NAMES_SHOWN = 6
 
 
@@ -70,12 +69,15 @@ def _listed(names: Iterable[str]) -> str:
 
 def changes(old: Release, new: Release) -> list[Change]:
     """The gravest first; and within a bump, causes before their effects."""
-    found = definition_changes(old.contract, new.contract, formats_of(old.cases))
-    found += tolerance_changes(old.tolerances, new.tolerances) + case_changes(old.cases, new.cases)
-    before, after = old.contract.base, new.contract.base
-    if before and after and version_number(after.version) > version_number(before.version):
-        note = f"; this comes with {after.name} {after.version}"
-        found = [Change(each.rule, Bump.NONE, each.text + note) if each.rule in _INHERITED else each for each in found]
+    found, old_cases = definition_changes(old.contract, new.contract, formats_of(old.cases)), old.cases
+    if old.revision != new.revision:
+        found.append(_change("revision-changed", old=old.revision, new=new.revision))
+    if old.revision > new.revision:  # what the older revision lacks was not removed
+        kept = formats_of(new.cases)
+        old_cases = {
+            name: case for name, case in old.cases.items() if name in new.cases or name.partition("/")[0] not in kept
+        }
+    found += tolerance_changes(old.tolerances, new.tolerances) + case_changes(old_cases, new.cases)
     return sorted(found, key=lambda change: -change.bump)
 
 
@@ -106,7 +108,8 @@ def _meaning(value: object) -> object:
 def _format_changes(old: Contract, new: Contract, formats: list[str]) -> Iterator[Change]:
     for name in formats:
         if name not in new.formats:
-            yield _change("format-removed", name=name)
+            if name in old.own_names("formats"):  # a built-in one is just no longer used, which other rules see
+                yield _change("format-removed", name=name)
             continue
         parts = [
             part.name
@@ -115,30 +118,32 @@ def _format_changes(old: Contract, new: Contract, formats: list[str]) -> Iterato
         ]
         if parts:
             yield _change("format-changed", name=name, parts=_listed(parts))
-    yield from (_change("format-added", name=name) for name in sorted(own_names(new, "formats") - set(old.formats)))
+    yield from (_change("format-added", name=name) for name in sorted(new.own_names("formats") - set(old.formats)))
 
 
-def _arrangement(layout: Layout | None, format: BlockFormat) -> object:
-    if layout is None or not layout.holds(format):
+def _arrangement(contract: Contract, layout_name: str, format_name: str) -> object:
+    layout, format = contract.layouts.get(layout_name), contract.formats.get(format_name)
+    if layout is None or format is None or not layout.holds(format):
         return None
     return layout.rows, layout.planar, _meaning(segments_of(format, layout))
 
 
 def _layout_changes(old: Contract, new: Contract, formats: list[str]) -> Iterator[Change]:
-    covered, own = (
-        {layout.name for layout in covered_layouts(old)},
-        own_names(old, "layouts") | own_names(new, "layouts"),
-    )
-    for name in sorted(covered | own):
+    """A contract's own layouts are compared whole, and built-in ones only for the formats that both sides use."""
+    own = old.own_names("layouts") | new.own_names("layouts")
+    shared = [name for name in new.formats if name in old.formats]
+    for name in sorted(own | {layout.name for layout in covered_layouts(old)}):
+        if name in own:
+            tiled = [format for side in (old, new) if name in side.layouts for format in side.layouts[name].tiles or ()]
+            compared = list(dict.fromkeys([*shared, *tiled]))
+        else:
+            compared = [format for format in shared if format in formats]
         by_rule: dict[str, list[str]] = {}
-        for format in new.formats.values():
-            if format.name not in old.formats or not (name in own or format.name in formats):
-                continue
-            before = _arrangement(old.layouts.get(name), old.formats[format.name])
-            after = _arrangement(new.layouts.get(name), format)
+        for format in compared:
+            before, after = _arrangement(old, name, format), _arrangement(new, name, format)
             if before != after and (before or name in own):
                 rule = "layout-changed" if before and after else "layout-removed" if before else "layout-added"
-                by_rule.setdefault(rule, []).append(format.name)
+                by_rule.setdefault(rule, []).append(format)
         yield from (_change(rule, name=name, formats=_listed(names)) for rule, names in by_rule.items())
 
 
@@ -154,11 +159,16 @@ def _interface_changes(old: Interface, new: Interface) -> Iterator[Change]:
             yield _change(rule, name=new.name, formats=_listed(names))
 
 
+def tighter_tolerances(old: Mapping[str, float], new: Mapping[str, float]) -> list[str]:
+    """One that is gone allows nothing."""
+    return [name for name in old if new.get(name, -1) < old[name]]
+
+
 def _drift(old: Mapping[str, float], new: Mapping[str, float]) -> dict[str, list[str]]:
-    """By rule, the tolerances that moved. One that is gone allows nothing."""
+    """By rule, the tolerances that moved."""
     moved = {
-        "tolerance-tightened": [name for name in old if new.get(name, -1) < old[name]],
-        "tolerance-loosened": [name for name in new if new[name] > old.get(name, -1)],
+        "tolerance-tightened": tighter_tolerances(old, new),
+        "tolerance-loosened": tighter_tolerances(new, old),
     }
     return {rule: names for rule, names in moved.items() if names}
 

@@ -1,13 +1,15 @@
-"""What manifests and release records share: a format version, the contract itself, digests, and their JSON."""
+"""What manifests and release records share: their versions, the definitions that they use, digests, and their JSON."""
 
 import hashlib
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from ..errors import ContractError
 from ..spec.contract import Contract, builtin_contract, parse_contract
 from ..spec.parsing import Json
 from ..spec.schema import check_schema, parse_json
+from .catalogue import covered_layouts, named_formats
 
 FORMAT_VERSION = 1
 MAX_DOCUMENT_BYTES = 1 << 24
@@ -22,9 +24,36 @@ def inputs_digest(weight: str, activations: str | None) -> str:
     return sha256((weight + (activations or "")).encode())
 
 
-def new_document(kind: str, contract: Contract, version: str) -> dict[str, Any]:
-    base = {"base_contract": contract.base.document} if contract.base else {}
-    return {f"{kind}_version": FORMAT_VERSION, "contract_version": version, "contract": contract.document, **base}
+def new_document(
+    kind: str, contract: Contract, revision: int, formats: Iterable[str], layouts: Iterable[str] = ()
+) -> dict[str, Any]:
+    """An engine's contract goes in whole. Of the built-in one, only what it, `formats` and `layouts` use."""
+    document = {f"{kind}_version": FORMAT_VERSION, "contract_version": contract.version, "suite_revision": revision}
+    used_layouts = {*layouts, *(layout.name for layout in covered_layouts(contract))}
+    if contract.base is None:
+        return document | {"contract": _narrowed(contract.document, set(formats), used_layouts)}
+    used_formats = {*formats, *named_formats(contract)} - contract.own_names("formats")
+    base = _narrowed(contract.base.document, used_formats, used_layouts - contract.own_names("layouts"))
+    return document | {"contract": contract.document, "base_contract": base}
+
+
+def _narrowed(built_in: Json, formats: set[str], layouts: set[str]) -> Json:
+    def of_formats(table: Json) -> Json:
+        return {name: entry for name, entry in table.items() if name in formats}
+
+    kept = {}
+    for name, layout in built_in["layouts"].items():
+        if name in layouts and "formats" not in layout:
+            kept[name] = layout
+        elif name in layouts and (tiles := of_formats(layout["formats"])):
+            kept[name] = {**layout, "formats": tiles}
+    return {**built_in, "formats": of_formats(built_in["formats"]), "layouts": kept}
+
+
+def revision_of(document: Json) -> int:
+    """Documents from before there were revisions have none, and are of the first."""
+    revision: int = document.get("suite_revision", 1)
+    return revision
 
 
 def parse_document(kind: str, data: bytes, where: str) -> tuple[Json, Contract]:

@@ -13,6 +13,7 @@ from ..atomic import write_file
 from ..errors import ContractError
 from ..spec.contract import Contract
 from ..suite.probes import make_inputs
+from ..suite.revisions import NEWEST_REVISION
 from ..suite.tolerance import PRECISIONS, Accuracy, envelope
 from .building import Files, chosen_formats
 from .catalogue import covered_layouts, standard_probes
@@ -38,13 +39,19 @@ class _Exported:
     arrays: dict[str, str]
 
 
-def export(contract: Contract, language: str, formats: Iterable[str] = (), package: str = DEFAULT_PACKAGE) -> str:
+def export(
+    contract: Contract,
+    language: str,
+    formats: Iterable[str] = (),
+    package: str = DEFAULT_PACKAGE,
+    revision: int = NEWEST_REVISION,
+) -> str:
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     if not re.fullmatch(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*", package, re.ASCII):
         raise ContractError(f"{package!r} is not a Kotlin package name, such as com.example.fixtures")
     arrays: dict[str, Array] = {}
-    fixtures = list(_fixtures(contract, chosen_formats(contract, formats), arrays))
+    fixtures = list(_fixtures(contract, chosen_formats(contract, formats), revision, arrays))
     environment = Environment(
         loader=PackageLoader(__package__),
         undefined=StrictUndefined,
@@ -67,8 +74,8 @@ def write_export(target: Path, source: str) -> None:
     write_file(target, source.encode())
 
 
-def _fixtures(contract: Contract, formats: list[str], arrays: dict[str, Array]) -> Iterator[_Exported]:
-    files = Files()
+def _fixtures(contract: Contract, formats: list[str], revision: int, arrays: dict[str, Array]) -> Iterator[_Exported]:
+    files, accuracies = Files(), [Accuracy(precision, revision=revision) for precision in PRECISIONS]
 
     def name_of(array: Array) -> str:
         name = files.add(f"{array.dtype.name}/{len(arrays)}", array).replace("/", "_")
@@ -87,10 +94,10 @@ def _fixtures(contract: Contract, formats: list[str], arrays: dict[str, Array]) 
                 "canonical": weight.data,
                 "data": weight.to_layout(layout.name).data,
                 "decoded": plain.expected,
-                "decode_bounds": np.stack([plain.bounds(Accuracy(each))[:, ::run] for each in PRECISIONS]),
+                "decode_bounds": np.stack([plain.bounds(each)[:, ::run] for each in accuracies]),
                 "x": product.x,
                 "y": product.expected,
-                "matmul_bounds": np.stack([product.bounds(Accuracy(each)) for each in PRECISIONS]),
+                "matmul_bounds": np.stack([product.bounds(each) for each in accuracies]),
             }
             names = {part: name_of(array) for part, array in parts.items()}
             yield _Exported(format.name, layout.name, weight.shape, run, len(product.x), names)

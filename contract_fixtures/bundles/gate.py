@@ -1,7 +1,6 @@
 """The release gate: a version must make the bump that its changes require, and a released one never changes."""
 
 import re
-import subprocess
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -9,8 +8,9 @@ from pathlib import Path
 
 from ..atomic import write_file
 from ..errors import ContractError
+from ..suite.revisions import NEWEST_REVISION
 from .changes import Bump, Change, changes
-from .documents import MAX_DOCUMENT_BYTES
+from .record_files import RecordFiles, folder_files, git_files
 from .releases import Release, parse_release, render_release, version_number
 
 _RECORD_NAME = re.compile(r"([0-9]+\.[0-9]+\.[0-9]+)\.json")
@@ -75,6 +75,12 @@ def admit(today: Release, folder: Path, ref: str | None = None) -> list[Ruling]:
     return rulings if ref is None else rulings + _against_git(today, records, git_records(folder, ref), ref)
 
 
+def revision_to_compare(version: str, folder: Path) -> int:
+    """A released version is checked, and bundled again, in the suite revision of its record."""
+    records = folder_records(folder)
+    return min(records[version]().revision, NEWEST_REVISION) if version in records else NEWEST_REVISION
+
+
 def record(today: Release, folder: Path) -> Path | None:
     """Write the record of an admitted release. One that exists is left as it is."""
     path = folder / f"{today.version}.json"
@@ -101,45 +107,23 @@ def _against_git(today: Release, records: Records, committed: Records, ref: str)
     return rulings
 
 
-def _records(names: list[str], read: Callable[[str], bytes], where: str) -> Records:
+def _records(files: RecordFiles, where: str) -> Records:
     def load(version: str) -> Release:
-        release = parse_release(read(f"{version}.json"), f"{where}/{version}.json")
+        release = parse_release(files[f"{version}.json"](), f"{where}/{version}.json")
         if release.version != version:
             raise ContractError(f"{where}/{version}.json: this is the record of {release.version}, under another name")
         return release
 
-    versions = [match[1] for match in map(_RECORD_NAME.fullmatch, names) if match]
+    versions = [match[1] for match in map(_RECORD_NAME.fullmatch, files) if match]
     return {version: partial(load, version) for version in sorted(versions, key=version_number)}
 
 
 def folder_records(folder: Path) -> Records:
-    def read(name: str) -> bytes:
-        with (folder / name).open("rb") as file:
-            return file.read(MAX_DOCUMENT_BYTES + 1)
-
-    return _records([path.name for path in folder.iterdir()] if folder.exists() else [], read, str(folder))
+    return _records(folder_files(folder), str(folder))
 
 
 def git_records(folder: Path, ref: str) -> Records:
-    """The records that `folder` held at a tag, branch or commit."""
-    folder = folder.resolve()
-    start = next(each for each in (folder, *folder.parents) if each.is_dir())  # it may have been deleted since
-
-    def git(problem: str, *arguments: str) -> bytes:
-        try:
-            done = subprocess.run(["git", *arguments], cwd=start, stdin=subprocess.DEVNULL, capture_output=True)
-        except FileNotFoundError:
-            raise ContractError(f"checking against {ref!r} needs git, which is not on the PATH") from None
-        if done.returncode:
-            raise ContractError(f"{problem} (git says: {done.stderr.decode(errors='replace').strip()})")
-        return done.stdout
-
-    unknown = f"{ref!r} is not a commit of a git repository at {start}; in a shallow clone, fetch it first"
-    commit = git(unknown, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}").decode().strip()
-    tree = f"{commit}:./{folder.relative_to(start).as_posix()}"
-    absent = f"{folder} holds no release record at {ref}, so there is nothing to check against"
-    names = git(absent, "ls-tree", "--full-tree", "--name-only", "-z", tree).decode(errors="replace").split("\0")
-    records = _records(names, lambda name: git(absent, "cat-file", "blob", f"{tree}/{name}"), f"{ref}:{folder.name}")
+    records = _records(git_files(folder, ref), f"{ref}:{folder.name}")
     if not records:
-        raise ContractError(absent)
+        raise ContractError(f"{folder} holds no release record at {ref}, so there is nothing to check against")
     return records

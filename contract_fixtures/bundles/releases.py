@@ -7,7 +7,7 @@ from typing import Any
 from ..spec.contract import Contract
 from ..spec.parsing import Json
 from .bundle import case_inputs
-from .documents import new_document, parse_document, render, sha256
+from .documents import new_document, parse_document, render, revision_of, sha256
 
 # 48 bits notice any accident, and keep a record of thousands of cases small.
 DIGEST_LENGTH = 12
@@ -20,6 +20,7 @@ class Release:
     tolerances: Mapping[str, float]
     # By id. Every case has "inputs"; a stored one also has "layouts", "values", "bounds" and "tolerance".
     cases: Mapping[str, Json]
+    revision: int  # of the suite
 
     @property
     def number(self) -> tuple[int, ...]:
@@ -58,17 +59,19 @@ def release_of(manifest: Json, contract: Contract) -> Release:
             "tolerance": {precision: case["tolerance"][precision] for precision in precisions},
         }
     cases |= {name: {"inputs": inputs[:DIGEST_LENGTH]} for name, inputs in manifest["large_cases"].items()}
-    return Release(manifest["contract_version"], contract, manifest["tolerances"], cases)
+    return Release(manifest["contract_version"], contract, manifest["tolerances"], cases, revision_of(manifest))
 
 
 def parse_release(data: bytes, where: str) -> Release:
     document, contract = parse_document("release", data, where)
     large = {name: {"inputs": inputs} for name, inputs in document["large_cases"].items()}
-    return Release(document["contract_version"], contract, document["tolerances"], document["cases"] | large)
+    return Release(
+        document["contract_version"], contract, document["tolerances"], document["cases"] | large, revision_of(document)
+    )
 
 
 def render_release(release: Release) -> bytes:
-    document: dict[str, Any] = new_document("release", release.contract, release.version)
+    document: dict[str, Any] = new_document("release", release.contract, release.revision, formats_of(release.cases))
     document["tolerances"] = dict(release.tolerances)
     document["cases"] = {name: case for name, case in release.cases.items() if "layouts" in case}
     document["large_cases"] = {name: case["inputs"] for name, case in release.cases.items() if "layouts" not in case}

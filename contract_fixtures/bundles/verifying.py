@@ -11,13 +11,14 @@ from ..formats.layout import ROW_MAJOR
 from ..spec.contract import Contract, builtin_contract
 from ..spec.parsing import Json
 from ..suite.probes import Inputs
+from ..suite.revisions import NEWEST_REVISION
 from ..suite.tolerance import bounds_at
 from ..weight import PackedWeight
 from .building import generated_digests, raw
 from .bundle import Bundle, case_inputs
 from .catalogue import catalogue, tolerances
-from .changes import Bump, definition_changes, tolerance_changes
-from .releases import formats_of
+from .changes import Bump, definition_changes, tighter_tolerances
+from .releases import formats_of, version_number
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,8 @@ def verify(bundle: Bundle) -> Findings:
             problems.append(f"{case['id']}: {error}")
     for file in bundle.manifest.get("loader_files", ()):
         problems += _loader_problems(bundle, file)
-    # Any other version of the built-in contract may rightly generate other bytes.
     base = bundle.contract.base or bundle.contract
-    if problems or "failure" in bundle.manifest or base.version != builtin_contract().version:
+    if problems or "failure" in bundle.manifest or not _is_known(base, bundle.revision):
         return Findings(problems)
     return Findings(list(_departures(bundle, base)), regenerated=True)
 
@@ -83,18 +83,30 @@ def _loader_problems(bundle: Bundle, file: Json) -> Iterator[str]:
             yield f"{file['path']}: {error}"
 
 
+def _is_known(base: Contract, revision: int) -> bool:
+    """Whether the installed release can stand for this one: within a major version, it generates all older cases."""
+    installed, theirs = version_number(builtin_contract().version), version_number(base.version)
+    return (
+        base.name == builtin_contract().name
+        and theirs[0] == installed[0]
+        and theirs <= installed
+        and revision <= NEWEST_REVISION
+    )
+
+
 def _departures(bundle: Bundle, base: Contract) -> Iterator[str]:
-    """A bundle of the installed version must be what that version generates, large cases included."""
+    """A bundle must be what its contract version and suite revision generate, large cases included."""
     claim = f"{base.name} {base.version}"
-    changes = definition_changes(builtin_contract(), base, list(builtin_contract().formats))
-    changes += tolerance_changes(tolerances(), bundle.manifest["tolerances"])
-    if changed := [change for change in changes if change.bump > Bump.NONE]:
-        yield from (f"the contract inside is not {claim}: {change.text}" for change in changed)
+    changes = definition_changes(base, builtin_contract(), base.formats)
+    if broken := [change for change in changes if change.bump is Bump.MAJOR]:
+        yield from (f"the contract inside is not {claim}: in that, {change.text}" for change in broken)
         return
+    for name in tighter_tolerances(bundle.manifest["tolerances"], tolerances(bundle.revision)):
+        yield f"the tolerance is looser for {name} than suite revision {bundle.revision} allows"
     listed = {name: case_inputs(case, bundle.files) for name, case in bundle.cases.items()}
     listed |= bundle.manifest["large_cases"]
     formats = [format for name, format in bundle.contract.formats.items() if name in formats_of(listed)]
-    probes = [probe for format in formats for probe in catalogue(bundle.contract, format)]
+    probes = [probe for format in formats for probe in catalogue(bundle.contract, format, bundle.revision)]
     generated = generated_digests(probes, bundle.contract)
     for name in {**generated, **listed}:
         if name not in listed:

@@ -1,8 +1,8 @@
 """Load the built-in contract, and the contracts that engines build on it."""
 
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,6 +25,15 @@ INTERFACE_ROLES = {
     "quantize": (),
     "load": (),
 }
+
+# The names of contract 1.0.0, which mean the same in every engine's contract. This list never grows: an engine may
+# have used any other name before the built-in contract did, and then the engine's meaning wins.
+FIRST_FORMATS = (
+    *("F32", "F16", "BF16", "Q1_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
+    *("TQ1_0", "TQ2_0", "IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4"),
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
+)
+FIRST_LAYOUTS = ("ROW_MAJOR", "INPUT_BLOCK_MAJOR", "GGML_4X4", "GGML_4X8", "GGML_8X4", "GGML_8X8")
 
 T = TypeVar("T")
 
@@ -68,6 +77,10 @@ class Contract:
 
     def layout(self, name: str) -> Layout:
         return look_up("layout", name, self.layouts)
+
+    def own_names(self, section: str) -> set[str]:
+        """The "formats" or "layouts" that this contract defines itself."""
+        return {name.upper() for name in self.document.get(section, {})}
 
     def require(self, versions: str) -> None:
         """Refuse unless this contract's version is in a range such as `>=1.0,<2`."""
@@ -142,12 +155,12 @@ def parse_contract(document: Any, base: Contract | None, where: str) -> Contract
 
 def _build(document: Json, base: Contract | None, where: str) -> Contract:
     def section(
-        key: str, inherited: Mapping[str, T], parse: Callable[[str, Json], T], fold: Callable[[str], str] = str.upper
+        key: str, reserved: Collection[str], parse: Callable[[str, Json], T], fold: Callable[[str], str] = str.upper
     ) -> dict[str, T]:
-        table = dict(inherited)
+        table: dict[str, T] = {}
         for name, data in document.get(key, {}).items():
             try:
-                if fold(name) in table:
+                if fold(name) in table or (base and fold(name) in reserved):
                     raise ContractError("this name is already defined, and a meaning cannot be replaced")
                 if base and "codebook" in data:
                     raise ContractError("only the built-in contract has codebook formats; describe the codes as planes")
@@ -156,10 +169,31 @@ def _build(document: Json, base: Contract | None, where: str) -> Contract:
                 raise ContractError(f"{where}: {key}.{name}: {error}") from None
         return table
 
-    formats = section("formats", base.formats if base else {}, parse_format)
-    layouts = section("layouts", base.layouts if base else {}, lambda name, data: parse_layout(name, data, formats))
-    interfaces = section("interfaces", {}, lambda name, data: _interface(name, data, formats, layouts), str)
+    own_formats = section("formats", FIRST_FORMATS, parse_format)
+    formats = _inherited_formats(base, own_formats) | own_formats
+    own_layouts = section("layouts", FIRST_LAYOUTS, lambda name, data: parse_layout(name, data, formats))
+    layouts = _inherited_layouts(base, own_formats) | own_layouts
+    interfaces = section("interfaces", (), lambda name, data: _interface(name, data, formats, layouts), str)
     return Contract(document["name"], document["version"], formats, layouts, interfaces, document, base)
+
+
+def _inherited_formats(base: Contract | None, own: Mapping[str, BlockFormat]) -> dict[str, BlockFormat]:
+    """A later built-in format gives up a type id that the engine uses."""
+    taken = {format.ggml_type for format in own.values()}
+    return {
+        name: replace(format, ggml_type=None) if format.ggml_type in taken and name not in FIRST_FORMATS else format
+        for name, format in (base.formats if base else {}).items()
+    }
+
+
+def _inherited_layouts(base: Contract | None, own_formats: Collection[str]) -> dict[str, Layout]:
+    """A tile of a built-in format says nothing of an engine's format of the same name."""
+    layouts = dict(base.layouts if base else {})
+    for name, layout in layouts.items():
+        if layout.tiles:
+            tiles = {format: tile for format, tile in layout.tiles.items() if format not in own_formats}
+            layouts[name] = replace(layout, tiles=tiles)
+    return layouts
 
 
 def _interface(name: str, data: Json, formats: Mapping[str, BlockFormat], layouts: Mapping[str, Layout]) -> Interface:

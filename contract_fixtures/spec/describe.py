@@ -69,6 +69,8 @@ def _integers(name: str, index: str, integers: Integers) -> list[str]:
             meaning += ", read as two's complement"
     if integers.reserved:
         meaning += f" (reserved: code {', '.join(map(str, integers.reserved))})"
+    if integers.optional:
+        meaning += f" (a quantizer need not write code {', '.join(map(str, integers.optional))})"
     return [
         f"- `{name}[{index}]`, {integers.packing.count} of them: {meaning}",
         f"  - `code`: {_packing(integers.packing, index)}",

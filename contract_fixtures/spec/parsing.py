@@ -146,8 +146,12 @@ def _integers(fields: Fields, data: Json) -> Integers:
         tuple(table) if table else None,
         tuple(data.get("reserved", ())),
         data.get("with_mins", False),
+        tuple(data.get("optional", ())),
     )
     _require(len(integers.allowed) > 1, "fewer than two codes are left unreserved")
+    _require(
+        len(set(integers.allowed) - set(integers.optional)) > 1, "fewer than two codes are left that are not optional"
+    )
     return integers
 
 

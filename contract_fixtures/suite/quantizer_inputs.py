@@ -120,7 +120,7 @@ def _levels(format: BlockFormat, codes: Integers, kind: str, runs: int, width: i
 
 
 def _ladder(codes: Integers) -> Array:
-    return np.unique(codes.meanings[codes.allowed]).astype(np.float64)
+    return np.unique(codes.meanings[np.setdiff1d(codes.allowed, codes.optional)]).astype(np.float64)
 
 
 def quantizer_bounds(format: BlockFormat, values: Array, revision: int) -> Array:
@@ -138,7 +138,7 @@ def quantizer_bounds(format: BlockFormat, values: Array, revision: int) -> Array
         spans = np.maximum(runs.max(axis=1, keepdims=True), 0) - np.minimum(runs.min(axis=1, keepdims=True), 0)
         multipliers = np.maximum(spans, peaks) / np.ptp(ladder)
     else:
-        multipliers = peaks / format.codes.peak
+        multipliers = peaks / np.abs(ladder).max()
     # In an uneven table the step is the wider gap beside the nearest entry, for either sign of the scale.
     gaps = np.pad(np.diff(ladder), 1, mode="edge")
     beside, middles = np.maximum(gaps[:-1], gaps[1:]), (ladder[:-1] + ladder[1:]) / 2

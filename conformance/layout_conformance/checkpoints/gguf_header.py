@@ -3,6 +3,7 @@
 import math
 import mmap
 import struct
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -21,7 +22,7 @@ from contract_fixtures.gguf_writing import (
     key_value,
     make_header,
 )
-from contract_fixtures.spec.contract import Contract
+from contract_fixtures.spec.contract import FIRST_FORMATS, Contract
 
 from .record import RECORD_KEY, byte_shape, make_record
 from .tensors import MAX_DIMENSIONS, MAX_JSON_BYTES, MAX_TENSORS, PLAIN_TYPES, Checkpoint, CheckpointError, Tensor
@@ -114,7 +115,9 @@ def read_gguf(path: Path, contract: Contract) -> Checkpoint:
         alignment = alignment_of(checkpoint)
         if not 0 < alignment <= MAX_ALIGNMENT or alignment.bit_count() != 1:
             raise CheckpointError(path, f"{ALIGNMENT_KEY} is {alignment}, not a power of two up to {MAX_ALIGNMENT:,}")
-        return replace(checkpoint, tensors=_placed(tensors, round_up(cursor.at, alignment), len(data)))
+        return replace(
+            checkpoint, tensors=tuple(_placed(tensors, data, round_up(cursor.at, alignment), alignment, contract))
+        )
 
 
 def alignment_of(checkpoint: Checkpoint) -> int:
@@ -146,7 +149,7 @@ def _read_keys(cursor: _Cursor, count: int) -> Checkpoint:
 
 def _read_tensors(cursor: _Cursor, count: int, contract: Contract) -> Iterator[Tensor]:
     """With offsets that still count from the start of the data."""
-    # An engine's format may share a built-in one's id. In a file the id means the built-in one.
+    # An engine's format may share the id of one of the first built-in formats. In a file the id means the built-in one.
     formats = {format.ggml_type: format for format in reversed(list(contract.formats.values()))}
     for index in range(count):
         cursor.reading = f"tensor {index}"
@@ -164,17 +167,32 @@ def _read_tensors(cursor: _Cursor, count: int, contract: Contract) -> Iterator[T
         yield Tensor(name, type_name, tuple(ne[::-1]), cursor.path, offset, size, type_id, format, None, unreadable)
 
 
-def _placed(tensors: list[Tensor], data_start: int, file_size: int) -> tuple[Tensor, ...]:
-    offsets = sorted({tensor.offset for tensor in tensors})
-    following = dict(zip(offsets, [*offsets[1:], file_size - data_start], strict=False))
-    return tuple(
-        replace(
-            tensor,
-            offset=data_start + tensor.offset,
-            size=max(1, following[tensor.offset] - tensor.offset) if tensor.unreadable else tensor.size,
-        )
-        for tensor in tensors
-    )
+def _placed(
+    tensors: list[Tensor], data: mmap.mmap, data_start: int, alignment: int, contract: Contract
+) -> Iterator[Tensor]:
+    starts = sorted({data_start + tensor.offset for tensor in tensors})
+    stops = dict(zip(starts, [*starts[1:], len(data)], strict=False))
+    disputed = _disputed_types(contract)
+    for tensor in tensors:
+        start = data_start + tensor.offset
+        placed, room = replace(tensor, offset=start), max(1, stops[start] - start)
+        if tensor.size and tensor.ggml_type in disputed:
+            fits = tensor.size <= room <= round_up(tensor.size, alignment)
+            if not fits or any(data[start + tensor.size : start + room]):
+                why = (
+                    f"it fills {room:,} bytes where {tensor.type} takes {tensor.size:,}, so its id means another format"
+                )
+                placed = replace(placed, type=f"type {tensor.ggml_type}", format=None, unreadable=why)
+        yield replace(placed, size=room) if placed.unreadable else placed
+
+
+def _disputed_types(contract: Contract) -> set[int | None]:
+    """Ids that a file may use for something else: those of later built-in formats, and those that two formats share."""
+    counts = Counter(format.ggml_type for format in contract.formats.values())
+    later = set((contract.base or contract).formats) - {*FIRST_FORMATS}
+    if contract.base:
+        later -= contract.own_names("formats")
+    return {each.ggml_type for name, each in contract.formats.items() if name in later or counts[each.ggml_type] > 1}
 
 
 def gguf_header(source: Checkpoint, tensors: Sequence[Tensor], contract: Contract) -> Header:

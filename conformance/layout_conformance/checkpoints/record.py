@@ -21,13 +21,18 @@ def make_record(tensors: Iterable[Tensor], contract: Contract) -> str:
     """For tensors that are about to be stored as plain bytes."""
     entries = {each.name: {"format": each.type, "layout": each.layout, "shape": each.shape} for each in tensors}
     base = contract.base or contract
-    needs_engine = any(
-        entry["format"] not in base.formats or entry["layout"] not in base.layouts for entry in entries.values()
-    )
+    needs_engine = any(_engines_names(entry, contract) for entry in entries.values())
     contracts = {each.name: each.version for each in (base, contract if needs_engine else base)}
     return json.dumps(
         {"record_version": RECORD_VERSION, "contracts": contracts, "tensors": entries}, separators=(",", ":")
     )
+
+
+def _engines_names(entry: dict[str, Any], contract: Contract) -> list[str]:
+    """Of an entry's format and layout, those that an engine defines itself."""
+    if contract.base is None:
+        return []
+    return [entry[key] for key in ("format", "layout") if entry[key].upper() in contract.own_names(f"{key}s")]
 
 
 def apply_record(checkpoint: Checkpoint, contract: Contract) -> Checkpoint:
@@ -44,6 +49,11 @@ def apply_record(checkpoint: Checkpoint, contract: Contract) -> Checkpoint:
     tensors = {tensor.name: tensor for tensor in checkpoint.tensors}
     for name, entry in record["tensors"].items():
         try:
+            if contract.name not in record["contracts"] and (taken := _engines_names(entry, contract)):
+                raise ContractError(
+                    f"it is in the built-in {taken[0]}, and {contract.name} has another of that name; open the file "
+                    "with --contract contract-fixtures"
+                )
             if name in tensors:
                 tensors[name] = _described(tensors[name], entry, contract)
         except ContractError as error:

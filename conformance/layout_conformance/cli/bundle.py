@@ -13,9 +13,11 @@ from contract_fixtures.bundles.releases import release_of
 from contract_fixtures.bundles.verifying import verify
 from contract_fixtures.spec.contract import Contract
 from contract_fixtures.spec.parsing import Json
+from contract_fixtures.suite.revisions import NEWEST_REVISION, check_revision
 
 from ..config.discovery import nearest_config
 from ..reports.escaping import printable
+from ..revisions.gate import RevisionGate
 from . import VIOLATION
 from ._options import contract_option
 
@@ -51,6 +53,16 @@ _releases_option = click.option(
     default=_project_releases,
     help="The folder of release records.  [default: releases, beside the config file or else here]",
 )
+
+
+def _revision(_context: click.Context, _option: click.Parameter, value: int | None) -> int | None:
+    check_revision(value or 1)
+    return value
+
+
+_suite_option = click.option(
+    "--suite", "revision", type=click.IntRange(1), metavar="N", callback=_revision, help="An older suite revision."
+)
 _against_option = click.option("--against", metavar="REF", help="Also judge by the records at this git tag or commit.")
 
 
@@ -63,11 +75,12 @@ def command() -> None:
 @click.argument("target", type=_PATH)
 @contract_option
 @_formats_option
+@_suite_option
 @click.option("--gguf-files", is_flag=True, help="Add GGUF files for testing loaders.")
-def build_command(target: Path, contract: Contract, formats: list[str], gguf_files: bool) -> None:
+def build_command(target: Path, contract: Contract, formats: list[str], revision: int | None, gguf_files: bool) -> None:
     """Write the fixtures to a folder or a .zip."""
     check_target(target)
-    _write(target, *generate(contract, formats, gguf_files=gguf_files))
+    _write(target, *generate(contract, formats, gguf_files=gguf_files, revision=revision or NEWEST_REVISION))
 
 
 @command.command("verify")
@@ -82,7 +95,7 @@ def verify_command(path: Path) -> None:
     if findings.regenerated:
         _say(f"ok: their inputs, and those of {large} large cases, are what the installed contract generates")
     elif large:
-        _say(f"not checked: {large} large cases, which only the bundle's version of the built-in contract generates")
+        _say(f"not checked: {large} large cases, which only another release of the kit generates")
 
 
 @command.command("diff")
@@ -103,8 +116,11 @@ def diff_command(old: Path, new: Path) -> None:
 @_against_option
 def check_command(contract: Contract, releases: Path, against: str | None) -> None:
     """Fail if today's bytes differ from the release that they claim to be."""
-    manifest, _ = generate(contract)
-    _announce(gate.check(release_of(manifest, contract), releases, against))
+    manifest, _ = generate(contract, revision=gate.revision_to_compare(contract.version, releases))
+    rulings = gate.check(release_of(manifest, contract), releases, against)
+    if contract.base is None:  # the suite is the kit's own, and no engine answers for it
+        rulings += RevisionGate.survey(contract, releases).check(against)
+    _announce(rulings)
 
 
 @command.command("release")
@@ -112,19 +128,25 @@ def check_command(contract: Contract, releases: Path, against: str | None) -> No
 @contract_option
 @_releases_option
 @_against_option
-def release_command(target: Path | None, contract: Contract, releases: Path, against: str | None) -> None:
+@_suite_option
+def release_command(
+    target: Path | None, contract: Contract, releases: Path, against: str | None, revision: int | None
+) -> None:
     """Record this version, if its bump is enough, and write its bundle to TARGET."""
     if target:
         check_target(target)
-    manifest, files = generate(contract)
+    manifest, files = generate(contract, revision=revision or gate.revision_to_compare(contract.version, releases))
     today = release_of(manifest, contract)
-    _announce(gate.admit(today, releases, against))
+    suite = None if contract.base else RevisionGate.survey(contract, releases)
+    _announce(gate.admit(today, releases, against) + (suite.admit(against) if suite else []))
     if not gate.folder_records(releases):
         _say(f"this is a first release: there is no earlier record in {releases.absolute()}")
     if target:
         _write(target, manifest, files)
     path = gate.record(today, releases)
     _say(f"recorded {today} in {path}; commit it" if path else f"{today} is already recorded")
+    for written in suite.record() if suite else ():
+        _say(f"recorded the suite in {written}; commit it")
 
 
 @command.command("export")
@@ -132,10 +154,13 @@ def release_command(target: Path | None, contract: Contract, releases: Path, aga
 @click.option("--lang", type=click.Choice(list(TEMPLATES), case_sensitive=False), required=True)
 @contract_option
 @_formats_option
+@_suite_option
 @click.option("--package", default=DEFAULT_PACKAGE, show_default=True, help="The Kotlin package.")
-def export_command(target: Path | None, lang: str, contract: Contract, formats: list[str], package: str) -> None:
+def export_command(
+    target: Path | None, lang: str, contract: Contract, formats: list[str], revision: int | None, package: str
+) -> None:
     """Write the standard fixtures and a checker as one source file, to TARGET or standard output."""
-    source = export(contract, lang, formats, package)
+    source = export(contract, lang, formats, package, revision or NEWEST_REVISION)
     if target:
         write_export(target, source)
         _say(f"wrote {target}")

@@ -10,6 +10,7 @@ from contract_fixtures.errors import unknown_name
 from contract_fixtures.formats.layout import ROW_MAJOR
 from contract_fixtures.spec.contract import Contract
 from contract_fixtures.spec.schema import check_schema
+from contract_fixtures.suite.revisions import check_revision
 from contract_fixtures.suite.scope import Limits
 from contract_fixtures.suite.tolerance import Accuracy
 
@@ -40,6 +41,8 @@ def load_config(path: Path) -> Config:
         raise ConfigError(str(error)) from None
     with _at(f"{where}: contract"):
         load_contract().require(table.get("contract", ""))
+    with _at(f"{where}: suite"):
+        check_revision(table.get("suite", 1))
     contract = _engine(table["engine"], path.parent, f"{where}: engine") if "engine" in table else load_contract()
     subjects = {
         name: _subject(name, keys, contract, path.parent, f"{where}: subjects.{name}")
@@ -49,7 +52,7 @@ def load_config(path: Path) -> Config:
         with _at(f"{spec.where}.feeds"):
             _check_feeds(spec, subjects, contract)
     bundle = path.parent / table["bundle"] if "bundle" in table else None
-    return Config(path, contract, subjects, table.get("level", "standard"), bundle)
+    return Config(path, contract, subjects, table.get("level", "standard"), bundle, table.get("suite"))
 
 
 @contextmanager

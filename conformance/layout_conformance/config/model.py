@@ -16,6 +16,7 @@ class Config:
     subjects: Mapping[str, SubjectSpec]
     level: str = "standard"
     bundle: Path | None = None
+    revision: int | None = None  # the key `suite`
 
 
 @dataclass(frozen=True)

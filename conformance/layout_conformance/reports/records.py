@@ -55,6 +55,8 @@ def run_report(suite: Suite, records: Iterable[Record]) -> Record:
         "report_version": REPORT_VERSION,
         "contract": (contract.base or contract).version,
         "engine": {"name": contract.name, "version": contract.version} if contract.base else None,
+        "suite": suite.revision,
+        "newer_cases": suite.newer_cases,
         "level": suite.level,
         "collected": len(suite.cases),
         "unfitted": {name: count for name, count in suite.unfitted.items() if count},

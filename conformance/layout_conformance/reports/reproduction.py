@@ -16,7 +16,7 @@ from ..trial.case import Case, Verdict
 _NAME_LENGTH = 80
 
 
-def write_reproduction(folder: Path, case: Case, verdict: Verdict, contract: Contract) -> Path:
+def write_reproduction(folder: Path, case: Case, verdict: Verdict, contract: Contract, revision: int) -> Path:
     """Each case has a folder of its own, so workers never meet, and a second run replaces the first's."""
     trial, files = verdict.trial, Files()
     assert trial is not None
@@ -46,7 +46,7 @@ def write_reproduction(folder: Path, case: Case, verdict: Verdict, contract: Con
             if array is not None
         },
     }
-    manifest = new_document("manifest", contract, contract.version)
+    manifest = new_document("manifest", contract, revision, [inputs.weight.format], [trial.given.layout])
     manifest |= {"failure": failure, "cases": [entry], "files": files.listing()}
     # An id may hold a tensor's name, which is anyone's text. The digest keeps apart ids that read alike.
     readable = re.sub(r"[^A-Za-z0-9_]+", "-", case.id).strip("-")[:_NAME_LENGTH]

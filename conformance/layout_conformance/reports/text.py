@@ -99,6 +99,12 @@ def cell_text(records: Sequence[Record]) -> str:
     return f"ok ({outcomes['passed']}{others})" if outcomes["passed"] else others[2:] or "-"
 
 
+def revision_line(report: Record) -> str:
+    if report["newer_cases"] is None:
+        return f"suite revision {report['suite']}, the newest"
+    return f"suite revision {report['suite']}, pinned: {report['newer_cases'] or 'no'} newer cases were left out"
+
+
 def summary_lines(report: Record) -> Iterator[str]:
     cells = defaultdict(list)
     for record in report["cases"]:
@@ -114,6 +120,7 @@ def summary_lines(report: Record) -> Iterator[str]:
     engine = f", {report['engine']['name']} {report['engine']['version']}" if report["engine"] else ""
     ran = f"ran {len(report['cases'])} of {report['collected']} cases"
     yield f"contract {report['contract']}{engine}, level {report['level']}: {ran}"
+    yield revision_line(report)
     for subject, count in report["unfitted"].items():
         yield f"{subject}: {count} more could not be fitted to its limits, or to the formats of what it feeds"
     yield from (f"error: {message}" for message in report["errors"])

@@ -36,6 +36,7 @@ class Plane:
 
 LOW = {
     "Q1_0": Plane(2, 16, 1, 1),
+    "Q2_0": Plane(2, 16, 2, 1),
     "Q4_0": Plane(2, 16, 4, 16),
     "Q4_1": Plane(4, 16, 4, 16),
     "Q5_0": Plane(6, 16, 4, 16),
@@ -62,7 +63,7 @@ HIGH = {
 # The offsets of the fp16 scale and min. IQ1_M's scale is the top nibbles of the four words from there.
 SCALE = {
     **dict.fromkeys(("F16", "Q1_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "IQ4_NL", "IQ4_XS"), 0),
-    **dict.fromkeys(("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"), 0),
+    **dict.fromkeys(("Q2_0", "IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"), 0),
     **{"Q2_K": 80, "Q3_K": 108, "Q6_K": 208, "TQ1_0": 52, "TQ2_0": 64, "IQ1_M": 48},
 }
 MIN = {"Q4_1": 2, "Q5_1": 2, "Q2_K": 82, "Q4_K": 2, "Q5_K": 2}

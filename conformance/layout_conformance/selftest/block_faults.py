@@ -157,7 +157,7 @@ _DECODERS: dict[str, dict[str, tuple[Decode, Iterable[str]]]] = {
     },
     "code-order": {
         "neighbours share a byte": (_consecutive(LOW), _PACKED),
-        "a byte's highest code first": (_highest_first(LOW), ("Q1_0", *_PACKED)),
+        "a byte's highest code first": (_highest_first(LOW), ("Q1_0", "Q2_0", *_PACKED)),
         "whole codes interleaved": (_edited(_interleave_codes), HIGH),
         "base-3 digits read consecutively": (_consecutive_digits, ["TQ1_0"]),
         "each four reversed": (_reversed_in(4), ("Q8_0", *GRIDS)),
@@ -217,7 +217,7 @@ _MISTAKEN_FOR = {
     **{"Q4_1": "Q4_0", "Q5_0": "Q8_0", "Q8_0": "Q5_0", "Q5_1": "Q5_0", "Q2_K": "Q3_K", "Q3_K": "IQ3_S"},
     **{"Q4_K": "Q3_K", "Q5_K": "Q4_K", "Q6_K": "Q5_K", "TQ1_0": "TQ2_0", "TQ2_0": "IQ2_XXS", "IQ4_XS": "IQ4_NL"},
     **{"MXFP4": "Q4_0", "NVFP4": "MXFP4", "IQ1_S": "IQ1_M", "IQ1_M": "IQ1_S", "IQ2_XXS": "TQ2_0"},
-    **{"IQ2_XS": "IQ2_XXS", "IQ2_S": "IQ2_XS", "IQ3_XXS": "IQ3_S", "IQ3_S": "Q3_K"},
+    **{"IQ2_XS": "IQ2_XXS", "IQ2_S": "IQ2_XS", "IQ3_XXS": "IQ3_S", "IQ3_S": "Q3_K", "Q2_0": "Q4_0"},
 }
 
 

@@ -14,11 +14,14 @@ ROW_MAJOR, INPUT_BLOCK_MAJOR = "ROW_MAJOR", "INPUT_BLOCK_MAJOR"
 FLOATS = ("F32", "F16", "BF16")
 GRIDS = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
 QUANTIZED = (
-    *("Q1_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "TQ1_0", "TQ2_0"),
-    *("IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4", *GRIDS),
+    *("Q1_0", "Q2_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
+    *("TQ1_0", "TQ2_0", "IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4", *GRIDS),
 )
 FORMATS = (*FLOATS, *QUANTIZED)
 
+# Formats that `gguf` cannot decode: an fp16 scale, then 16 bytes of codes, lowest bits first. By name, the bits of a
+# code and the value of each.
+_BY_HAND = {"Q1_0": (1, (-1, 1)), "Q2_0": (2, (-1, 0, 1, 2))}
 _PIECE_ELEMENTS = 1 << 16
 
 # Blocks `[n, bytes]` of a format, to values `[n, elements]`.
@@ -29,7 +32,9 @@ Read = Callable[[Weight], Array]
 
 def sizes(format: str) -> tuple[int, int]:
     """The elements and the bytes of a block."""
-    return (128, 18) if format == "Q1_0" else gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
+    if format in _BY_HAND:
+        return 128 // _BY_HAND[format][0], 18
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
 
 
 def grid(weight: Weight) -> tuple[int, int]:
@@ -38,9 +43,12 @@ def grid(weight: Weight) -> tuple[int, int]:
 
 def decode(format: str, blocks: Bytes) -> Array:
     blocks, elements = np.ascontiguousarray(blocks), sizes(format)[0]
-    if format == "Q1_0":  # which `gguf` cannot decode
-        signs = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32) * 2 - 1
-        values: Array = blocks[:, :2].copy().view(np.float16) * signs
+    if format in _BY_HAND:
+        width, meanings = _BY_HAND[format]
+        codes = blocks[:, 2:, None] >> np.arange(0, 8, width, dtype=np.uint8) & (1 << width) - 1
+        values: Array = (
+            blocks[:, :2].copy().view(np.float16) * np.array(meanings, np.float32)[codes.reshape(-1, elements)]
+        )
         return values
     step, kind = _PIECE_ELEMENTS // elements, gguf.GGMLQuantizationType[format]
     pieces = [gguf.dequantize(blocks[at : at + step].reshape(1, -1), kind) for at in range(0, len(blocks), step)]

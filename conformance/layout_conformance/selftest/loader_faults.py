@@ -10,7 +10,7 @@ import numpy as np
 
 from contract_fixtures.arrays import Array, round_up
 
-from .engine import decode, padded, sizes
+from .engine import FORMATS, decode, padded, sizes
 from .specimen import HONEST, Specimen, calling
 
 
@@ -89,10 +89,13 @@ _FINISHES: dict[str, tuple[str, dict[str, Callable[[Array], Array]]]] = {
 }
 
 
+_FORMATS = [name for name in FORMATS if name in gguf.GGMLQuantizationType.__members__]  # its reader refuses the others
+
+
 def specimens() -> Iterator[Specimen]:
-    yield Specimen(HONEST, "GGUFReader", "load", calling(_load), level="quick")
+    yield Specimen(HONEST, "GGUFReader", "load", calling(_load), _FORMATS, level="quick")
     for variant, start in _STARTS.items():
-        yield Specimen("file-offset", variant, "load", calling(partial(_load, start=start)), shown_by="align")
+        yield Specimen("file-offset", variant, "load", calling(partial(_load, start=start)), _FORMATS, shown_by="align")
     for fault, (first, variants) in _FINISHES.items():
         for variant, finish in variants.items():
-            yield Specimen(fault, variant, "load", calling(partial(_load, finish=finish)), shown_by=first)
+            yield Specimen(fault, variant, "load", calling(partial(_load, finish=finish)), _FORMATS, shown_by=first)

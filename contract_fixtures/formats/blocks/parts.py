@@ -56,6 +56,8 @@ class Integers:
     reserved: tuple[int, ...] = ()
     # The second half of the codes multiplies the min, not the scale.
     with_mins: bool = False
+    # Codes that every reader knows, and that a quantizer need not write. Its inputs can do without them.
+    optional: tuple[int, ...] = ()
 
     @cached_property
     def meanings(self) -> Array:

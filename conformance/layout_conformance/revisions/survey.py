@@ -1,0 +1,144 @@
+"""Measure a suite revision: the cases that subjects of every role get, their inputs, and the errors allowed."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from contract_fixtures import fixture
+from contract_fixtures.arrays import Array
+from contract_fixtures.bundles.building import raw
+from contract_fixtures.bundles.documents import sha256
+from contract_fixtures.bundles.releases import DIGEST_LENGTH
+from contract_fixtures.fixtures import standard_shape
+from contract_fixtures.formats.blocks.format import BlockFormat
+from contract_fixtures.spec.contract import Contract
+from contract_fixtures.spec.parsing import Json
+from contract_fixtures.suite.plan import fuzzed_kinds, plan
+from contract_fixtures.suite.probes import Probe, make_inputs
+from contract_fixtures.suite.quantizer_inputs import quantizer_bounds, quantizer_input
+from contract_fixtures.suite.real_weights import real_product, without_disputed_blocks
+from contract_fixtures.suite.scope import LEVELS, Limits, Scope
+from contract_fixtures.suite.tolerance import LONG_ROW, PRECISIONS, Accuracy
+
+from ..config.model import Config
+from ..errors import ConfigError
+from ..roles import ROLES
+from ..runner import Suite
+from ..subjects.spec import SubjectSpec
+from ..trial.case import Case
+from ..trial.role import Role
+
+# Two subjects of each role, by the levels that each is surveyed at, and what it declares.
+_SUBJECTS: dict[str, tuple[tuple[str, ...], Limits, str]] = {
+    "plain": (LEVELS, Limits(), "f32"),
+    "limited": (LEVELS[:2], Limits(rows_multiple=6, in_multiple=64, max_batch=5), "f16"),
+}
+_FED = {"plain": "matmul", "limited": "decode"}
+_TINY = 2.0**-200  # keeps the logarithm of an exact result's bound finite
+
+
+@dataclass
+class Surveyor:
+    """Makes each case's inputs once, however many levels and revisions have it."""
+
+    contract: Contract
+    _digests: dict[str, str] = field(default_factory=dict)
+
+    def record(self, revision: int) -> Json:
+        cases: dict[str, dict[str, str]] = defaultdict(dict)
+        bounds: dict[str, dict[str, float]] = {}
+        for format in self.contract.formats.values():
+            for (subject, level), listed in self._cases(format.name, revision).items():
+                lines = [f"{case.name} {self._digest(case)}" for case in listed]
+                cases[f"{subject}/{format.name}"][level] = f"{len(lines)} {_digest_of_text(lines)}"
+            cases[f"drawn/{format.name}"] = self._drawn(format, revision)
+            bounds |= self._bounds(format, revision)
+        return {"suite_revision": revision, "cases": dict(cases), "bounds": bounds}
+
+    def levels(self, revision: int) -> dict[str, str]:
+        """The lowest level of each case."""
+        found: dict[str, str] = {}
+        for format in self.contract.formats:
+            for (_, level), listed in self._cases(format, revision).items():
+                for case in listed:
+                    found.setdefault(case.id, level)
+        return found
+
+    def _cases(self, format: str, revision: int) -> dict[tuple[str, str], list[Case]]:
+        """By subject and level, the lowest level first. The subjects are never started."""
+        found = defaultdict(list)
+        for variant, (levels, _, _) in _SUBJECTS.items():
+            specs = [_spec(role, variant, format) for role in ROLES.values()]
+            subjects = {spec.name: spec for spec in specs if self._has_cases(spec, revision)}
+            for level in levels:
+                for case in Suite(Config(Path(), self.contract, subjects, level, revision=revision)).cases:
+                    found[case.subject, level].append(case)
+        return found
+
+    def _has_cases(self, spec: SubjectSpec, revision: int) -> bool:
+        """A role may be newer than the revision, or refuse a format."""
+        try:
+            Suite(Config(Path(), self.contract, {spec.name: replace(spec, feeds=None)}, "quick", revision=revision))
+        except ConfigError:
+            return False
+        return True
+
+    def _digest(self, case: Case) -> str:
+        if case.id not in self._digests:
+            self._digests[case.id] = _digest_of_arrays(case.given() if case.given else ())
+        return self._digests[case.id]
+
+    def _drawn(self, format: BlockFormat, revision: int) -> dict[str, str]:
+        """What decides the inputs that come from a model or from fuzzing."""
+        scope = Scope(accuracy=Accuracy(revision=revision))
+        weight = without_disputed_blocks(fixture(format.name, content="extreme").canonical, scope)
+        kinds = [*fuzzed_kinds(format, scope, multiplies=True), *fuzzed_kinds(format, scope, multiplies=False)]
+        return {"model": _digest_of_arrays(real_product(weight, scope).given()), "fuzz": _digest_of_text(kinds)}
+
+    def _bounds(self, format: BlockFormat, revision: int) -> dict[str, dict[str, float]]:
+        """One sample of each kind of probe, for a kernel and for a decoder; a long row; a model's; a quantizer's."""
+        scope = Scope(accuracy=Accuracy(revision=revision))
+        probes = {"long": Probe("dense", format.name, (3, 4 * LONG_ROW), 1)}
+        for role, multiplies in (("kernel", True), ("decoder", False)):
+            for probe in plan(format, scope, multiplies=multiplies).probes:
+                probes.setdefault(f"{role}-{probe.kind}", probe)
+        samples = {name: make_inputs(probe, self.contract) for name, probe in probes.items()}
+        samples["model"] = real_product(fixture(format.name).canonical, scope)
+        classes = {name: Accuracy(name, revision=revision) for name in PRECISIONS}
+        classes["approximate"] = Accuracy(approximate=True, revision=revision)
+        sizes = {
+            f"{format.name}/{name}": {label: _size(inputs.bounds(accuracy)) for label, accuracy in classes.items()}
+            for name, inputs in samples.items()
+        }
+        if not format.has_codebook:
+            values = quantizer_input(format, "steps", standard_shape(format))
+            sizes[f"{format.name}/quantizer"] = {"f32": _size(quantizer_bounds(format, values, revision))}
+        return sizes
+
+
+def _spec(role: Role, variant: str, format: str) -> SubjectSpec:
+    _, limits, precision = _SUBJECTS[variant]
+    return SubjectSpec(
+        f"{variant}-{role.name}",
+        role.name,
+        (format,),
+        feeds=f"{variant}-{_FED[variant]}" if "feeds" in role.keys else None,
+        accuracy=Accuracy(precision),
+        limits=limits,
+        guards="guards" in role.keys,
+    )
+
+
+def _size(bounds: Array) -> float:
+    return round(float(np.log2(bounds.astype(np.float64) + _TINY).mean()), 4)
+
+
+def _digest_of_arrays(arrays: Iterable[Array]) -> str:
+    return _digest_of_text(sha256(raw(array)) for array in arrays)
+
+
+def _digest_of_text(lines: Iterable[str]) -> str:
+    return sha256("\n".join(lines).encode())[:DIGEST_LENGTH]

@@ -1,0 +1,108 @@
+"""The recipes of CONTRIBUTING.md, followed on a copy of the kit."""
+
+import json
+
+import pytest
+
+from kit_copy import KitCopy
+
+ROW_SUMS = """
+from contract_fixtures.suite.probes import Inputs, Probe
+
+from ..subjects.base import Signature
+from ..trial.case import Cases, Verdict
+from ..trial.expectations import WithinBound
+from ..trial.role import Role
+
+
+def _expect(bench, inputs, found):
+    return WithinBound(inputs.expected.sum(axis=1), found, inputs.bounds(bench.accuracy).sum(axis=1), "sums")
+
+
+def _check(bench):
+    answer = bench.trial(Inputs(bench.standard_weight(), "wide")).answer
+    return Verdict("passed" if answer.holds else "failed", "" if answer.holds else answer.summary())
+
+
+def _cases(bench):
+    return Cases([bench.case("sums/standard", "each row's sum is right", lambda: _check(bench))])
+
+
+ROLE = Role(Signature("sums", ("weight",), "sums", ("out",)), ("layout",), _cases, expect=_expect)
+"""
+ADAPTER = """
+import gguf
+import numpy as np
+
+def decode(weight):
+    return gguf.dequantize(weight.data, gguf.GGMLQuantizationType.Q8_0).reshape(weight.shape)
+
+def sums(weight):
+    return decode(weight).sum(axis=1)
+
+def reversed_sums(weight):
+    return sums(weight)[::-1]
+
+def q2_1(weight):
+    blocks = weight.data.reshape(-1, 12)
+    d, m = blocks[:, :4].copy().view(np.float16).astype(np.float32).T[..., None]
+    return (d * (blocks[:, 4:, None] >> np.array([0, 2, 4, 6]) & 3).reshape(-1, 32) + m).reshape(weight.shape)
+"""
+
+
+@pytest.fixture
+def kit(tmp_path):
+    (tmp_path / "adapter.py").write_text(ADAPTER)
+    return KitCopy(tmp_path / "kit")
+
+
+def outcomes(kit, format, role, **functions):
+    folder = kit.root.parent
+    table = f'role = "{role}", formats = ["{format}"], layout = "ROW_MAJOR"'
+    lines = [f'{name} = {{{table}, python = "adapter:{each}"}}' for name, each in functions.items()]
+    lines += [f"isolated-{line[:-1]}, isolate = true}}" for line in lines]
+    (folder / "layout-conformance.toml").write_text("\n".join(["[subjects]", *lines]))
+    return {(case["subject"], case["outcome"]) for case in kit.pytest(folder)[2]["cases"]}
+
+
+def test_a_built_in_format_is_one_entry(kit):
+    with kit.editing_contract() as contract:
+        contract["formats"]["Q2_1"] = {
+            "elements": 32,
+            "bytes": 12,
+            "fields": {"d": {"offset": 0, "bytes": 2}, "m": {"offset": 2, "bytes": 2}, "qs": {"offset": 4, "bytes": 8}},
+            "scale": {"field": "d", "type": "f16"},
+            "min": {"field": "m", "sign": 1},
+            "codes": {"planes": [{"field": "qs", "width": 2, "run": 1}]},
+        }
+    assert outcomes(kit, "Q2_1", "decode", right="q2_1") == {("right", "passed"), ("isolated-right", "passed")}
+
+
+def test_a_role_is_one_file_and_its_line_in_the_table(kit):
+    (kit.root / "layout_conformance/roles/sums.py").write_text(ROW_SUMS)
+    kit.replace("layout_conformance/roles/__init__.py", "from . import ", "from . import sums, ")
+    kit.replace("layout_conformance/roles/__init__.py", "convert.ROLE,", "sums.ROLE, convert.ROLE,")
+    assert outcomes(kit, "Q8_0", "sums", right="sums", wrong="reversed_sums") == {
+        (prefix + name, outcome)
+        for prefix in ("", "isolated-")
+        for name, outcome in (("right", "passed"), ("wrong", "failed"))
+    }
+
+
+def test_a_fault_is_one_entry_and_its_subject(kit):
+    entry = """
+def _upside_down(read):
+    if read.is_matrix(read.expected[::-1], read.allowed[::-1]):
+        return Diagnosis("upside-down", "gives the rows last to first")
+
+FAULTS = {
+    "upside-down": Fault("The rows are reversed.", "Count up.", 2, {_upside_down: _MEDIUM}),
+"""
+    kit.replace("layout_conformance/diagnosis/faults.py", "FAULTS = {\n", entry)
+    start = "def specimens() -> Iterator[Specimen]:\n"
+    subject = (
+        '    yield from readers("upside-down", "reversed", lambda weight: matrix(weight, canonical(weight))[::-1])\n'
+    )
+    kit.replace("layout_conformance/selftest/block_faults.py", start, start + subject)
+    status, output = kit.cli("selftest", "--formats", "Q4_0", "--faults", "upside-down", "--every-role", "--json")
+    assert status == 0 and json.loads(output)["faults"]["upside-down"]["rightly_named"] == 2
