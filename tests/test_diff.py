@@ -187,7 +187,7 @@ def test_a_pair_fires_its_rule_and_no_other(old, tmp_path, rule, reverse, edit, 
 
 def test_the_cases_that_an_older_revision_lacks_were_not_removed(old, tmp_path):
     def grow(manifest, _folder):
-        manifest["suite_revision"] += 1
+        manifest["suite_revision"] = 99
         manifest["large_cases"]["Q3_P/dense/9x64/b1"] = "0" * 64
 
     newer = edited(old, tmp_path, grow)

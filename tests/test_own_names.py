@@ -22,7 +22,8 @@ def engine(folder, **sections):
 
 def model(folder, type_id, shape, size):
     data = np.random.default_rng(0).integers(1, 256, size, np.uint8)
-    return write_gguf(folder / "model.gguf", {"w": (type_id, shape, data)}), data
+    tensors = {"w": (type_id, shape, data), "norm": (0, (256,), np.ones(1024, np.uint8))}
+    return write_gguf(folder / "model.gguf", tensors), data
 
 
 def test_a_later_release_with_the_engines_names_leaves_it_alone(tmp_path):
@@ -80,19 +81,60 @@ def test_an_engines_type_id_wins_and_every_byte_is_moved(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("type_id", "shape", "size", "claims_the_id"),
-    [(42, (8, 128), 448, False), (42, (1, 64), 28, False), (42, (8, 128), 160, False), (41, (8, 128), 448, True)],
-    ids=["larger", "within the padding", "smaller", "a first id"],
+    ("type_id", "shape", "size", "engines_id"),
+    [
+        (42, (8, 128), 448, None),
+        (42, (1, 64), 28, None),
+        (42, (8, 128), 160, None),
+        (41, (8, 128), 448, None),
+        (41, (1, 128), 28, 41),
+        (42, (1, 64), 30, 42),
+    ],
+    ids=["larger", "within the padding", "smaller", "a first id", "a shared id", "not the engine's either"],
 )
-def test_a_tensor_that_is_not_what_its_id_says_is_kept_whole_and_unchecked(
-    tmp_path, type_id, shape, size, claims_the_id
-):
+def test_a_tensor_that_is_not_what_its_id_says_is_kept_whole_and_unchecked(tmp_path, type_id, shape, size, engines_id):
     original, data = model(tmp_path, type_id, shape, size)
-    options = ["--contract", engine(tmp_path, formats={"OWN": THREE_BITS | {"ggml_type": 41}})] if claims_the_id else []
+    options = (
+        ["--contract", engine(tmp_path, formats={"OWN": THREE_BITS | {"ggml_type": engines_id}})] if engines_id else []
+    )
     result = cli("relayout", original, tmp_path / "out.gguf", "--layout", "INPUT_BLOCK_MAJOR", *options)
     assert result.exit_code == 0 and "its id means another format" in result.output
     assert data.tobytes() in (tmp_path / "out.gguf").read_bytes()
     assert audit(original, tmp_path / "out.gguf", *options)[0] == 2
+
+
+def test_a_q2_0_model_that_is_cut_short_is_refused(tmp_path):
+    original, _ = model(tmp_path, 42, (8, 128), 288)
+    original.write_bytes(original.read_bytes()[: -1024 - 100])
+    result = cli("relayout", original, tmp_path / "out.gguf", "--layout", "INPUT_BLOCK_MAJOR")
+    assert result.exit_code == 2 and "cut short" in result.output
+
+
+def test_a_first_id_stays_built_in_even_for_a_format_with_a_later_name(tmp_path):
+    path, (original, _) = (
+        engine(tmp_path, formats={"Q2_0": THREE_BITS | {"ggml_type": 2}}),
+        model(tmp_path, 2, (8, 64), 288),
+    )
+    assert audit(original, original, "--contract", path, layout="ROW_MAJOR")[1]["w"]["type"] == "Q4_0"
+
+
+def test_an_engine_can_hand_its_copy_of_a_format_over_to_the_built_in_one(tmp_path):
+    own = load_contract().document["formats"]["Q2_0"]
+    own = own | {"codes": {key: value for key, value in own["codes"].items() if key != "optional"}}
+    interfaces = {"decode": {"role": "decode", "formats": ["Q2_0"], "layout": "ROW_MAJOR"}}
+    options = ("--releases", tmp_path / "releases", "--contract")
+    assert bundle("release", *options, engine(tmp_path, formats={"Q2_0": own}, interfaces=interfaces))[0] == 0
+    assert bundle("check", *options, engine(tmp_path, interfaces=interfaces))[0] == 0
+
+
+@pytest.mark.parametrize("tiles", [{"Q8_0": "d qs"}, {"Q8_0": "d qs", "Q4_0": "qs d"}])
+def test_a_layout_of_every_format_is_held_to_those_that_its_record_leaves_out(tmp_path, tiles):
+    interfaces = {"decode": {"role": "decode", "formats": ["Q8_0"], "layout": "SOA"}}
+    options, layout = ("--releases", tmp_path / "releases", "--contract"), {"rows": 1, "planar": True}
+    assert bundle("release", *options, engine(tmp_path, layouts={"SOA": layout}, interfaces=interfaces))[0] == 0
+    layout["formats"] = {name: [{"field": field} for field in fields.split()] for name, fields in tiles.items()}
+    status, output = bundle("check", *options, engine(tmp_path, layouts={"SOA": layout}, interfaces=interfaces))
+    assert status == 1 and "major  the layout SOA" in output
 
 
 def test_real_q2_0_is_moved(tmp_path):

@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 import recording
-from bundle_tools import ROOT, bundle
+from bundle_tools import ROOT, built, bundle
 from checkpoint_files import cli
 from child_projects import run_pytest
 from recording import FIRST_RELEASE, LEVELS
@@ -57,6 +57,11 @@ def test_the_c_project_that_init_wrote_passes(tmp_path, need):
 def test_a_bundle_verifies_whole(name):
     status, output = bundle("verify", FIRST_RELEASE / name)
     assert status == 0 and "what the installed contract generates" in output
+
+
+def test_a_bundle_of_the_same_formats_from_today_needs_no_major_bump(tmp_path):
+    status, output = bundle("diff", FIRST_RELEASE / "bundle.zip", built(tmp_path / "today.zip"))
+    assert status == 0 and "no bump is required" in output
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ from enum import IntEnum
 
 from ..formats.blocks.arranging import segments_of
 from ..formats.blocks.format import BlockFormat
-from ..spec.contract import Contract, Interface
+from ..formats.layout import Layout
+from ..spec.contract import Contract, Interface, builtin_contract
 from ..spec.parsing import Json
 from .catalogue import covered_formats, covered_layouts
 from .releases import Release, formats_of
@@ -81,9 +82,10 @@ def changes(old: Release, new: Release) -> list[Change]:
     return sorted(found, key=lambda change: -change.bump)
 
 
-def definition_changes(old: Contract, new: Contract, bundled: Iterable[str] = ()) -> list[Change]:
+def definition_changes(old: Contract, new: Contract, bundled: Iterable[str]) -> list[Change]:
     """Changes to what `old` covers, and what `new` adds of its own."""
-    formats = [name for name in old.formats if name in {*covered_formats(old), *bundled}]
+    covered = {*covered_formats(old), *bundled} if old.base else {*bundled}  # a built-in bundle may be of a few formats
+    formats = [name for name in old.formats if name in covered]
     found = [*_format_changes(old, new, formats), *_layout_changes(old, new, formats)]
     found += [_change("interface-removed", name=name) for name in old.interfaces if name not in new.interfaces]
     for name, interface in new.interfaces.items():
@@ -95,12 +97,14 @@ def definition_changes(old: Contract, new: Contract, bundled: Iterable[str] = ()
 
 
 def _meaning(value: object) -> object:
-    """A description without its names, which no byte depends on."""
+    """A description without what no byte's meaning depends on."""
     if isinstance(value, tuple):
         return tuple(map(_meaning, value))
     if is_dataclass(value):
         return type(value), {
-            part.name: _meaning(getattr(value, part.name)) for part in fields(value) if part.name != "name"
+            part.name: _meaning(getattr(value, part.name))
+            for part in fields(value)
+            if part.name not in ("name", "optional")
         }
     return value
 
@@ -121,26 +125,23 @@ def _format_changes(old: Contract, new: Contract, formats: list[str]) -> Iterato
     yield from (_change("format-added", name=name) for name in sorted(new.own_names("formats") - set(old.formats)))
 
 
-def _arrangement(contract: Contract, layout_name: str, format_name: str) -> object:
-    layout, format = contract.layouts.get(layout_name), contract.formats.get(format_name)
-    if layout is None or format is None or not layout.holds(format):
+def _arrangement(layout: Layout | None, format: BlockFormat) -> object:
+    if layout is None or not layout.holds(format):
         return None
     return layout.rows, layout.planar, _meaning(segments_of(format, layout))
 
 
 def _layout_changes(old: Contract, new: Contract, formats: list[str]) -> Iterator[Change]:
-    """A contract's own layouts are compared whole, and built-in ones only for the formats that both sides use."""
+    """Built-in layouts are compared for `formats`, and an engine's own for every format that they could hold."""
     own = old.own_names("layouts") | new.own_names("layouts")
-    shared = [name for name in new.formats if name in old.formats]
+    # A stored contract lacks the built-in formats that it does not use.
+    known = {**builtin_contract().formats, **old.formats, **new.formats}
     for name in sorted(own | {layout.name for layout in covered_layouts(old)}):
-        if name in own:
-            tiled = [format for side in (old, new) if name in side.layouts for format in side.layouts[name].tiles or ()]
-            compared = list(dict.fromkeys([*shared, *tiled]))
-        else:
-            compared = [format for format in shared if format in formats]
         by_rule: dict[str, list[str]] = {}
-        for format in compared:
-            before, after = _arrangement(old, name, format), _arrangement(new, name, format)
+        for format in known if old.base and name in own else [each for each in formats if each in new.formats]:
+            before, after = (
+                _arrangement(side.layouts.get(name), side.formats.get(format, known[format])) for side in (old, new)
+            )
             if before != after and (before or name in own):
                 rule = "layout-changed" if before and after else "layout-removed" if before else "layout-added"
                 by_rule.setdefault(rule, []).append(format)

@@ -28,7 +28,9 @@ def new_document(
     kind: str, contract: Contract, revision: int, formats: Iterable[str], layouts: Iterable[str] = ()
 ) -> dict[str, Any]:
     """An engine's contract goes in whole. Of the built-in one, only what it, `formats` and `layouts` use."""
-    document = {f"{kind}_version": FORMAT_VERSION, "contract_version": contract.version, "suite_revision": revision}
+    document: dict[str, Any] = {f"{kind}_version": FORMAT_VERSION, "contract_version": contract.version}
+    if revision > 1:  # so that release 0.1.0, which does not know the key, opens the first revision's
+        document["suite_revision"] = revision
     used_layouts = {*layouts, *(layout.name for layout in covered_layouts(contract))}
     if contract.base is None:
         return document | {"contract": _narrowed(contract.document, set(formats), used_layouts)}
@@ -51,7 +53,6 @@ def _narrowed(built_in: Json, formats: set[str], layouts: set[str]) -> Json:
 
 
 def revision_of(document: Json) -> int:
-    """Documents from before there were revisions have none, and are of the first."""
     revision: int = document.get("suite_revision", 1)
     return revision
 

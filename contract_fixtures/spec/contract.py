@@ -178,11 +178,12 @@ def _build(document: Json, base: Contract | None, where: str) -> Contract:
 
 
 def _inherited_formats(base: Contract | None, own: Mapping[str, BlockFormat]) -> dict[str, BlockFormat]:
-    """A later built-in format gives up a type id that the engine uses."""
+    """A later built-in format gives up a name or a type id that the engine uses."""
     taken = {format.ggml_type for format in own.values()}
     return {
         name: replace(format, ggml_type=None) if format.ggml_type in taken and name not in FIRST_FORMATS else format
         for name, format in (base.formats if base else {}).items()
+        if name not in own
     }
 
 

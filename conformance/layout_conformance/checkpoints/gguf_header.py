@@ -34,6 +34,7 @@ MAX_NAME_BYTES = 256
 MAX_ALIGNMENT = 1 << 24
 
 _MAX_NESTING = 8
+_GAP_SEARCHED = 1 << 16  # bytes after a tensor
 _NESTED_ARRAY_COST = 32  # in strings: about how much longer it takes to step over
 _PLAIN_BY_ID = {type_id: (name, size) for name, (type_id, size) in PLAIN_TYPES.items()}
 
@@ -176,9 +177,17 @@ def _placed(
     for tensor in tensors:
         start = data_start + tensor.offset
         placed, room = replace(tensor, offset=start), max(1, stops[start] - start)
-        if tensor.size and tensor.ggml_type in disputed:
-            fits = tensor.size <= room <= round_up(tensor.size, alignment)
-            if not fits or any(data[start + tensor.size : start + room]):
+        if tensor.size and tensor.format and not tensor.format.is_float:
+            is_disputed = tensor.ggml_type in disputed
+            if is_disputed and start + tensor.size > len(data):
+                raise CheckpointError(
+                    tensor.path,
+                    f"as {tensor.type}, tensor {tensor.name!r} ends past the end of the file; the file is cut short, "
+                    f"or type {tensor.ggml_type} is an engine's own, and --contract must name that engine",
+                )
+            # Bytes after a tensor may be its own, in a larger format. Under a disputed id, so may its padding.
+            end = start + (tensor.size if is_disputed else round_up(tensor.size, alignment))
+            if any(data[end : min(start + room, end + _GAP_SEARCHED)]) or (is_disputed and room < tensor.size):
                 why = (
                     f"it fills {room:,} bytes where {tensor.type} takes {tensor.size:,}, so its id means another format"
                 )
@@ -189,10 +198,8 @@ def _placed(
 def _disputed_types(contract: Contract) -> set[int | None]:
     """Ids that a file may use for something else: those of later built-in formats, and those that two formats share."""
     counts = Counter(format.ggml_type for format in contract.formats.values())
-    later = set((contract.base or contract).formats) - {*FIRST_FORMATS}
-    if contract.base:
-        later -= contract.own_names("formats")
-    return {each.ggml_type for name, each in contract.formats.items() if name in later or counts[each.ggml_type] > 1}
+    later = {each.ggml_type for name, each in (contract.base or contract).formats.items() if name not in FIRST_FORMATS}
+    return later | {type_id for type_id, count in counts.items() if count > 1}
 
 
 def gguf_header(source: Checkpoint, tensors: Sequence[Tensor], contract: Contract) -> Header:

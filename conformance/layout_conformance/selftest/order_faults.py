@@ -100,7 +100,7 @@ def _wrong_layouts() -> Iterator[Specimen]:
         "leaves kernel order as it is",
         "convert",
         calling(lambda w: w.data),
-        declares={"source": INPUT_BLOCK_MAJOR},
+        declares={"source_layout": INPUT_BLOCK_MAJOR},
     )
     yield Specimen(fault, "writes kernel order for tiles", "convert", calling(convert), _IN_4X4, {"layout": "GGML_4X4"})
     yield Specimen(
@@ -117,7 +117,7 @@ def _pairs() -> Iterator[Specimen]:
         yield replace(packer, fault="layout-mismatch", variant=variant, feeds=consumer, shown_by="feeds/|pair/")
     twice = calling(lambda weight: transposed(convert(weight), *grid(weight)))
     yield replace(packer, variant="moves them twice", open=twice)
-    again = {"source": INPUT_BLOCK_MAJOR, **_NATIVE}
+    again = {"source_layout": INPUT_BLOCK_MAJOR, **_NATIVE}
     yield replace(packer, variant="moves what is already moved", open=calling(_moved_again), declares=again)
 
 

@@ -21,17 +21,27 @@ class Weight:
     layout: str
     shape: Shape
     data: Bytes
-    tensors: Arrays = field(default_factory=dict)  # in place of `data`, for a format of several arrays
 
-    @classmethod
-    def of(cls, format: str, layout: str, shape: Shape, arrays: Arrays) -> "Weight":
+    @staticmethod
+    def of(format: str, layout: str, shape: Shape, arrays: Arrays) -> "Weight":
         if DATA in arrays:
-            return cls(format, layout, shape, arrays[DATA])
-        return cls(format, layout, shape, np.empty(0, np.uint8), arrays)
+            return Weight(format, layout, shape, arrays[DATA])
+        return TensorWeight(format, layout, shape, np.empty(0, np.uint8), arrays)
 
     @property
     def arrays(self) -> Arrays:
-        return self.tensors or {DATA: self.data}
+        return {DATA: self.data}
+
+
+@dataclass(frozen=True, eq=False)
+class TensorWeight(Weight):
+    """A weight of several arrays. Its `data` is empty."""
+
+    tensors: Arrays
+
+    @property
+    def arrays(self) -> Arrays:
+        return self.tensors
 
 
 @dataclass(frozen=True)
