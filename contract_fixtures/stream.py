@@ -38,3 +38,9 @@ class Stream:
         while math.gcd(step, limit) != 1:
             step += 1
         return (int(self.below(limit, 1)[0]) + step * np.arange(count, dtype=np.int64)) % limit
+
+    def bell(self, count: int) -> Array:
+        """Float32, near a standard normal. It is a sum of bytes, because `log` and `cos` differ between platforms."""
+        sums = self.words(4 * count).reshape(4, count).sum(axis=0, dtype=np.int16)
+        values: Array = (sums - 510).astype(np.float32) / np.float32(148)
+        return values

@@ -17,9 +17,9 @@ HEADINGS = ("engine", "subject", "formats", "result", "tolerance used")
 FORMATS_LISTED = 13
 
 
-def ggml_version():
-    packages = list(Path(os.environ["GGML_PREFIX"], "conda-meta").glob("llama.cpp-*.json"))
-    return f"(llama.cpp b{json.loads(packages[0].read_bytes())['version']})" if packages else "(a local build)"
+def conda_version(variable, package, mark=""):
+    records = list(Path(os.environ[variable], "conda-meta").glob(f"{package}-*.json"))
+    return f"({package} {mark}{json.loads(records[0].read_bytes())['version']})" if records else "(a local build)"
 
 
 def candle_version():
@@ -27,7 +27,11 @@ def candle_version():
     return manifest["dependencies"]["candle-core"].lstrip("=")
 
 
-ENGINES = {"ggml": ggml_version, "candle": candle_version}
+ENGINES = {
+    "ggml": lambda: conda_version("GGML_PREFIX", "llama.cpp", "b"),
+    "ggml-avx2": lambda: conda_version("GGML_AVX2_PREFIX", "ollama"),
+    "candle": candle_version,
+}
 
 
 def run(engine):
@@ -71,8 +75,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--write", action="store_true", help="also put the table into docs/engines.md")
     write = parser.parse_args().write
-    if "GGML_PREFIX" not in os.environ:
-        parser.error("set GGML_PREFIX to the folder that holds lib/libggml-cpu.so; see docs/engines.md")
+    if not {"GGML_PREFIX", "GGML_AVX2_PREFIX"} <= os.environ.keys():
+        parser.error("set GGML_PREFIX and GGML_AVX2_PREFIX to the two builds of ggml; see docs/engines.md")
     lines, all_held = [HEADINGS, ["---"] * len(HEADINGS)], True
     for engine, version in ENGINES.items():
         held, report = run(engine)

@@ -8,7 +8,7 @@ from contract_fixtures.formats.blocks.content import CONTENTS
 from contract_fixtures.spec.describe import LEGENDS, describe_format, layouts_table, table
 from contract_fixtures.suite.probes import KINDS
 from contract_fixtures.suite.revisions import NEWEST_REVISION, in_revision
-from contract_fixtures.suite.tolerance import EXPONENTS, PRECISIONS
+from contract_fixtures.suite.tolerance import EXPONENTS
 from layout_conformance.diagnosis.faults import FAULTS
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -33,14 +33,11 @@ def faults():
 
 
 def tolerances():
-    header = ("grade", *(f"t for `{name}`" for name in PRECISIONS), "added for `approximate`")
-    return table(
-        header,
-        (
-            (grade, *(f"2^{power}" for power in in_revision(powers, NEWEST_REVISION)))
-            for grade, powers in EXPONENTS.items()
-        ),
+    rows = (
+        (f"`{grade}`", *(f"2^{power}" for power in in_revision(powers, NEWEST_REVISION)))
+        for grade, powers in EXPONENTS.items()
     )
+    return table(("grade", "t", "added for `approximate`"), rows)
 
 
 def probes():

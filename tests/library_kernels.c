@@ -73,3 +73,7 @@ ONE_VECTOR(crashes) {
     }
     right(ARGUMENTS);
 }
+ONE_VECTOR(reads_on_over_zeros) {
+    right(ARGUMENTS);
+    y[y_offset + out - 1] += 0 * ((float *)(w + w_byte_offset))[out * in];
+}

@@ -6,8 +6,8 @@ import gguf
 import numpy as np
 
 from contract_fixtures import load_contract
+from contract_fixtures.suite.accuracy import Accuracy
 from contract_fixtures.suite.scope import Limits
-from contract_fixtures.suite.tolerance import Accuracy
 from layout_conformance.config.model import Config, Options
 from layout_conformance.runner import Suite
 from layout_conformance.selftest.specimen import in_process

@@ -68,9 +68,13 @@ def test_the_iq4_nl_fault_shows_without_the_kit(ggml, page):
     assert f"iq4_nl_8x8.py\n{done.stdout}```" in page
 
 
-@pytest.mark.parametrize("engine", [pytest.param("ggml", marks=pytest.mark.ggml), "candle"])
-def test_an_engine_holds_and_the_table_says_what_it_did(engine, page, request, need):
-    request.getfixturevalue("ggml") if engine == "ggml" else need("cargo")
+@pytest.mark.parametrize("engine", [pytest.param("ggml", marks=pytest.mark.ggml), "ggml-avx2", "candle"])
+def test_an_engine_holds_and_the_table_says_what_it_did(engine, page, need):
+    variable = {"ggml": "GGML_PREFIX", "ggml-avx2": "GGML_AVX2_PREFIX"}.get(engine)
+    if variable is None:
+        need("cargo")
+    elif variable not in os.environ:
+        pytest.skip(f"{variable} is not set; see docs/engines.md")
     table = SimpleNamespace(**runpy.run_path(ROOT / "examples" / "engines_table.py"))
     held, report = table.run(engine)
     assert held

@@ -17,7 +17,7 @@ static void show(lf_result r) { printf("%s %s\n", r.fault ? r.fault : "ok", r.la
 
 int main(void) {
     static unsigned char moved[12 * 34];
-    static float w[16 * 768], y[5 * 16];
+    static float w[16 * 768], y[LF_MAX_BATCH * 16];
     const lf_fixture *f = lf_find("Q8_0", "INPUT_BLOCK_MAJOR");
     for (size_t o = 0; o < 4; o++)
         for (size_t b = 0; b < 3; b++) memcpy(moved + (b * 4 + o) * 34, f->canonical + (o * 3 + b) * 34, 34);
@@ -46,6 +46,34 @@ int main(void) {
     }
     printf("%d %d of %d\n", right, caught, LF_FIXTURE_COUNT);
     return 0;
+}
+"""
+# An int8 kernel, right and then with a fault: one scale for a row's blocks, codes rounded down, 0 / 0.
+C_INT8_PROGRAM = r"""
+#include <math.h>
+#include <stdio.h>
+#include "fixtures.h"
+
+static float peak_of(const float *x, size_t count) {
+    float peak = 0;
+    while (count--) peak = fmaxf(peak, fabsf(*x++));
+    return peak;
+}
+
+int main(void) {
+    static float y[LF_MAX_BATCH * 4];
+    const lf_fixture *f = lf_find("Q8_0", "ROW_MAJOR");
+    for (int fault = 0; fault < 4; fault++) {
+        for (size_t i = 0; i < f->batch * f->out; i++) {
+            const float *x = f->x + i / f->out * f->in, *w = f->decoded + i % f->out * f->in;
+            y[i] = fault == 3 ? 0 / peak_of(x, f->in) : 0;
+            for (size_t k = 0; k < f->in; k++) {
+                float d = peak_of(x + k / 32 * 32, 32) / 127, code = floorf(x[k] / d + (fault == 2 ? 0.001f : 0.5f));
+                if (d) y[i] += code * (fault == 1 ? peak_of(x, f->in) / 127 : d) * w[k];
+            }
+        }
+        puts(lf_check_matmul(f, y, LF_F32).fault ? "caught" : "ok");
+    }
 }
 """
 KOTLIN_PROGRAM = """
@@ -110,6 +138,14 @@ def test_c(tmp_path, need, options, flags, count):
     (tmp_path / "main.c").write_text(C_PROGRAM)
     run(tmp_path, need("cc"), "-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", *flags, "main.c", "-o", "main")
     assert run(tmp_path, tmp_path / "main") == [*CONVERTERS, f"{count} {count} of {count}"]
+
+
+@pytest.mark.parametrize(("options", "verdict"), [((), "caught"), (("--suite", 1), "ok")])
+def test_the_exported_rows_catch_faults_of_activations(tmp_path, need, options, verdict):
+    assert bundle("export", "--lang", "c", "--formats", "Q8_0", tmp_path / "fixtures.h", *options)[0] == 0
+    (tmp_path / "main.c").write_text(C_INT8_PROGRAM)
+    run(tmp_path, need("cc"), "main.c", "-o", "main", "-lm")
+    assert run(tmp_path, tmp_path / "main") == ["ok", verdict, verdict, verdict]
 
 
 @pytest.mark.slow

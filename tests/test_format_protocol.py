@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from contract_fixtures import fixture, matmul_weight_transposed
-from contract_fixtures.formats.floats import FLOAT_TYPES
+from contract_fixtures.formats.floats import FLOAT_TYPES, Arithmetic
 from layout_conformance.cases.probes import probe_cases
 from layout_conformance.runner import open_bench
 from layout_conformance.selftest.specimen import in_process
@@ -18,6 +18,8 @@ class RowScaled:
     """int8 codes, and a power of two for each row."""
 
     name, elements, unit, is_float, has_codebook, scale_type = "ROW_SCALED", 1, 32, False, False, FLOAT_TYPES["f32"]
+
+    arithmetic = Arithmetic(1)
 
     def scales_in_row(self, in_):
         return 1
@@ -38,7 +40,10 @@ class RowScaled:
     def decode_pieces(self, arrays, shape, layout):
         yield slice(None), slice(None), self.decode(arrays, shape, layout)
 
-    def envelope(self, arrays, shape, layout):
+    def take_rows(self, arrays, shape, rows):
+        return {name: array[rows] for name, array in arrays.items()}
+
+    def envelope(self, arrays, shape, layout, with_bias):
         return 128 * arrays["scales"]
 
 

@@ -1,6 +1,7 @@
 """The release gate: records, bumps and git tags."""
 
 import copy
+import json
 import shutil
 
 import pytest
@@ -16,11 +17,26 @@ from bundle_tools import (
 )
 from contract_fixtures import load_contract
 from contract_fixtures.bundles import gate
+from contract_fixtures.bundles.building import generate
 from contract_fixtures.bundles.bundle import open_bundle
 from contract_fixtures.bundles.releases import release_of
 from contract_fixtures.suite import tolerance
+from contract_fixtures.suite.revisions import NEWEST_REVISION
+from layout_conformance.revisions.survey import Surveyor
 
 
+def test_todays_contract_and_some_formats_cases_are_those_of_the_records():
+    contract, folder = load_contract(), ROOT / "releases"
+    manifest, _ = generate(contract, revision=gate.revision_to_compare(contract.version, folder))
+    assert [ruling.text for ruling in gate.check(release_of(manifest, contract), folder) if not ruling.holds] == []
+    surveyor = Surveyor(contract, ["F16", "Q4_1", "Q6_K"])
+    for revision in range(1, NEWEST_REVISION + 1):
+        recorded, today = json.loads((folder / f"suite-{revision}.json").read_bytes()), surveyor.record(revision)
+        assert today["cases"] == {name: recorded["cases"][name] for name in today["cases"]}
+        assert today["bounds"] == {name: pytest.approx(recorded["bounds"][name], abs=1e-3) for name in today["bounds"]}
+
+
+@pytest.mark.slow
 def test_todays_bytes_are_the_release_that_they_claim_to_be():
     status, output = bundle("check", "--releases", ROOT / "releases")
     assert status == 0, output
@@ -64,7 +80,7 @@ def test_a_release_needs_its_bump_and_is_never_rewritten(engine):
 
 
 def test_a_corrected_tolerance_asks_no_bump_of_an_engine(engine, monkeypatch):
-    monkeypatch.setitem(tolerance.EXPONENTS, "dense", {1: (-18, -7, -6, -4)})
+    monkeypatch.setitem(tolerance.EXPONENTS, "dense", {1: (-18, -4)})
     status, output = run("check")
     assert status == 0 and "none   the tolerance is looser" in output
 

@@ -54,7 +54,7 @@ def isolated(folder, function, **keys):
 @pytest.mark.skipif(os.name != "posix", reason="on Windows ctypes turns the fault into an exception")
 def test_a_crash_or_an_exception_costs_one_case(tmp_path):
     config = isolated(tmp_path, "kernels:fragile", env={"KEY": "größe"})
-    before, crashed, raised, after = run_cases(config, "/narrow/", "/3x", "/7x", "/33x").values()
+    before, crashed, raised, after = run_cases(config, "/narrow/", "/dense/3x", "/dense/7x", "/dense/33x").values()
     assert (before.outcome, crashed.outcome, raised.outcome, after.outcome) == ("passed", "error", "error", "passed")
     assert "SIGSEGV" in crashed.message
     assert "looking at (3, " in crashed.message

@@ -14,7 +14,7 @@ from layout_conformance.subjects.spec import SubjectSpec
 SOURCE = Path(__file__).with_name("library_kernels.c")
 ONE_VECTOR = ["x", "x_offset", "w", "w_byte_offset", "in", "out", "y", "y_offset"]
 BATCHED = ["w", "w_bytes", "x", "y", "out:i32", "in:i32", "batch:i32", "2"]
-THREE_ROWS_AND_AFTER = ("/3x", "/7x")
+THREE_ROWS_AND_AFTER = ("/dense/3x", "/dense/7x")
 
 
 @pytest.fixture(scope="module")
@@ -47,16 +47,16 @@ def test_right_functions_pass(tmp_path, library, keys):
 @pytest.mark.parametrize(
     ("symbol", "case", "fault", "said"),
     [
-        ("past_the_end", "/7x", "out-of-bounds", "up to 4 bytes past the end of `y`, which has 28"),
-        ("ignores_y_offset", "/7x", "out-of-bounds", "up to 320 bytes before the start of `y`"),
-        ("ignores_x_offset", "/7x", "out-of-bounds", "ignores `x_offset`"),
-        ("w_offset_in_floats", "/7x", "out-of-bounds", "ignores `w_byte_offset` or takes it in another unit"),
-        ("accumulates", "/7x", "unknown", "accumulates into its output"),
-        ("last_row_accumulates", "/7x", "unknown", "accumulates into its output"),
-        ("writes_nothing", "/7x", "unwritten-rows", "writes nothing"),
-        ("whole_tiles_only", "/7x", "unwritten-rows", ""),
-        ("alters_x", "/7x", "unknown", "altered its input `x`"),
-        ("alters_w", "/7x", "changed-by-use", "altered its input `weight`"),
+        ("past_the_end", "/dense/7x", "out-of-bounds", "up to 4 bytes past the end of `y`, which has 28"),
+        ("ignores_y_offset", "/dense/7x", "out-of-bounds", "up to 320 bytes before the start of `y`"),
+        ("ignores_x_offset", "/dense/7x", "out-of-bounds", "ignores `x_offset`"),
+        ("w_offset_in_floats", "/dense/7x", "out-of-bounds", "ignores `w_byte_offset` or takes it in another unit"),
+        ("accumulates", "/dense/7x", "unknown", "accumulates into its output"),
+        ("last_row_accumulates", "/dense/7x", "unknown", "accumulates into its output"),
+        ("writes_nothing", "/dense/7x", "unwritten-rows", "writes nothing"),
+        ("whole_tiles_only", "/dense/7x", "unwritten-rows", ""),
+        ("alters_x", "/dense/7x", "unknown", "altered its input `x`"),
+        ("alters_w", "/dense/7x", "changed-by-use", "altered its input `weight`"),
         ("caches_by_address", "/stale/10x96/b1", "stale-weight", ""),
     ],
 )
@@ -81,7 +81,7 @@ def test_a_write_through_the_whole_guard_does_not_reach_the_next_case(tmp_path, 
 
 def test_fast_math_cannot_flush_the_reference_to_zero(tmp_path, need):
     build = [need("cc"), "-O1", "-ffast-math", "-shared", "-fPIC", "-o", "fast.so", str(SOURCE)]
-    verdicts = run_cases(config(tmp_path, "fast.so", "right", build=build), "/7x")
+    verdicts = run_cases(config(tmp_path, "fast.so", "right", build=build), "/dense/7x")
     assert (outcomes(verdicts), faults(verdicts)) == ({"passed"}, set())
     assert (np.float32(2.0**-126) / np.float32(4)).view(np.uint32) == 1 << 21
 
@@ -94,7 +94,7 @@ def test_fast_math_cannot_flush_the_reference_to_zero(tmp_path, need):
     ],
 )
 def test_what_cannot_be_loaded_is_named(tmp_path, library, name, symbol, said):
-    (verdict,) = run_cases(config(tmp_path, library.with_name(name), symbol), "/7x").values()
+    (verdict,) = run_cases(config(tmp_path, library.with_name(name), symbol), "/dense/7x").values()
     assert verdict.outcome == "error"
     assert said in verdict.message
 
@@ -122,3 +122,10 @@ def test_a_bad_signature_is_a_config_error(tmp_path, keys, said):
 def test_symbol_placeholders():
     spec = SubjectSpec("s", "matmul", (), symbol="{FORMAT}.{format}.{short}")
     assert [symbol_for(spec, name) for name in ("Q4_K", "Q4_0")] == ["Q4_K.q4_k.q4k", "Q4_0.q4_0.q4_0"]
+
+
+@pytest.mark.parametrize(("top", "outcome"), [("", "failed"), ("suite = 1\n", "passed")])
+def test_what_follows_the_weight_is_poison_except_in_the_first_revision(tmp_path, library, top, outcome):
+    path = config(tmp_path, library, "reads_on_over_zeros")
+    path.write_text(top + path.read_text())
+    assert outcomes(run_cases(path, "/dense/7x")) == {outcome}

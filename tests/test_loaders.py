@@ -130,7 +130,7 @@ def test_files_are_as_described(tmp_path, format):
         assert (last.offset + sum(part.nbytes for part in last.parts)) % 256 == file.header_end
         assert reader.alignment == (file.alignment or 32)
         assert tuple(wanted.shape[::-1]) == file.shape
-        assert {tensor.tensor_type.name for tensor in reader.tensors} == {format}
+        assert {tensor.tensor_type.name for tensor in reader.tensors} == {format, file.neighbour_format or format}
         assert offsets == {tensor.name: tensor.data_offset for tensor in reader.tensors}
         assert [each.data.tobytes() for each in reader.tensors] == [each.weight.data.tobytes() for each in tensors]
 
@@ -147,3 +147,40 @@ def test_a_format_without_a_type_id_is_a_config_error(tmp_path):
     (tmp_path / "engine.json").write_text(json.dumps(engine))
     with pytest.raises(ConfigError, match="OWN has no `ggml_type`"):
         run_subject(tmp_path, "load", load, ["OWN"], top='engine = {path = "engine.json"}')
+
+
+def with_first_type(path, name):
+    reader, tensor = find(path, name)
+    kind, shape = reader.tensors[0].tensor_type, tensor.shape[::-1].tolist()
+    elements, size = gguf.GGML_QUANT_SIZES[kind]
+    data = np.resize(reader.data[tensor.data_offset :], np.prod(shape) // elements * size)
+    return gguf.dequantize(data, kind).reshape(shape)
+
+
+def without_nested_arrays(path, name):
+    if any(field.types[:2] == [gguf.GGUFValueType.ARRAY] * 2 for field in find(path, name)[0].fields.values()):
+        raise UnicodeDecodeError("utf-8", b"", 0, 1, "as when the next key is read from the array's bytes")
+    return load(path, name)
+
+
+@pytest.mark.parametrize(("loader", "kind"), [(with_first_type, "mixed"), (without_nested_arrays, "nested")])
+def test_files_of_mixed_types_and_nested_arrays_fail_what_only_they_show(tmp_path, loader, kind):
+    with np.errstate(all="ignore"):
+        verdicts = run_subject(tmp_path, "load", loader, ["Q8_0"])
+    assert {name.split("/")[2]: each.outcome for name, each in verdicts.items() if each.outcome != "passed"} == {
+        kind: "failed"
+    }
+
+
+def test_a_strict_loader_passes(tmp_path):
+    def strict(path, name):
+        reader, tensor = find(path, name)
+        assert reader.fields["general.quantization_version"].contents() == 2
+        stems = [each.name[: -len(".weight")] for each in reader.tensors]  # as MLX names a tensor's scales
+        assert len(set(stems)) == len(stems)
+        if tensor.shape[0] % 32 and "tail" in only:
+            raise ValueError("a row is whole vectors")
+        return load(path, name)
+
+    for only, format, level in (("", "Q4_0", "standard"), ("tail", "F16", "thorough")):
+        assert faults_of(run_subject(tmp_path, "load", strict, [format], only=only, level=level)) == set()

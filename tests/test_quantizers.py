@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -13,7 +14,8 @@ from contract_fixtures import PackedWeight, load_contract
 from layout_conformance.errors import ConfigError
 
 CONTRACT = load_contract()
-CHECKABLE = [name for name, format in CONTRACT.formats.items() if not format.codebook]
+# The pinned build of ggml ends before type 42, and a codebook's quantizer cannot be checked.
+CHECKABLE = [name for name, format in CONTRACT.formats.items() if format.ggml_type < 42 and not format.codebook]
 IN_GGUF = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "TQ1_0", "TQ2_0", "MXFP4"]
 
 
@@ -163,7 +165,10 @@ def test_a_missing_clamp_fails(tmp_path):
         return np.hstack([d.astype("<f2").view(np.uint8), codes[:, :16] | codes[:, 16:] << 4])
 
     verdicts = run_subject(tmp_path, "quantize", wraps, ["Q4_0"])
-    assert [name for name, verdict in verdicts.items() if verdict.outcome != "passed"] == ["s/Q4_0/mirrored/4x96"]
+    assert [name for name, verdict in verdicts.items() if verdict.outcome != "passed"] == [
+        "s/Q4_0/mirrored/4x96",
+        "s/Q4_0/natural/24x2048",
+    ]
 
 
 @pytest.mark.parametrize("name", [name for name in FAULTY if name != "rolled"])
@@ -232,3 +237,49 @@ def test_a_skip_during_diagnosis_does_not_lose_the_failure(tmp_path):
 
     (verdict,) = run_subject(tmp_path, "quantize", quantize, ["Q8_0"], only="steps/4x96").values()
     assert verdict.outcome == "failed" and "on a further probe" in verdict.diagnosis.message
+
+
+def mxfp4(exponent_of_peak, values, _format):
+    blocks = values.reshape(-1, 32).astype(np.float64)
+    exponents = exponent_of_peak(np.maximum(np.abs(blocks).max(axis=1, keepdims=True), 2.0**-120))
+    table = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+    codes = np.abs((blocks / 2**exponents)[..., None] - table).argmin(axis=2)
+    return np.hstack([exponents + 127, codes[:, :16] | codes[:, 16:] << 4]).astype(np.uint8)
+
+
+def q8_0(values, _format, *, largest=127, round=np.rint, refit=None):
+    """`refit` gives the least-squares scale, where the sum of squares is above it."""
+    blocks = values.reshape(-1, 32)
+    peaks = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=1)[:, None], 1)
+    d = peaks / np.float32(-largest)
+    codes = round(blocks / np.where(d, d, 1)).clip(-128, 127)
+    if refit is not None:
+        weights = blocks**2
+        above, below = (
+            (weights * blocks * codes).sum(axis=1, keepdims=True),
+            (weights * codes**2).sum(axis=1, keepdims=True),
+        )
+        with np.errstate(all="ignore"):
+            d = np.where(np.abs(peaks) > refit, above / below, 0)
+    return np.hstack([d.astype("<f2").view(np.uint8), codes.astype(np.int8).view(np.uint8)])
+
+
+@pytest.mark.parametrize(
+    ("format", "quantize", "kind"),
+    [
+        ("MXFP4", partial(mxfp4, lambda peak: np.floor(np.log2(peak / 6))), "peaks"),
+        ("MXFP4", partial(mxfp4, lambda peak: np.floor(np.log2(peak)) - 2), None),
+        ("MXFP4", partial(mxfp4, lambda peak: np.ceil(np.log2(peak / 6))), None),
+        ("Q8_0", partial(q8_0, refit=0), "tiny"),
+        ("Q8_0", partial(q8_0, refit=1e-10), None),
+        ("Q8_0", partial(q8_0, largest=128), "steps"),
+        ("Q8_0", partial(q8_0, round=np.floor), "natural"),
+        ("Q8_0", partial(q8_0, largest=90), "natural"),
+        ("Q8_0", q8_0, None),
+    ],
+    ids=["low exponent", "OCP", "ceiling", "squares underflow", "guarded", "-128", "floor", "coarse", "plain"],
+)
+def test_faults_of_scale_guard_code_and_rounding_fail_beside_their_twins(tmp_path, format, quantize, kind):
+    verdicts = run_subject(tmp_path, "quantize", quantize, [format])
+    failing = {name.split("/")[2] for name, verdict in verdicts.items() if verdict.outcome != "passed"}
+    assert kind in failing if kind else not failing

@@ -46,7 +46,7 @@ def add_revision(kit):
     add_case(kit)
     kit.replace("contract_fixtures/suite/revisions.py", f"REVISION = {NEWEST_REVISION}", f"REVISION = {NEXT}")
     kit.replace(TOLERANCE, "STEPS_ALLOWED = {", f"STEPS_ALLOWED = {{{NEXT}: 0.3, ")
-    kit.replace(TOLERANCE, '"dense": {', f'"dense": {{{NEXT}: (-20, -8, -7, -5), ')
+    kit.replace(TOLERANCE, '    "dense": {1: ', f'    "dense": {{{NEXT}: (-20, -5), 1: ')
     name, line = QUANTIZER_PLAN
     kit.replace(name, line, f'    wanted.append(QuantizerProbe("steps", (77, unit), since={NEXT}))\n{line}')
 
@@ -113,13 +113,17 @@ def test_a_revision_that_does_not_exist_is_refused(tmp_path, value, words):
         run_subject(tmp_path, "decode", decode, ["Q8_0"], keys='layout = "ROW_MAJOR"', top=f"suite = {value}")
 
 
+ONE_FORMAT = ("layout_conformance/revisions/gate.py", "list(contract.formats)", '["Q8_0"]')
+
+
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
-    """A kit of one format, so that its gate is quick, with its records."""
+    """A kit that surveys one format, so that its gate is quick, with its records."""
     kit = KitCopy(tmp_path_factory.mktemp("released"))
     with kit.editing_contract() as contract:
-        contract["formats"] = {"Q8_0": contract["formats"]["Q8_0"]}
+        contract["formats"] = {name: contract["formats"][name] for name in ("F32", "Q8_0")}
         contract["layouts"] = {name: each for name, each in contract["layouts"].items() if "formats" not in each}
+    kit.replace(*ONE_FORMAT)
     status, output = kit.cli("bundle", "release")
     assert status == 0 and "suite-1.json" in output
     return kit
@@ -128,6 +132,7 @@ def released(tmp_path_factory):
 @pytest.fixture
 def kit(released, tmp_path):
     copy = KitCopy(tmp_path)
+    copy.replace(*ONE_FORMAT)
     shutil.copy(released.root / "contract_fixtures/contract.json", tmp_path / "contract_fixtures")
     shutil.copytree(released.root / "releases", tmp_path / "releases")
     return copy

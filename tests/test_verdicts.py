@@ -9,8 +9,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from contract_fixtures.suite.accuracy import Accuracy
 from contract_fixtures.suite.probes import Probe, make_inputs
-from contract_fixtures.suite.tolerance import Accuracy, outside
+from contract_fixtures.suite.tolerance import outside
 from layout_conformance.selftest import engine
 from subjects import CONTRACT, IN_GGUF, decode, dequantize, failures, grid, multiply, suite
 

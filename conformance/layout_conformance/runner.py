@@ -38,13 +38,10 @@ class Suite:
         """Raises ConfigError. `subjects` stands in for those that the config would open."""
         self.config, self.options = config, options or Options()
         self.level = self.options.level or config.level
-        opener = Opener(config.contract, self.options.shared)
-        self.subjects = subjects or {
-            name: opener.open(spec, ROLES[spec.role].signature) for name, spec in config.subjects.items()
-        }
         try:
             pinned, make_inputs = self._pin()
             self.revision = pinned or NEWEST_REVISION
+            self.subjects = subjects or self._open_subjects()
             self.benches = self._benches(self.revision, make_inputs)
             self.cases, self.unfitted = self._plan(self.benches)
             self.newer_cases = None  # how many a pin leaves out
@@ -70,14 +67,22 @@ class Suite:
             )
         return pin.bundle.revision, pin.inputs
 
+    def _open_subjects(self) -> dict[str, Subject]:
+        opener, subjects = Opener(self.config.contract, self.options.shared), {}
+        for name, spec in self.config.subjects.items():
+            pinned = replace(spec, accuracy=replace(spec.accuracy, revision=self.revision))
+            subjects[name] = opener.open(pinned, ROLES[spec.role].signature)
+        return subjects
+
     def _benches(self, revision: int, make_inputs: InputsMaker) -> Benches:
         contract, benches = self.config.contract, {}
         for name, spec in self.config.subjects.items():
-            role, scope = ROLES[spec.role], Scope(self.level, spec.limits, replace(spec.accuracy, revision=revision))
-            for format in spec.formats:
-                benches[name, format] = Bench(
-                    role, self.subjects[name], contract.format(format), contract, scope, make_inputs
-                )
+            role, accuracy = ROLES[spec.role], replace(spec.accuracy, revision=revision)
+            formats = [contract.format(format) for format in spec.formats]
+            largest = max(formats, key=lambda format: (format.unit, format.size((1, format.unit))))
+            for format in formats:
+                scope = Scope(self.level, spec.limits, accuracy, has_largest_blocks=format is largest)
+                benches[name, format.name] = Bench(role, self.subjects[name], format, contract, scope, make_inputs)
         return benches
 
     def _plan(self, benches: Benches) -> tuple[list[Case], Counter[str]]:

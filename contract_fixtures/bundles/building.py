@@ -11,13 +11,14 @@ from ..arrays import Array
 from ..formats.layout import ROW_MAJOR
 from ..spec.contract import Contract
 from ..spec.parsing import Json
+from ..suite.accuracy import PRECISIONS, Accuracy
 from ..suite.loader_files import file_contents, loader_files
-from ..suite.probes import KINDS, Inputs, Probe, inputs_for, make_inputs
+from ..suite.probes import VARIED, Inputs, Probe, inputs_for, make_inputs
 from ..suite.revisions import NEWEST_REVISION
 from ..suite.scope import Scope
-from ..suite.tolerance import PRECISIONS, Accuracy, applied_tolerance, bounds_at
+from ..suite.tolerance import applied_tolerance
 from ..weight import PackedWeight
-from .catalogue import catalogue, covered_formats, covered_layouts, is_one_hot, tolerances
+from .catalogue import catalogue, covered_formats, covered_layouts, tolerances
 from .documents import inputs_digest, new_document, sha256
 
 _LARGEST_LOADER_TENSOR = 1 << 14  # elements
@@ -82,7 +83,7 @@ def generated_digests(probes: list[Probe], contract: Contract) -> dict[str, str]
     """Each probe's inputs digest. Making a weight is most of the cost, so probes that share one go together."""
     groups: dict[object, list[Probe]] = {}
     for probe in probes:
-        groups.setdefault((probe.format, KINDS[probe.kind].content, probe.shape, probe.seed), []).append(probe)
+        groups.setdefault(probe.weight_key, []).append(probe)
     digests = {}
     for first, *others in groups.values():
         inputs = make_inputs(first, contract)
@@ -109,16 +110,20 @@ def _stored_case(probe: Probe, contract: Contract, revision: int, files: Files) 
     layouts = [layout.name for layout in covered_layouts(contract) if layout.holds(format, probe.shape[0])]
     case = {"id": probe.id, "purpose": probe.purpose, **weight_entry(weight, stem, files, layouts)}
     if x is not None:
-        name = f"shared/{inputs.grade}-one-hot-{len(x)}x{probe.shape[1]}" if is_one_hot(probe) else stem
+        name = stem
+        if probe.is_identity:
+            name = f"shared/{inputs.grade}-one-hot-{len(x)}x{probe.shape[1]}"
+        elif probe.kind in VARIED:
+            name = f"shared/{probe.kind}-{len(x)}x{probe.shape[1]}"
         case["activations"] = files.add(f"{name}.activations.bin", x)
         case["calls"] = list(inputs.calls)
         case["expected"] = files.add(f"{stem}.expected.bin", inputs.expected)
-    case["tolerance"] = {
-        each: applied_tolerance(weight, x, inputs.grade, Accuracy(each, revision=revision)) for each in PRECISIONS
-    }
+    if revision > 1:  # the first revision's bounds follow from `tolerance` alone
+        case["grade"] = inputs.grade
+    classes = {precision: Accuracy(precision, revision=revision) for precision in PRECISIONS}
+    case["tolerance"] = {name: applied_tolerance(weight, x, inputs.grade, each) for name, each in classes.items()}
     case["bounds"] = {
-        each: files.add(f"{stem}.bounds-{each}.bin", bounds_at(weight, x, t, each))
-        for each, t in case["tolerance"].items()
+        name: files.add(f"{stem}.bounds-{name}.bin", inputs.bounds(each)) for name, each in classes.items()
     }
     return case
 

@@ -5,11 +5,12 @@ import math
 from ..formats.blocks.format import BlockFormat
 from ..formats.layout import INPUT_BLOCK_MAJOR, ROW_MAJOR, Layout
 from ..spec.contract import Contract
+from ..suite.accuracy import PRECISIONS, Accuracy
 from ..suite.plan import READ_BACK_BATCH, plan
-from ..suite.probes import KINDS, Probe
+from ..suite.probes import VARIED, Probe
+from ..suite.revisions import in_revision
 from ..suite.scope import Limits, Scope
-from ..suite.tolerance import EXPONENTS as GRADES
-from ..suite.tolerance import LONG_ROW, PRECISIONS, Accuracy, tolerance
+from ..suite.tolerance import EXPONENTS, INT8_DEVIATIONS, LONG_ROW, SUM_ROUNDINGS, tolerance
 
 # The probes that are stored as files: by kind, the batches (None is a converter's or decoder's), the most elements
 # in the weight, and the longest row. Bounds take 24 bytes a result and one-hot rows the square of their length, so
@@ -21,6 +22,7 @@ _STORED = {
     "extreme": ((1,), 1 << 14, 1024),
     "dense": ((1, 2, 3, 8, 9), 1 << 9, 256),
     "tail": ((None, 1, 3, 17), 1 << 10, 128),
+    **dict.fromkeys(VARIED, ((1,), 1 << 14, 1024)),
 }
 
 
@@ -63,20 +65,17 @@ def catalogue(contract: Contract, format: BlockFormat, revision: int) -> dict[Pr
     return listed
 
 
-def is_one_hot(probe: Probe) -> bool:
-    """Whether the activations are a whole identity matrix, which is large and the same for many formats."""
-    return probe.batch is not None and KINDS[probe.kind].activations == "every"
-
-
 def _is_small(probe: Probe) -> bool:
     batches, elements, longest = _STORED.get(probe.kind, ((), 0, 0))
     return probe.batch in batches and math.prod(probe.shape) <= elements and probe.shape[1] <= longest
 
 
 def tolerances(revision: int) -> dict[str, float]:
-    """Every `t` in use, with one long row to show how it grows. The large cases are judged by these."""
-    rows = [(grade, grade, 1) for grade in GRADES] + [(f"dense-{16 * LONG_ROW}", "dense", 16 * LONG_ROW)]
-    return {
+    """Every share and factor in use, with one long row to show how it grows. The large cases are judged by these."""
+    rows = [(grade, grade, 1) for grade, values in EXPONENTS.items() if min(values) <= revision]
+    rows.append((f"dense-{16 * LONG_ROW}", "dense", 16 * LONG_ROW))
+    factors = {"sum-roundings": SUM_ROUNDINGS, "int8-deviations": INT8_DEVIATIONS}
+    return {name: in_revision(values, revision) for name, values in factors.items() if min(values) <= revision} | {
         f"{name}/{precision}{suffix}": tolerance(grade, Accuracy(precision, approximate, revision), in_)
         for name, grade, in_ in rows
         for precision in PRECISIONS

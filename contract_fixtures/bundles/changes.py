@@ -79,6 +79,8 @@ def changes(old: Release, new: Release) -> list[Change]:
             name: case for name, case in old.cases.items() if name in new.cases or name.partition("/")[0] not in kept
         }
     found += tolerance_changes(old.tolerances, new.tolerances) + case_changes(old_cases, new.cases)
+    if old.revision != new.revision:  # which says all that there is to say of cases and tolerances
+        found = [change for change in found if change.bump or change.rule == "revision-changed"]
     return sorted(found, key=lambda change: -change.bump)
 
 

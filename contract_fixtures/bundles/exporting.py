@@ -12,9 +12,12 @@ from ..arrays import Array
 from ..atomic import write_file
 from ..errors import ContractError
 from ..spec.contract import Contract
-from ..suite.probes import make_inputs
+from ..suite.accuracy import PRECISIONS, Accuracy
+from ..suite.plan import varied_probes
+from ..suite.probes import inputs_for, make_inputs
 from ..suite.revisions import NEWEST_REVISION
-from ..suite.tolerance import PRECISIONS, Accuracy, envelope
+from ..suite.scope import Scope
+from ..suite.tolerance import envelope
 from .building import Files, chosen_formats
 from .catalogue import covered_layouts, standard_probes
 
@@ -86,21 +89,25 @@ def _fixtures(contract: Contract, formats: list[str], revision: int, arrays: dic
         for layout in covered_layouts(contract):
             if not layout.holds(format):
                 continue
-            plain, product = (make_inputs(probe, contract) for probe in standard_probes(format, layout))
+            unmultiplied, dense = standard_probes(format, layout)
+            plain = make_inputs(unmultiplied, contract)
             weight = plain.weight
-            assert product.x is not None and product.weight == weight
+            varied = Scope(accuracy=accuracies[0]).select(varied_probes(format.name, weight.shape, 1))
+            products = [inputs_for(probe, weight) for probe in (dense, *varied)]
             run = weight.shape[1] // envelope(weight).shape[1]
             parts = {
                 "canonical": weight.data,
                 "data": weight.to_layout(layout.name).data,
                 "decoded": plain.expected,
                 "decode_bounds": np.stack([plain.bounds(each)[:, ::run] for each in accuracies]),
-                "x": product.x,
-                "y": product.expected,
-                "matmul_bounds": np.stack([product.bounds(each) for each in accuracies]),
+                "x": np.vstack([product.x for product in products if product.x is not None]),
+                "y": np.vstack([product.expected for product in products]),
+                "matmul_bounds": np.stack(
+                    [np.vstack([product.bounds(each) for product in products]) for each in accuracies]
+                ),
             }
             names = {part: name_of(array) for part, array in parts.items()}
-            yield _Exported(format.name, layout.name, weight.shape, run, len(product.x), names)
+            yield _Exported(format.name, layout.name, weight.shape, run, len(parts["x"]), names)
 
 
 def _quoted(name: str) -> str:

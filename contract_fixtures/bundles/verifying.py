@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,9 +10,10 @@ from ..arrays import Array
 from ..formats.layout import ROW_MAJOR
 from ..spec.contract import Contract, builtin_contract
 from ..spec.parsing import Json
+from ..suite.accuracy import Accuracy
 from ..suite.probes import Inputs
 from ..suite.revisions import NEWEST_REVISION
-from ..suite.tolerance import bounds_at
+from ..suite.tolerance import EXPONENTS, first_bounds
 from ..weight import PackedWeight
 from .building import generated_digests, raw
 from .bundle import Bundle, case_inputs
@@ -61,7 +62,18 @@ def case_problems(bundle: Bundle, case: Json, inputs: Inputs) -> Iterator[str]:
         yield from _compare(bundle, case["expected"], inputs.expected, "the product of the activations and the weight")
     for precision, path in case.get("bounds", {}).items():
         t = case["tolerance"][precision]
-        yield from _compare(bundle, path, bounds_at(weight, x, t, precision), f"the bounds for t = {t:.3g}")
+        if bundle.revision == 1:
+            computed = first_bounds(weight, x, t, precision == "f16")
+        elif _has_these_tolerances(bundle) and case.get("grade") in EXPONENTS:
+            computed = replace(inputs, grade=case["grade"]).bounds(Accuracy(precision, revision=bundle.revision))
+        else:
+            continue
+        yield from _compare(bundle, path, computed, f"the bounds for t = {t:.3g}")
+
+
+def _has_these_tolerances(bundle: Bundle) -> bool:
+    """Whether the installed release can work out the bundle's bounds. Another may have a newer or a looser rule."""
+    return bundle.revision <= NEWEST_REVISION and bundle.manifest["tolerances"] == tolerances(bundle.revision)
 
 
 def _compare(bundle: Bundle, path: str, computed: Array, meaning: str) -> Iterator[str]:

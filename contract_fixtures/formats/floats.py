@@ -69,3 +69,12 @@ FLOAT_TYPES = {
         FloatType("ue4m3", 1, 3, 7, False, range(-6, 9), 0x7E, has_subnormals=True),
     )
 }
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """What it takes to compute one weight of a format from its scale."""
+
+    roundings: int  # each of at most one unit of rounding times the envelope
+    # The largest code, if it multiplies a number that may be finer than fp16's smallest step. Else 0.
+    magnifier: float = 0

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from ..arrays import Array, Arrays, Shape
 from ..stream import Stream
 from .field import Field
-from .floats import FloatType
+from .floats import Arithmetic, FloatType
 from .layout import Layout
 
 
@@ -36,6 +36,9 @@ class Format(Protocol):
     @property
     def scale_type(self) -> FloatType: ...
 
+    @property
+    def arithmetic(self) -> Arithmetic: ...
+
     def scales_in_row(self, in_: int) -> int: ...
 
     def checked_shape(self, shape: Any) -> Shape:
@@ -47,6 +50,9 @@ class Format(Protocol):
     def generate(self, content: str, shape: Shape, stream: Stream) -> Arrays:
         """A fixture's arrays, in canonical order."""
 
+    def take_rows(self, arrays: Arrays, shape: Shape, rows: Array) -> Arrays:
+        """The weight that has these rows of a canonical one."""
+
     def rearrange(self, arrays: Arrays, shape: Shape, layout: Layout, target: Layout) -> Arrays: ...
 
     def decode(self, arrays: Arrays, shape: Shape, layout: Layout) -> Array:
@@ -55,8 +61,11 @@ class Format(Protocol):
     def decode_pieces(self, arrays: Arrays, shape: Shape, layout: Layout) -> Iterator[tuple[slice, slice, Array]]:
         """The same in pieces of bounded size: the rows, the columns and the values of each."""
 
-    def envelope(self, arrays: Arrays, shape: Shape, layout: Layout) -> Array:
-        """Float32 `[out, runs]`: for each of a row's equal runs, the size that its rounding errors grow with."""
+    def envelope(self, arrays: Arrays, shape: Shape, layout: Layout, *, with_bias: bool) -> Array:
+        """Float32 `[out, runs]`: for each of a row's equal runs, the size that its rounding errors grow with.
+
+        `with_bias` allows for a kernel that scales the stored codes and their bias apart.
+        """
 
     def field_at(self, array: str, byte: int) -> Field:
         """The field that a byte of a canonical array belongs to."""

@@ -37,6 +37,7 @@ _ALIGNMENTS = {"quick": (16, 64), "standard": (16, 32, 64), "thorough": (8, 16, 
 # A value of each of GGUF's types, by id.
 _VALUES = {0: 1, 1: -1, 2: 2, 3: -2, 4: 3, 5: -3, 6: 0.5, 7: True, 8: "größe", 10: 1 << 40, 11: -(1 << 40), 12: 0.25}
 _ARRAY_LENGTH = 3
+_QUANTIZATION_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,10 @@ class LoaderFile:
     header_end: int = 1
     neighbour: tuple[int, int] | None = None  # the shape of the tensors before and after it
     every_value_type: bool = False
+    nested_array: bool = False
+    neighbour_format: str | None = None  # if not its own
+    # The first revision's files lack a key that GGUF asks for, and have two names that MLX takes for one.
+    is_first_revision: bool = False
     since: int = 1
 
     @property
@@ -70,35 +75,40 @@ class LoaderFile:
         """In file order. The neighbours' names nearly match, and the last keeps a misplaced read inside the file."""
 
         def tensor(name: str, shape: tuple[int, ...], content: str = "wide", seed: int = 0) -> FileTensor:
+            format = self.format if name == TENSOR_NAME else self.neighbour_format or self.format
             rows = (math.prod(shape[:-1]), shape[-1])
-            made = fixture(self.format, rows, content=content, seed=seed, contract=contract)
+            made = fixture(format, rows, content=content, seed=seed, contract=contract)
             return FileTensor(name, shape, made.canonical)
 
         wanted = tensor(TENSOR_NAME, self.shape, self.content)
         if self.neighbour is None:
             return [wanted]
-        before = [tensor(f"{TENSOR_NAME}_a", self.neighbour, seed=1), tensor("blk.11.weight", self.neighbour, seed=2)]
-        return [*before, wanted, tensor(f"{TENSOR_NAME}_b", (4 * self.neighbour[0], self.shape[-1]), seed=3)]
+        suffix = "" if self.is_first_revision else ".weight"
+        before = [
+            tensor(f"{TENSOR_NAME}_a{suffix}", self.neighbour, seed=1),
+            tensor("blk.11.weight", self.neighbour, seed=2),
+        ]
+        return [*before, wanted, tensor(f"{TENSOR_NAME}_b{suffix}", (4 * self.neighbour[0], self.shape[-1]), seed=3)]
 
 
 def loader_files(format: BlockFormat, scope: Scope) -> list[LoaderFile]:
-    """Each holds this format only. Each level includes the one before."""
+    """Each level includes the one before."""
     level, limits = scope.level, scope.limits
     files = [*_shapes(format, level, limits), *_placements(format, level, limits)]
     decoders = replace(scope, level="standard" if level == "thorough" else "quick")
     for probe in plan(format, decoders, multiplies=False).probes:
-        if level != "quick" or probe.kind != "shape":
+        if probe.kind != "thin" and (level != "quick" or probe.kind != "shape"):
             kind = KINDS[probe.kind]
             shape = (max(probe.shape[0], 2), probe.shape[1])  # to ggml a matrix of one row is a vector
             files.append(
                 LoaderFile(probe.kind, format.name, shape, kind.purpose, kind.content, kind.grade, since=probe.since)
             )
-    return scope.select(files)
+    return [replace(file, is_first_revision=scope.revision == 1) for file in scope.select(files)]
 
 
-def plain_file(weight: PackedWeight) -> tuple[LoaderFile, list[FileTensor]]:
+def plain_file(weight: PackedWeight, revision: int) -> tuple[LoaderFile, list[FileTensor]]:
     """A file of one matrix, whose header needs no padding, so that no idea of the alignment can misplace it."""
-    file = LoaderFile("matrix", weight.format, weight.shape, "", header_end=0)
+    file = LoaderFile("matrix", weight.format, weight.shape, "", header_end=0, is_first_revision=revision == 1)
     return file, [FileTensor(TENSOR_NAME, weight.shape, weight)]
 
 
@@ -121,6 +131,10 @@ def _placements(format: BlockFormat, level: str, limits: Limits) -> Iterator[Loa
     purpose = "a tensor between padded neighbours is found, at this alignment and header length"
     base = LoaderFile("metadata", format.name, limits.telling_shape(format), purpose, neighbour=neighbour)
     yield replace(base, purpose="metadata of every value type is stepped over", every_value_type=True)
+    yield replace(base, kind="nested", purpose="an array of arrays is stepped over", nested_array=True, since=2)
+    # Every real model keeps its norms as floats.
+    other, purpose = "F16" if format.name == "F32" else "F32", "each tensor of a file is decoded by its own type"
+    yield replace(base, kind="mixed", purpose=purpose, neighbour_format=other, since=2)
     for alignment in (None, *_ALIGNMENTS[level]):
         for end in _HEADER_ENDS[level]:
             yield replace(base, kind=f"align{alignment or ''}-header{end}", alignment=alignment, header_end=end)
@@ -129,6 +143,11 @@ def _placements(format: BlockFormat, level: str, limits: Limits) -> Iterator[Loa
 def file_contents(file: LoaderFile, tensors: list[FileTensor]) -> tuple[Bytes, dict[str, int]]:
     """The bytes of a file that holds `tensors`, and where each tensor's begin."""
     keys = [key_value("general.architecture", STRING, _ARCHITECTURE)]
+    if not file.is_first_revision:
+        keys.append(key_value("general.quantization_version", UINT32, _QUANTIZATION_VERSION))
+    if file.nested_array:
+        keys.append(key_value("fixture.nested", ARRAY, (ARRAY, [(UINT32, [1, 2]), (UINT32, [3])])))
+        keys.append(key_value("fixture.nested_strings", ARRAY, (ARRAY, [(STRING, ["a", "bc"])])))
     if file.alignment:
         keys.append(key_value(ALIGNMENT_KEY, UINT32, file.alignment))
     if file.every_value_type:

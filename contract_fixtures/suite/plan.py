@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ..arrays import round_up
+from ..arrays import Shape, round_up
+from ..fixtures import standard_shape
 from ..formats.protocol import Format
-from .probes import Probe
+from .probes import VARIED, Probe
 from .scope import Limits, Scope
 
 MAX_FITTED_ELEMENTS = 1 << 25
@@ -20,6 +21,7 @@ LONG_ROWS = {1: 11008, 3: 11008, 7: 11008, 33: 4096, 64: 4096, 96: 2880, 128: 28
 READ_BACK_BATCH = 32
 CODEBOOK_ROWS = 1152  # of one block: each of 2,048 entries occurs about 18 times
 PAST_INT16, PAST_UINT16 = 32771, 65539
+THIN_ELEMENTS = 1 << 22  # the most numbers that a thin case of the level `standard` hands over as floats
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,10 @@ class Plan:
 def plan(format: Format, scope: Scope, *, multiplies: bool) -> Plan:
     """The probes for a kernel or, without `multiplies`, a converter or decoder. Each level includes the one before."""
     wanted = [*_read_backs(format, scope), *_shapes(format, scope.level)]
-    if not multiplies:
+    wanted += _thin(format, scope, multiplies)
+    if multiplies:
+        wanted += _activations(format, scope)
+    else:
         kinds = {"dense": "shape", "reuse": "shape"}
         wanted = [replace(probe, kind=kinds.get(probe.kind, probe.kind), batch=None) for probe in wanted]
     fitted = scope.select(fit(probe, format, scope.limits) for probe in wanted)
@@ -54,12 +59,15 @@ def pair_plan(format: Format, scope: Scope, *, multiplies: bool) -> list[Probe]:
 
 
 def fuzzed_kinds(format: Format, scope: Scope, *, multiplies: bool) -> list[str]:
-    """The kinds that fuzzing draws from. Half are of shapes, where most faults that the fixed cases miss are."""
+    """The kinds that fuzzing draws from. Shapes count most, since the fixed cases leave most of them out."""
     read_backs = ["narrow", "wide"] if multiplies else ["narrow"]
     if format.scale_type.has_subnormals:
         read_backs.append("subnormal")
     read_backs.append(_every_exponent(scope))
-    return ["dense" if multiplies else "shape"] * len(read_backs) + read_backs
+    kinds = ["dense" if multiplies else "shape"] * len(read_backs) + read_backs
+    if multiplies:
+        kinds += [probe.kind for probe in scope.select(varied_probes(format.name, standard_shape(format), 1))]
+    return kinds
 
 
 def fit(probe: Probe, format: Format, limits: Limits) -> Probe:
@@ -67,7 +75,7 @@ def fit(probe: Probe, format: Format, limits: Limits) -> Probe:
 
 
 def _every_exponent(scope: Scope) -> str:
-    return "half-range" if scope.accuracy.precision == "f16" else "extreme"
+    return "half-range" if scope.accuracy.has_f16 else "extreme"
 
 
 def _read_backs(format: Format, scope: Scope) -> Iterator[Probe]:
@@ -123,3 +131,52 @@ def _shapes(format: Format, level: str) -> Iterator[Probe]:
         yield Probe("dense", name, (PAST_INT16, 2 * unit), 17)
         yield Probe("dense", name, (PAST_UINT16, unit), 1)
         yield Probe("dense", name, (1027, 4096), 129)
+
+
+def varied_probes(format: str, shape: Shape, batch: int) -> list[Probe]:
+    return [Probe(kind, format, shape, batch, since=2) for kind in VARIED]
+
+
+def paths(format: Format, level: str) -> list[tuple[Shape, int]]:
+    """Shapes and batches for a kernel's paths: one row, a few, and many; each in short rows, and two in long ones."""
+    unit = format.unit
+    short = [((7, 3 * unit), 1), ((33, 5 * unit), 4)]
+    if level == "quick":
+        return short
+    return [
+        *short,
+        ((64, max(512, 2 * unit)), 33),
+        ((4, round_up(8192, unit) + unit), 1),
+        ((16, round_up(4096, unit)), 9),
+    ]
+
+
+def _activations(format: Format, scope: Scope) -> Iterator[Probe]:
+    stages = scope.accuracy.stages
+    for shape, batch in paths(format, scope.level):
+        yield from varied_probes(format.name, shape, batch)
+        if stages.output == "f32":  # a low precision cannot add up a long row of equal terms
+            yield Probe("saturated", format.name, shape, batch, since=2)
+        if stages.weights != "f32":  # or the weights' bound would hide a rounded result
+            yield Probe("sums", format.name, shape, batch, since=2)
+
+
+def _thin(format: Format, scope: Scope, multiplies: bool) -> Iterator[Probe]:
+    """Each axis in turn goes past 16 bits, which is also past the limits of a GPU's grid and shared memory."""
+    if scope.level == "quick":
+        return
+    name, unit = format.name, format.unit
+    has_small_blocks = PAST_UINT16 * unit <= THIN_ELEMENTS
+    takes_more = has_small_blocks or scope.level == "thorough"
+    if not has_small_blocks and (scope.has_largest_blocks or scope.level == "thorough"):
+        yield Probe("thin", name, (PAST_UINT16, unit), 1, since=2)
+    if takes_more:  # a batch, and one row alone
+        yield Probe("thin", name, (PAST_UINT16, unit), 9, since=2)
+    yield Probe("thin", name, (3, round_up(PAST_UINT16, unit)), 9, since=2)
+    if scope.level == "thorough" and not format.is_float:
+        yield Probe("thin", name, (1, PAST_UINT16 * unit), 1, since=2)
+    if multiplies and not scope.limits.row_by_row:
+        yield Probe("thin", name, (259, unit), 1027, since=2)
+        yield Probe("thin", name, (3, unit), 4099, since=2)
+        if takes_more:
+            yield Probe("thin", name, (3, unit), PAST_UINT16, since=2)

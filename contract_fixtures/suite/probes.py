@@ -7,13 +7,14 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from ..arrays import Array, Shape, round_up
+from ..arrays import Array, Shape
 from ..fixtures import fixture
 from ..matmul import matmul_weight_transposed
 from ..spec.contract import Contract
 from ..stream import Stream
 from ..weight import PackedWeight
-from . import activations, tolerance
+from . import activations, rows, tolerance
+from .accuracy import Accuracy
 from .scope import case_name
 
 
@@ -21,30 +22,65 @@ from .scope import case_name
 class Kind:
     content: str
     grade: str  # a row of tolerance.EXPONENTS
-    # "every" column one-hot, a "sample" of the columns, "lattice" rows, or a "sequence" of batch sizes
-    activations: str
+    activations: rows.Rows
     purpose: str
 
 
 KINDS = {
-    "narrow": Kind("narrow", "narrow", "every", "reads back weights that every precision holds exactly"),
-    "wide": Kind("wide", "wide", "every", "reads back full-mantissa scales and full-range sub-scales"),
-    "sampled": Kind("narrow", "narrow", "sample", "reads back exact weights from the path for large, aligned shapes"),
-    "subnormal": Kind("subnormal", "wide", "sample", "subnormal and zero scales are neither flushed nor misread"),
-    "extreme": Kind("extreme", "wide", "sample", "scales of every exponent are read right"),
-    "half-range": Kind(
-        "half-range", "wide", "sample", "scales of every exponent that fp16 results allow are read right"
+    "narrow": Kind("narrow", "narrow", rows.every_column, "reads back weights that every precision holds exactly"),
+    "wide": Kind("wide", "wide", rows.every_column, "reads back full-mantissa scales and full-range sub-scales"),
+    "sampled": Kind(
+        "narrow", "narrow", rows.some_columns, "reads back exact weights from the path for large, aligned shapes"
     ),
-    "patterns": Kind("extreme", "wide", "every", "every finite F16 pattern is read right"),
-    "codebook": Kind("narrow", "narrow", "every", "every entry of the codebook is right"),
-    "shape": Kind("wide", "wide", "every", "every block gets to its place at this row count and row length"),
-    "dense": Kind("wide", "dense", "lattice", "every block, row and batch row counts at this shape and batch"),
-    "tail": Kind("wide", "dense", "lattice", "a float row that is no multiple of 32 is handled right, or refused"),
-    "reuse": Kind("wide", "dense", "sequence", "one prepared weight stays right through batches of changing size"),
+    "subnormal": Kind(
+        "subnormal", "wide", rows.some_columns, "subnormal and zero scales are neither flushed nor misread"
+    ),
+    "extreme": Kind("extreme", "wide", rows.some_columns, "scales of every exponent are read right"),
+    "half-range": Kind(
+        "half-range", "wide", rows.some_columns, "scales of every exponent that fp16 results allow are read right"
+    ),
+    "patterns": Kind("extreme", "wide", rows.every_column, "every finite F16 pattern is read right"),
+    "codebook": Kind("narrow", "narrow", rows.every_column, "every entry of the codebook is right"),
+    "shape": Kind("wide", "wide", rows.every_column, "every block gets to its place at this row count and row length"),
+    "dense": Kind("wide", "dense", rows.dense_rows, "every block, row and batch row counts at this shape and batch"),
+    "tail": Kind(
+        "wide", "dense", rows.dense_rows, "a float row that is no multiple of 32 is handled right, or refused"
+    ),
+    "reuse": Kind(
+        "wide", "dense", rows.changing_batches, "one prepared weight stays right through batches of changing size"
+    ),
+    "sums": Kind(
+        "narrow", "sums", rows.dense_and_one_hot, "sums of exact weights are as precise as the `output` stage declares"
+    ),
+    "thin": Kind("wide", "dense", rows.thin, "no index, counter or launch overflows on a very long axis"),
+    "uneven": Kind(
+        "wide", "levels", rows.of(activations.uneven, 10), "each block of activations has its own int8 scale"
+    ),
+    "zeros": Kind(
+        "wide", "dense", rows.of(activations.with_zeros, 6), "rows and blocks of zero activations add nothing"
+    ),
+    "one-signed": Kind(
+        "wide", "levels", rows.of(activations.one_signed, 4), "activations of one sign add up without overflow"
+    ),
+    "outliers": Kind(
+        "wide",
+        "levels",
+        rows.of(activations.outliers, 4),
+        "one large activation sets its block's scale, wherever it is",
+    ),
+    "between": Kind(
+        "wide", "rounded", rows.of(activations.between, 8), "an activation between two int8 codes goes to the nearer"
+    ),
+    "natural": Kind(
+        "wide", "rounded", rows.of(activations.natural, 4), "natural activations are off by no more than int8 rounding"
+    ),
+    "saturated": Kind(
+        "heavy", "levels", rows.saturating, "the largest codes times the largest activations overflow no integer"
+    ),
 }
+# The kinds that vary the activations on ordinary weights.
+VARIED = ("uneven", "zeros", "one-signed", "outliers", "between", "natural")
 
-_SAMPLED_COLUMNS = 12
-_SPOT_ROWS = 4
 _SMALL_ELEMENTS = 1 << 20
 
 
@@ -69,6 +105,16 @@ class Probe:
     def purpose(self) -> str:
         return KINDS[self.kind].purpose
 
+    @property
+    def weight_key(self) -> object:
+        """Probes with one key have one weight."""
+        return self.format, KINDS[self.kind].content, self.shape, self.seed, _repeats(self)
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether the activations are a whole identity matrix, with as many rows as the weight has columns."""
+        return self.batch is not None and KINDS[self.kind].activations is rows.every_column
+
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
@@ -91,11 +137,39 @@ class Inputs:
         """All that a subject gets."""
         return [*self.weight.arrays.values(), *([] if self.x is None else [self.x, np.array(self.calls, "<i8")])]
 
-    def bounds(self, accuracy: tolerance.Accuracy) -> Array:
+    def bounds(self, accuracy: Accuracy) -> Array:
         return tolerance.bounds(self.weight, self.x, self.grade, accuracy)
 
 
 InputsMaker = Callable[[Probe, Contract], Inputs]
+
+
+@dataclass(frozen=True, eq=False)
+class _RepeatedInputs(Inputs):
+    """The weight's rows repeat, so the reference is worked out for one period of them."""
+
+    @cached_property
+    def _period(self) -> Inputs:
+        return Inputs(_take_rows(self.weight, np.arange(rows.PERIOD)), self.grade, self.x, self.calls)
+
+    def _repeated(self, results: Array) -> Array:
+        return results.take(np.arange(self.weight.shape[0]) % rows.PERIOD, axis=0 if self.x is None else 1)
+
+    @cached_property
+    def expected(self) -> Array:
+        return self._repeated(self._period.expected)
+
+    def bounds(self, accuracy: Accuracy) -> Array:
+        return self._repeated(self._period.bounds(accuracy))
+
+
+def _take_rows(weight: PackedWeight, chosen: Array) -> PackedWeight:
+    arrays = weight.contract.format(weight.format).take_rows(weight.arrays, weight.shape, chosen)
+    return PackedWeight(weight.format, weight.layout, (len(chosen), weight.shape[1]), arrays, contract=weight.contract)
+
+
+def _repeats(probe: Probe) -> bool:
+    return probe.kind == "thin" and probe.shape[0] > rows.PERIOD
 
 
 def _weight(format: str, shape: Shape, content: str, seed: int, contract: Contract) -> PackedWeight:
@@ -103,7 +177,11 @@ def _weight(format: str, shape: Shape, content: str, seed: int, contract: Contra
 
 
 def make_inputs(probe: Probe, contract: Contract, weight: Callable[..., PackedWeight] = _weight) -> Inputs:
-    return inputs_for(probe, weight(probe.format, probe.shape, KINDS[probe.kind].content, probe.seed, contract))
+    out, in_ = probe.shape
+    made = weight(
+        probe.format, (rows.PERIOD if _repeats(probe) else out, in_), KINDS[probe.kind].content, probe.seed, contract
+    )
+    return inputs_for(probe, _take_rows(made, np.arange(out) % rows.PERIOD) if _repeats(probe) else made)
 
 
 def remembering_maker() -> InputsMaker:
@@ -111,30 +189,20 @@ def remembering_maker() -> InputsMaker:
     small, large = lru_cache(128)(_weight), lru_cache(2)(_weight)
 
     def make(probe: Probe, contract: Contract) -> Inputs:
-        return make_inputs(probe, contract, small if math.prod(probe.shape) <= _SMALL_ELEMENTS else large)
+        return make_inputs(
+            probe, contract, small if _repeats(probe) or math.prod(probe.shape) <= _SMALL_ELEMENTS else large
+        )
 
     return make
 
 
 def inputs_for(probe: Probe, weight: PackedWeight) -> Inputs:
-    """The probe's activations, with a weight of its shape from anywhere."""
-    kind, batch, in_ = KINDS[probe.kind], probe.batch, probe.shape[1]
-    if batch is None:
-        return Inputs(weight, "narrow" if kind.grade == "narrow" else "wide")
-    stream = Stream(f"{probe.id}/x")
-    if kind.activations == "sequence":
-        calls = (batch, 1, min(4, batch), batch, 1)
-        x = np.vstack([activations.spots(rows, in_, stream / str(rows)) for rows in calls])
-        return Inputs(weight, kind.grade, x, calls)
-    if kind.activations == "lattice":
-        x = activations.lattice(batch, in_, stream)
-        if in_ > weight.contract.format(probe.format).unit:
-            x = np.vstack([x, activations.spots(round_up(_SPOT_ROWS, batch), in_, stream / "spots")])
-    else:
-        columns = np.arange(in_)
-        if kind.activations == "sample" and not weight.contract.format(probe.format).is_float:
-            count = min(in_, round_up(_SAMPLED_COLUMNS, batch))
-            columns = np.arange(count) * in_ // count + stream.below(in_ // count, count)
-        value = 1.0 if kind.grade == "narrow" else activations.NEARLY_ONE
-        x = activations.one_hot(np.resize(columns, round_up(len(columns), batch)), in_, value)
-    return Inputs(weight, kind.grade, x, (batch,) * (len(x) // batch))
+    """The probe's activations, with its weight from anywhere."""
+    kind, make = KINDS[probe.kind], _RepeatedInputs if _repeats(probe) else Inputs
+    if probe.batch is None:
+        return make(weight, "narrow" if kind.grade == "narrow" else "wide")
+    shared = Stream(f"{probe.kind}/{probe.shape[1]}/b{probe.batch}/seed{probe.seed}")
+    hot = 1.0 if kind.grade == "narrow" else activations.NEARLY_ONE
+    return make(
+        weight, kind.grade, *kind.activations(rows.Wanted(weight, probe.batch, Stream(f"{probe.id}/x"), shared, hot))
+    )

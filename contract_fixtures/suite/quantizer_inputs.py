@@ -9,15 +9,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..arrays import Array, Shape, round_up, spread
+from ..arrays import Array, Bytes, Shape, round_up, spread
 from ..formats.blocks.content import make_blocks
 from ..formats.blocks.format import BlockFormat
 from ..formats.blocks.parts import Integers
 from ..stream import Stream
-from .plan import PAST_INT16
+from .plan import PAST_INT16, PAST_UINT16, THIN_ELEMENTS
 from .revisions import in_revision
+from .rows import PERIOD
 from .scope import Scope, case_name
-from .tolerance import PEAK_SHARE_ALLOWED, STEPS_ALLOWED
+from .tolerance import FP16_STEP, PEAK_SHARE_ALLOWED, RMS_ALLOWED, STEPS_ALLOWED
 
 PURPOSES = {
     "levels": "a few well-separated levels come back at the right elements",
@@ -26,9 +27,25 @@ PURPOSES = {
     "one-sided": "blocks whose values all have one sign come back within about one step",
     "zeros": "blocks of zeros stay zero, and do not disturb their neighbours",
     "small": "values so small that their scale is a subnormal fp16 are not lost",
+    "peaks": "blocks whose peaks sweep whole binades, and their edges, get a scale that fits",
+    "constant": "a block of one value comes back within about one step",
+    "tiny": "values too small for any scale come back finite and near zero",
+    "natural": "on natural values the error is no larger than that of plain rounding to the nearest code",
 }
+_SINCE = dict.fromkeys(("peaks", "constant", "tiny", "natural"), 2)
+RESERVED_CODES_FAIL_SINCE = 2
 
 _FEW_LEVELS = 5
+# A binade in even steps, and either side of the places where a scale's exponent or a table's last entry changes.
+_PEAK_MANTISSAS = np.array(
+    [
+        *(1 + step / 32 for step in range(32)),
+        5.9 / 4,
+        *(edge + side for edge in (1, 1.5, 1.75, 2) for side in (-(2.0**-12), 2.0**-12)),
+    ]
+)
+# From below the smallest fp16 to where a square, and then a cube, underflows float32.
+_TINY_PEAKS = np.array([1e-8, 1e-12, 1e-16, 1e-20, 1e-22, 1e-25, 1e-30])
 _SUB_BLOCK_SIZES = np.array([1, 0.875, 0.75, 0.5, 0.375, 0.25])
 
 
@@ -50,8 +67,19 @@ def quantizer_plan(format: BlockFormat, scope: Scope) -> list[QuantizerProbe]:
         shapes += [(7, 9 * unit), (64, 8 * unit), (96, 7 * unit), (515, 2 * unit), (3, round_up(11008, unit))]
     if scope.level == "thorough":
         shapes += [(2 * unit, 3 * unit), (PAST_INT16, unit)]
-    wanted = [QuantizerProbe(kind, limits.telling_shape(format)) for kind in _input_kinds(format)]
+    # The later kinds take more blocks, to sweep a range or to average over.
+    larger = limits.shape(format, (24, round_up(2048, unit)))
+    wanted = [
+        QuantizerProbe(kind, larger, _SINCE[kind])
+        if kind in _SINCE
+        else QuantizerProbe(kind, limits.telling_shape(format))
+        for kind in _input_kinds(format)
+    ]
     wanted += [QuantizerProbe("steps", limits.shape(format, shape)) for shape in shapes]
+    thin = [] if scope.level == "quick" else [(2, round_up(PAST_UINT16, unit))]
+    if scope.level == "thorough" or (thin and PAST_UINT16 * unit <= THIN_ELEMENTS):
+        thin.append((PAST_UINT16, unit))
+    wanted += [QuantizerProbe("steps", limits.shape(format, shape), since=2) for shape in thin]
     return scope.select(wanted)
 
 
@@ -62,13 +90,19 @@ def _input_kinds(format: BlockFormat) -> list[str]:
         "mirrored": format.min is None and len(ladder) > _FEW_LEVELS and ladder[0] < -ladder[-1] < 0,
         "one-sided": format.min is not None,
         "small": format.scale.type.name == "f16",
+        **dict.fromkeys(("peaks", "constant", "tiny"), format.codes is not None),
+        "natural": len(ladder) > 2,
     }
     return [kind for kind in PURPOSES if applies.get(kind, True)]
 
 
 def quantizer_input(format: BlockFormat, kind: str, shape: Shape) -> Array:
     """Float32 `[out, in]`. Every block has its own scale, and every sub-block its own size."""
+    if shape[0] >= PAST_UINT16:
+        return quantizer_input(format, kind, (PERIOD, shape[1]))[np.arange(shape[0]) % PERIOD]
     stream, count = Stream(f"{format.name}/{kind}/{shape[0]}x{shape[1]}"), shape[0] * shape[1] // format.elements
+    if kind == "natural":
+        return _natural(shape, stream)
     scales = format.scale.read(make_blocks(format, "wide", count, stream / "scales")).astype(np.float64)
     if kind == "small":
         scales = np.frexp(scales)[0] * 2.0**-14
@@ -80,8 +114,35 @@ def quantizer_input(format: BlockFormat, kind: str, shape: Shape) -> Array:
         values = multipliers.reshape(-1, 1) * levels
     if kind == "zeros":
         values.reshape(-1, math.gcd(format.unit, shape[1]))[1::4] = 0
+    if kind in ("peaks", "constant", "tiny"):
+        values = _resized(format, kind, values.reshape(count * format.scale.count, -1), stream)
     result: Array = values.astype(np.float32).reshape(shape)
     return result
+
+
+def _natural(shape: Shape, stream: Stream) -> Array:
+    """Bell-shaped, with a size of its own for each 32."""
+    count = shape[0] * shape[1]
+    sizes = (stream / "sizes").choice(_SUB_BLOCK_SIZES[:4].astype(np.float32), count // 32 + 1)
+    values: Array = stream.bell(count) * np.repeat(sizes, 32)[:count]
+    return values.reshape(shape)
+
+
+def _resized(format: BlockFormat, kind: str, runs: Array, stream: Stream) -> Array:
+    """Each run, which has one scale, with the peak that this kind gives it."""
+    places = np.arange(len(runs))
+    peaks = np.ldexp(
+        _PEAK_MANTISSAS[places % len(_PEAK_MANTISSAS)], (stream / "binades").below(11, len(runs)).astype(int) - 2
+    )
+    units = runs / np.abs(runs).max(axis=1, keepdims=True)
+    flat = np.broadcast_to(np.where(places // len(_PEAK_MANTISSAS) % 2, -1.0, 1.0)[:, None], runs.shape)
+    resized: Array = (units if kind == "peaks" else flat) * peaks[:, None]
+    if kind != "tiny":
+        return resized
+    tiny: Array = np.where(places[:, None] % 2, flat, units) * _TINY_PEAKS[places % len(_TINY_PEAKS)][:, None]
+    if format.sub_scales:  # in a third of the blocks, only the second half is tiny
+        tiny[::3, : runs.shape[1] // 2] = units[::3, : runs.shape[1] // 2]
+    return tiny
 
 
 def _multipliers(format: BlockFormat, scales: Array, stream: Stream) -> Array:
@@ -89,7 +150,7 @@ def _multipliers(format: BlockFormat, scales: Array, stream: Stream) -> Array:
     subs = format.sub_scales
     if subs is None:
         return scales
-    count = subs.packing.count // (2 if subs.with_mins else 1)
+    count = _sub_block_count(format)
     sizes = stream.choice(_SUB_BLOCK_SIZES, len(scales) * count).reshape(-1, count)
     sizes[np.arange(len(sizes)), (stream / "largest").below(count, len(sizes))] = 1
     signs = 1 - 2.0 * (stream / "signs").below(2, sizes.size).reshape(sizes.shape)
@@ -119,6 +180,11 @@ def _levels(format: BlockFormat, codes: Integers, kind: str, runs: int, width: i
     return levels
 
 
+def _sub_block_count(format: BlockFormat) -> int:
+    subs = format.sub_scales
+    return subs.packing.count // (2 if subs.with_mins else 1) if subs else format.scale.count
+
+
 def _ladder(codes: Integers) -> Array:
     return np.unique(codes.meanings[np.setdiff1d(codes.allowed, codes.optional)]).astype(np.float64)
 
@@ -145,4 +211,34 @@ def quantizer_bounds(format: BlockFormat, values: Array, revision: int) -> Array
     steps = np.maximum(*(beside[np.searchsorted(middles, sign * runs / multipliers)] for sign in (1, -1)))
     steps_allowed, share_allowed = in_revision(STEPS_ALLOWED, revision), in_revision(PEAK_SHARE_ALLOWED, revision)
     bounds: Array = np.minimum(steps_allowed * steps * multipliers, share_allowed * peaks)
-    return bounds.reshape(values.shape)
+    # No scale is small enough for a tiny block, so it may be as far off as the smallest scale's largest value.
+    smallest = FP16_STEP * format.codes.peak * (format.sub_scales.peak if format.sub_scales else 1)
+    return np.where(peaks < FP16_STEP, smallest, bounds).reshape(values.shape)
+
+
+def rms_bounds(format: BlockFormat, values: Array, revision: int) -> Array:
+    """Each row's RMS error allowed, from that of the nearest codes under the plainest scale for each sub-block."""
+    assert format.codes is not None
+    ladder = _ladder(format.codes)
+    runs = values.reshape(-1, format.elements // _sub_block_count(format)).astype(np.float64)
+    if format.min:
+        lowest = np.minimum(runs.min(axis=1, keepdims=True), 0)
+        runs, ladder, reach = runs - lowest, ladder - ladder[0], np.ptp(ladder)
+    else:  # the scale that serves either sign
+        reach = min(-ladder[0], ladder[-1]) if ladder[0] < 0 < ladder[-1] else np.abs(ladder).max()
+    scales = np.abs(runs).max(axis=1, keepdims=True) / reach
+    if not format.scale.type.mantissa_bits:
+        scales = np.ldexp(1.0, np.frexp(scales)[1])
+    nearest = ladder[np.searchsorted((ladder[:-1] + ladder[1:]) / 2, runs / scales)]
+    errors = (nearest * scales - runs).reshape(values.shape)
+    allowed: Array = in_revision(RMS_ALLOWED, revision) * np.sqrt(np.mean(errors**2, axis=1))
+    return allowed
+
+
+def reserved_codes(format: BlockFormat, blocks: Bytes, revision: int) -> Array:
+    """The reserved codes that a quantizer wrote, `[blocks, elements]`. Under a scale of zero no code matters."""
+    if format.codes is None or not format.codes.reserved or revision < RESERVED_CODES_FAIL_SINCE:
+        return np.zeros((0, format.elements), bool)
+    matters = spread(format.scale.read(blocks) != 0, format.elements)
+    found: Array = np.isin(format.codes.packing.read(blocks), format.codes.reserved) & matters
+    return found

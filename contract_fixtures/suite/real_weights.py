@@ -13,6 +13,7 @@ from ..formats.layout import ROW_MAJOR
 from ..stream import Stream
 from ..weight import PackedWeight
 from . import activations, tolerance
+from .accuracy import Accuracy
 from .probes import Inputs
 from .scope import Scope
 
@@ -28,7 +29,7 @@ class _UnevenInputs(Inputs):
     The tolerances are set for rows of even size, so each run is bounded as if it were as large as the row's largest.
     """
 
-    def bounds(self, accuracy: tolerance.Accuracy) -> Array:
+    def bounds(self, accuracy: Accuracy) -> Array:
         usual = super().bounds(accuracy)
         if self.x is None:
             return usual
@@ -47,7 +48,7 @@ def real_product(weight: PackedWeight, scope: Scope) -> Inputs:
 
 def without_disputed_blocks(weight: PackedWeight, scope: Scope) -> PackedWeight:
     """The weight, with a fixture's blocks in place of those that honest engines disagree on."""
-    format, in_f16 = weight.contract.format(weight.format), scope.accuracy.precision == "f16"
+    format, in_f16 = weight.contract.format(weight.format), scope.accuracy.has_f16
     blocks, step = weight.data.reshape(-1, format.bytes), max(1, codec.PIECE_ELEMENTS // format.elements)
     disputed = np.concatenate([_disputed(format, blocks[at : at + step], in_f16) for at in range(0, len(blocks), step)])
     if not disputed.any():

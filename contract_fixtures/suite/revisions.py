@@ -10,7 +10,9 @@ from typing import TypeVar
 
 from ..errors import ContractError
 
-NEWEST_REVISION = 1
+NEWEST_REVISION = 2
+# From this revision on, what follows an input in memory is NaN, and `x` is refilled at one address.
+POISON_SINCE = 2
 
 T = TypeVar("T")
 

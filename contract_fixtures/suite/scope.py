@@ -9,7 +9,7 @@ from ..arrays import Shape, round_up
 from ..fixtures import standard_shape
 from ..formats.layout import Layout
 from ..formats.protocol import Format
-from .tolerance import Accuracy
+from .accuracy import Accuracy
 
 LEVELS = ("quick", "standard", "thorough")
 
@@ -42,6 +42,7 @@ class Limits:
     max_batch: int | None = None
     # The rows in a group of the subject's layout. One group alone is in the same order as INPUT_BLOCK_MAJOR.
     group: int = 1
+    row_by_row: bool = False  # the kit splits each batch for it, so a long one would cost much and show nothing
 
     def within(self, *layouts: Layout) -> "Limits":
         group = math.lcm(self.group, *(layout.rows_multiple for layout in layouts))
@@ -53,6 +54,7 @@ class Limits:
             math.lcm(self.in_multiple, other.in_multiple),
             min(filter(None, (self.max_batch, other.max_batch)), default=None),
             math.lcm(self.group, other.group),
+            self.row_by_row or other.row_by_row,
         )
 
     def shape(self, format: Format, shape: Shape) -> Shape:
@@ -79,6 +81,8 @@ class Scope:
     level: str = "standard"
     limits: Limits = field(default_factory=Limits)
     accuracy: Accuracy = field(default_factory=Accuracy)
+    # Whether this format has its subject's largest blocks. The costliest case of a level is run for that one alone.
+    has_largest_blocks: bool = True
 
     @property
     def revision(self) -> int:

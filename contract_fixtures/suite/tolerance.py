@@ -1,82 +1,198 @@
-"""Every tolerance, and the rule for how far a right result may be from the reference: `t · (|x| · Eᵀ)`."""
+"""Every tolerance, and the rule for how far a right result may be from the reference.
+
+docs/verdicts.md derives the terms. `E` is the envelope of the weights, and `|x| · Eᵀ` the size of a sum's terms.
+"""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 import numpy as np
 
 from ..arrays import Array, spread
+from ..formats.floats import FLOAT_TYPES
 from ..formats.protocol import Format
 from ..weight import PackedWeight
-from .revisions import NEWEST_REVISION, in_revision
-
-PRECISIONS = ("f32", "f16", "bf16")
+from .accuracy import Accuracy
+from .revisions import in_revision
 
 # Each tolerance is a table from the suite revision that set it to its value.
-# log2 of t for each of PRECISIONS, then of what is added for activations that do not survive rounding.
+# By grade, log2 of two shares of |x| · Eᵀ: what any subject is allowed, and what `approximate` activations add.
 EXPONENTS = {
-    "narrow": {1: (-10, -10, -10, -10)},
-    "wide": {1: (-19, -8, -5, -6)},
-    "dense": {1: (-19, -7, -6, -4)},
+    "narrow": {1: (-10, -10)},
+    "wide": {1: (-19, -6)},
+    "dense": {1: (-19, -4)},
+    "sums": {2: (-19, -4)},
+    "levels": {2: (-10, -4)},
+    "rounded": {2: (-10, -4)},
+    "range": {2: (-7, -4)},
 }
+# The first revision has a fixed share for each low precision, in place of the roundings that later ones count.
+FIRST_EXPONENTS = {
+    "narrow": {"f16": -10, "bf16": -10},
+    "wide": {"f16": -8, "bf16": -5},
+    "dense": {"f16": -7, "bf16": -6},
+}
+# The roundings of a kernel's `output` stage, for each term of a sum: its operand, its product and the result.
+OUTPUT_ROUNDINGS = {2: 3}
+# Times √n roundings of the largest partial sum: five standard deviations of a sum of n terms.
+SUM_ROUNDINGS = {2: 1.25}
+# Standard deviations of the error that rounding activations to int8 leaves in a sum.
+INT8_DEVIATIONS = {2: 6.0}
 # A quantizer's error, in steps between codes.
 STEPS_ALLOWED = {1: 1.25}
 # And as a share of the block's peak: with two to four codes a step would let zeros or halved values pass.
 PEAK_SHARE_ALLOWED = {1: 0.45}
+# Its RMS error on natural values, as a multiple of that of the plainest quantizer.
+RMS_ALLOWED = {2: 1.2}
 
 LONG_ROW = 1024
 FP16_STEP = 2.0**-24
+LARGEST_F16 = 65504
+
+_UNIT = {"f32": 0.0, "f16": 2.0**-11, "bf16": 2.0**-8}  # of one rounding. Those of f32 are within EXPONENTS.
+_MOST_WEIGHT_ROUNDINGS = 5
+_SEGMENTS = 16  # of a row, at whose ends the partial sums are looked at
 
 
-@dataclass(frozen=True)
-class Accuracy:
-    """What a subject is held to: the arithmetic that it declares, under the tolerances of one suite revision."""
+def _is_first_rule(grade: str, accuracy: Accuracy) -> bool:
+    """Precision by stage came later, so no run that is pinned to the first revision has it."""
+    stages = accuracy.stages
+    return accuracy.revision == 1 and grade in FIRST_EXPONENTS and stages.weights == stages.output
 
-    precision: str = "f32"
-    approximate: bool = False
-    revision: int = NEWEST_REVISION
+
+def _base_share(grade: str, accuracy: Accuracy, in_: int) -> float:
+    """Rounding errors add like a random walk, so a long dense row's share grows as its root."""
+    exponent, approximate = in_revision(EXPONENTS[grade], accuracy.revision)
+    if _is_first_rule(grade, accuracy):
+        exponent = FIRST_EXPONENTS[grade].get(accuracy.stages.output, exponent)
+    growth = math.sqrt(max(1, in_ / LONG_ROW)) if grade in ("dense", "sums") else 1.0
+    return 2.0**exponent * growth + (2.0**approximate if accuracy.approximate else 0)
+
+
+def _rounding_share(grade: str, accuracy: Accuracy, of_weights: int, multiplies: bool) -> float:
+    """What the low precisions' roundings of one term can add up to."""
+    if grade == "narrow" or _is_first_rule(grade, accuracy):
+        return 0.0
+    stages, of_output = accuracy.stages, _value(OUTPUT_ROUNDINGS, accuracy) if multiplies else 1
+    return (0 if grade == "sums" else of_weights) * _UNIT[stages.weights] + of_output * _UNIT[stages.output]
+
+
+def _value(table: Mapping[int, float], accuracy: Accuracy) -> float:
+    return in_revision(table, max(accuracy.revision, min(table)))
 
 
 def tolerance(grade: str, accuracy: Accuracy, in_: int = 1) -> float:
-    """`t` for a row of EXPONENTS. Rounding errors add like a random walk, so a long dense row's grows as its root."""
-    exponents = in_revision(EXPONENTS[grade], accuracy.revision)
-    growth = math.sqrt(max(1, in_ / LONG_ROW)) if grade == "dense" else 1.0
-    t: float = 2.0 ** exponents[PRECISIONS.index(accuracy.precision)] * growth
-    if accuracy.approximate:
-        t += 2.0 ** exponents[-1]
-    return t
+    """The most that any format's single terms may be off, as a share of their envelope."""
+    return _base_share(grade, accuracy, in_) + _rounding_share(grade, accuracy, _MOST_WEIGHT_ROUNDINGS, True)
 
 
-def envelope(weight: PackedWeight) -> Array:
+def applied_tolerance(weight: PackedWeight, x: Array | None, grade: str, accuracy: Accuracy) -> float:
+    """The same for these inputs."""
+    return sum(_shares(weight, x, _applied_grade(weight, grade), accuracy))
+
+
+def _applied_grade(weight: PackedWeight, grade: str) -> str:
+    """An engine's own table of values may need more than the 8 bits of a narrow weight."""
+    wider = {"narrow": "wide", "sums": "dense"}
+    return wider[grade] if grade in wider and (weight.decode().view(np.uint32) & 0xFFFF).any() else grade
+
+
+def _shares(weight: PackedWeight, x: Array | None, grade: str, accuracy: Accuracy) -> tuple[float, float]:
+    format: Format = weight.contract.format(weight.format)
+    if x is None and accuracy.is_f32 and format.is_float:
+        return 0.0, 0.0
+    roundings = format.arithmetic.roundings
+    if format.scale_type.mantissa_bits > FLOAT_TYPES[accuracy.stages.weights].mantissa_bits:
+        roundings += 1
+    return _base_share(grade, accuracy, weight.shape[1]), _rounding_share(grade, accuracy, roundings, x is not None)
+
+
+def envelope(weight: PackedWeight, *, with_bias: bool = False) -> Array:
     """`E` as float32 `[out, runs]`."""
     format: Format = weight.contract.format(weight.format)
-    return format.envelope(weight.arrays, weight.shape, weight.contract.layout(weight.layout))
+    return format.envelope(weight.arrays, weight.shape, weight.contract.layout(weight.layout), with_bias=with_bias)
 
 
 def bounds(weight: PackedWeight, x: Array | None, grade: str, accuracy: Accuracy) -> Array:
     """The error allowed in each element of `x · Wᵀ` or, without `x`, of the decoded weight. Float64."""
-    return bounds_at(weight, x, applied_tolerance(weight, x, grade, accuracy), accuracy.precision)
+    grade = _applied_grade(weight, grade)
+    base, rounding = _shares(weight, x, grade, accuracy)
+    if _is_first_rule(grade, accuracy):
+        return first_bounds(weight, x, base, accuracy.has_f16)
+    by_run = envelope(weight, with_bias=True).astype(np.float64)
+    floor = FP16_STEP * weight.contract.format(weight.format).arithmetic.magnifier
+    if x is None:
+        by_run *= base + rounding
+        return spread(by_run + (2 * FP16_STEP + floor) if accuracy.has_f16 else by_run, weight.shape[1])
+    sizes = _run_sums(np.abs(x, dtype=np.float64), by_run)
+    terms = sizes @ by_run.T
+    allowed: Array = base * terms
+    if rounding:  # the errors of runs of 16 are independent, so they add as squares
+        runs_in_16 = max(1, 16 * by_run.shape[1] // weight.shape[1])
+        allowed += rounding * np.minimum(terms, _root(runs_in_16 * sizes**2 @ (by_run**2).T))
+    if accuracy.stages.output != "f32" and grade not in ("narrow", "wide"):
+        allowed += _of_sums(weight, x, accuracy)
+    if grade == "rounded" or (grade == "levels" and accuracy.approximate):
+        allowed += _of_int8(x, by_run, accuracy)
+    if accuracy.has_f16:
+        allowed += _f16_floor(x) + floor * sizes.sum(axis=1, keepdims=True)
+    return allowed
 
 
-def applied_tolerance(weight: PackedWeight, x: Array | None, grade: str, accuracy: Accuracy) -> float:
-    """The `t` that these inputs are held to."""
-    if x is None and accuracy.precision == "f32" and weight.contract.format(weight.format).is_float:
-        return 0.0
-    if grade == "narrow" and (weight.decode().view(np.uint32) & 0xFFFF).any():
-        grade = "wide"  # an engine's own table of values may need more than 8 bits
-    return tolerance(grade, accuracy, weight.shape[1])
-
-
-def bounds_at(weight: PackedWeight, x: Array | None, t: float, precision: str) -> Array:
+def first_bounds(weight: PackedWeight, x: Array | None, t: float, has_f16: bool) -> Array:
+    """The first revision's rule: `t · (|x| · Eᵀ)`."""
     by_run = envelope(weight).astype(np.float64)
     if x is None:
         allowed = spread(by_run * t, weight.shape[1])
     else:
-        sizes = np.abs(x, dtype=np.float64)
-        run = weight.shape[1] // by_run.shape[1]
-        allowed = t * ((sizes.reshape(-1, run) @ np.ones(run)).reshape(len(x), -1) @ by_run.T)
-    if precision == "f16":  # each weight and each product may be rounded to fp16's smallest step
-        allowed += FP16_STEP * (2 if x is None else (sizes.sum(axis=1) + np.count_nonzero(x, axis=1))[:, None])
+        allowed = t * (_run_sums(np.abs(x, dtype=np.float64), by_run) @ by_run.T)
+    if has_f16:
+        allowed += 2 * FP16_STEP if x is None else _f16_floor(x)
+    return allowed
+
+
+def _run_sums(values: Array, by_run: Array) -> Array:
+    run = values.shape[1] // by_run.shape[1]
+    sums: Array = (values.reshape(-1, run) @ np.ones(run)).reshape(len(values), -1)
+    return sums
+
+
+def _root(squares: Array) -> Array:
+    """Rounded up to 12 bits, so that the order in which a BLAS adds the squares cannot change it."""
+    mantissas, exponents = np.frexp(np.sqrt(squares))
+    root: Array = np.ldexp(np.ceil(mantissas * 4096), exponents - 12)
+    return root
+
+
+def _f16_floor(x: Array) -> Array:
+    """Each weight and each product may be rounded to fp16's smallest step."""
+    floor: Array = FP16_STEP * (np.abs(x, dtype=np.float64).sum(axis=1) + np.count_nonzero(x, axis=1))[:, None]
+    return floor
+
+
+def _of_sums(weight: PackedWeight, x: Array, accuracy: Accuracy) -> Array:
+    """Each addition rounds the partial sum."""
+    values, partial_sums = weight.decode(), np.zeros((len(x), weight.shape[0]))
+    largest = np.zeros_like(partial_sums)
+    for columns in np.array_split(np.arange(weight.shape[1]), _SEGMENTS):
+        partial_sums += x[:, columns].astype(np.float64) @ values[:, columns].astype(np.float64).T
+        np.maximum(largest, np.abs(partial_sums), out=largest)
+    roundings = _value(SUM_ROUNDINGS, accuracy) * np.sqrt(np.count_nonzero(x, axis=1))[:, None]
+    allowed: Array = roundings * _UNIT[accuracy.stages.output] * largest
+    return allowed
+
+
+def _of_int8(x: Array, by_run: Array, accuracy: Accuracy) -> Array:
+    """Rounding to int8 moves each activation by up to half a step. Symmetric rounding keeps zeros and the peak."""
+    sizes = np.abs(x, dtype=np.float64)
+    peaks = sizes.max(axis=1, keepdims=True)
+    if accuracy.approximate:  # one scale may serve the whole batch
+        peaks, moved = np.full_like(peaks, peaks.max()), sizes > 0
+    else:
+        moved = (sizes > 0) & (sizes < peaks)
+    counts = _run_sums(moved.astype(np.float64), by_run)
+    likely = _value(INT8_DEVIATIONS, accuracy) / math.sqrt(12) * _root(counts @ (by_run**2).T)
+    allowed: Array = peaks / 127 * np.minimum(counts @ by_run.T / 2, likely)
     return allowed
 
 

@@ -1,4 +1,4 @@
-"""ggml's CPU back end as subjects, through ctypes. GGML_PREFIX is the folder that holds lib/libggml-cpu.so."""
+"""ggml's CPU back end as subjects, through ctypes."""
 
 import ctypes
 import os
@@ -9,9 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
-if "GGML_PREFIX" not in os.environ:
-    raise RuntimeError("set GGML_PREFIX to the folder that holds lib/libggml-cpu.so; see docs/engines.md")
-LIBRARY = ctypes.CDLL(str(Path(os.environ["GGML_PREFIX"], "lib", "libggml-cpu.so")))
+# By GGML_BUILD: the variable that names its folder, its library there, and GGML_TYPE_COUNT in its ggml.h.
+BUILDS = {
+    "scalar": ("GGML_PREFIX", "lib/libggml-cpu.so", 42),
+    "avx2": ("GGML_AVX2_PREFIX", "lib/ollama/libggml-cpu-haswell.so", 40),
+}
+PREFIX, FILE, TYPE_COUNT = BUILDS[os.environ.get("GGML_BUILD", "scalar")]
+if PREFIX not in os.environ:
+    raise RuntimeError(f"set {PREFIX} to the folder that holds {FILE}; see docs/engines.md")
+PATH = Path(os.environ[PREFIX], FILE)
+ctypes.CDLL(str(PATH.with_name("libggml-base.so")))  # which the AVX2 build does not find by itself
+LIBRARY = ctypes.CDLL(str(PATH))
 
 
 class InitParams(Structure):
@@ -45,7 +53,6 @@ add_to_graph = bind("ggml_build_forward_expand", None, c_void_p, c_void_p)
 compute = bind("ggml_graph_compute_with_ctx", c_int, c_void_p, c_void_p, c_int)
 bind("ggml_cpu_init", None)()
 
-TYPE_COUNT = 42  # GGML_TYPE_COUNT in ggml.h
 TYPES = {name.decode().upper(): type for type in range(TYPE_COUNT) if (name := type_traits(type).contents.name)}
 THREADS = 2
 

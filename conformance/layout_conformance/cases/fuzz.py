@@ -10,6 +10,7 @@ from random import Random
 
 from contract_fixtures.suite.plan import fuzzed_kinds
 from contract_fixtures.suite.probes import KINDS, Probe
+from contract_fixtures.suite.rows import every_column, some_columns
 
 from ..errors import ConfigError
 from ..subjects.base import SubjectError, Unavailable, Violation
@@ -30,7 +31,7 @@ MAX_OUT, MAX_IN, MAX_ELEMENTS, MAX_BATCH = 1100, 12288, 1 << 18, 70
 MAX_READ_BACK_IN = 512
 
 _ROW_COUNTS_TRIED = 64
-_PURPOSE = "shapes, batches and contents that the fixed cases leave out are right too"
+_PURPOSE = "shapes, batches, contents and activations that the fixed cases leave out are right too"
 
 
 def fuzz_cases(bench: Bench, examples: int, seed: int) -> list[Case]:
@@ -43,7 +44,8 @@ def _probes(bench: Bench) -> st.SearchStrategy[Probe]:
     multiplies, step = bench.role.multiplies, math.lcm(limits.in_multiple, format.unit)
 
     def of_kind(kind: str) -> st.SearchStrategy[Probe]:
-        longest = MAX_READ_BACK_IN if multiplies and KINDS[kind].activations != "lattice" else MAX_IN
+        is_read_back = KINDS[kind].activations in (every_column, some_columns)
+        longest = MAX_READ_BACK_IN if multiplies and is_read_back else MAX_IN
         sizes = shapes(
             format.name,
             rows_multiple=limits.rows_multiple,

@@ -39,7 +39,7 @@ def _case(suite: Suite, case_id: str) -> Case:
         if name not in valid:
             raise CouldNotCheck(unknown_name(what, name, valid))
     bench, probe = suite.benches[subject, format], Probe(kind, format, (out, in_), batch or None, seed)
-    rows_of_x = in_ if batch and KINDS[kind].activations == "every" else batch
+    rows_of_x = in_ if probe.is_identity else batch
     problems = {
         f"{subject} is a {spec.role} subject, which has only its listed cases": not bench.role.takes_weight,
         "the id of a matmul case has a /bBATCH, and no other has": bool(batch) != bench.role.multiplies,

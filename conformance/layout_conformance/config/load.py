@@ -10,9 +10,9 @@ from contract_fixtures.errors import unknown_name
 from contract_fixtures.formats.layout import ROW_MAJOR
 from contract_fixtures.spec.contract import Contract
 from contract_fixtures.spec.schema import check_schema
+from contract_fixtures.suite.accuracy import Accuracy, Stages
 from contract_fixtures.suite.revisions import check_revision
 from contract_fixtures.suite.scope import Limits
-from contract_fixtures.suite.tolerance import Accuracy
 
 from ..errors import ConfigError
 from ..roles import ROLES
@@ -27,6 +27,7 @@ _WAYS = ("python", "command", "library")
 # But `layout = "ROW_MAJOR"` is true of any role.
 _ROLE_KEYS = {key for role in ROLES.values() for key in role.keys} - {"layout"}
 _ONLY_WITH = {"prepare": "python", "symbol": "library", "arguments": "library"}
+_LEAST_PEAK, _GREATEST_PEAK = 1e-30, 1e30  # so that every product is a normal float32
 _NEED_A_CHILD = ("cwd", "env", "timeout")
 
 
@@ -51,8 +52,9 @@ def load_config(path: Path) -> Config:
     for spec in subjects.values():
         with _at(f"{spec.where}.feeds"):
             _check_feeds(spec, subjects, contract)
+    warnings = [text for name, spec in subjects.items() for text in _warnings(spec, table["subjects"][name])]
     bundle = path.parent / table["bundle"] if "bundle" in table else None
-    return Config(path, contract, subjects, table.get("level", "standard"), bundle, table.get("suite"))
+    return Config(path, contract, subjects, table.get("level", "standard"), bundle, table.get("suite"), tuple(warnings))
 
 
 @contextmanager
@@ -94,7 +96,10 @@ def _subject(name: str, table: Table, contract: Contract, folder: Path, where: s
             raise ConfigError(f"{where}.role: the interface {interface.name!r} is a {interface.role}, not a {role}")
         if extra := [each for each in names if each not in interface.formats]:
             raise ConfigError(f"{where}.formats: the interface {interface.name!r} does not list {', '.join(extra)}")
-    limits = Limits(keys.get("rows_multiple", 1), keys.get("in_multiple", 1), keys.get("max_batch"))
+    row_by_row = "library" in keys and "batch" not in (each.partition(":")[0] for each in keys.get("arguments", ()))
+    limits = Limits(
+        keys.get("rows_multiple", 1), keys.get("in_multiple", 1), keys.get("max_batch"), row_by_row=row_by_row
+    )
     as_given = ("feeds", "implements", "guards", "xfail", "python", "prepare", "isolate", "library", "symbol")
     passed: dict[str, Any] = {key: keys[key] for key in (*as_given, *_NEED_A_CHILD) if key in keys}
     passed |= {key: tuple(keys[key]) for key in ("command", "arguments", "build") if key in keys}
@@ -104,12 +109,37 @@ def _subject(name: str, table: Table, contract: Contract, folder: Path, where: s
         names,
         layouts["layout"].name,
         layouts["source"].name,
-        accuracy=Accuracy(keys.get("precision", "f32"), keys.get("activations") == "approximate"),
+        accuracy=_accuracy(keys),
+        activation_range=_activation_range(keys, where),
         limits=limits.within(*layouts.values()),
         folder=folder,
         where=where,
         **passed,
     )
+
+
+def _accuracy(keys: Table) -> Accuracy:
+    precision = keys.get("precision", "f32")
+    approximate = keys.get("activations") == "approximate" and ROLES[keys["role"]].multiplies
+    return Accuracy(precision if isinstance(precision, str) else Stages(**precision), approximate)
+
+
+def _activation_range(keys: Table, where: str) -> tuple[float, float] | None:
+    if "activation_range" not in keys:
+        return None
+    lowest, highest = keys["activation_range"]
+    if not _LEAST_PEAK <= lowest <= highest <= _GREATEST_PEAK:
+        raise ConfigError(
+            f"{where}.activation_range: give the least and then the greatest peak of a row, each from {_LEAST_PEAK:g} "
+            f"to {_GREATEST_PEAK:g}, such as [0.01, 2000]. Rows of zeros are always checked"
+        )
+    return lowest, highest
+
+
+def _warnings(spec: SubjectSpec, table: Table) -> Iterator[str]:
+    """For keys that have no effect, but that configs have long been allowed to hold."""
+    if "activations" in table and not ROLES[spec.role].multiplies:
+        yield f"{spec.where}.activations is ignored: a {spec.role} subject takes no activations"
 
 
 def _from_interface(table: Table, contract: Contract, where: str) -> Table:

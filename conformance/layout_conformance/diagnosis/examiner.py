@@ -12,6 +12,7 @@ import numpy as np
 
 from contract_fixtures.arrays import Shape
 from contract_fixtures.suite import tolerance
+from contract_fixtures.suite.accuracy import PRECISIONS
 from contract_fixtures.suite.plan import CODEBOOK_ROWS, READ_BACK_BATCH
 from contract_fixtures.suite.probes import Probe, make_inputs
 
@@ -203,9 +204,9 @@ def _other_batch(bench: Bench, batch: int | None) -> int:
 
 def _accuracy_hint(bench: Bench, trial: Trial) -> str:
     declared = bench.accuracy
-    if trial.answer.allowed is None:
-        return ""
-    wider = {f'precision = "{name}"': replace(declared, precision=name) for name in tolerance.PRECISIONS[1:]}
+    if trial.answer.allowed is None or trial.inputs.grade in ("levels", "rounded", "range"):
+        return ""  # these bounds already allow for rounded activations
+    wider = {f'precision = "{name}"': replace(declared, precision=name) for name in PRECISIONS[1:]}
     if trial.inputs.x is not None:
         wider['activations = "approximate"'] = replace(declared, approximate=True)
     fitting = [

@@ -147,6 +147,16 @@ FAULTS = {
         "Check the strides between batch rows, and the rows that remain after the last whole group.",
         5,
     ),
+    "activation-range": Fault(
+        "A kernel is wrong for activations of a size that its `activation_range` promises.",
+        "Look for a scale, a block's sum or an accumulator kept in fp16, or a guard against zero that is too wide.",
+        5,
+    ),
+    "reserved-code": Fault(
+        "A quantizer writes a code that the contract reserves, on which kernels disagree.",
+        f"Scale and clamp to the other codes, such as -127 to 127. See {_EXPLAIN}.",
+        8,
+    ),
     "out-of-bounds": Fault(
         "The subject writes outside its output, or misapplies an offset.",
         "Store only the valid rows of a partial tile, and apply the offsets.",

@@ -22,7 +22,7 @@ from contract_fixtures.suite.quantizer_inputs import quantizer_input
 
 from ..trial.bench import Bench
 from ..trial.case import Diagnosis
-from ..trial.expectations import DecodesTo
+from ..trial.expectations import DecodesTo, DecodesToOnAverage
 from ..wrong_layout import find_layout
 
 _SAMPLE_GRID = (24, 5)  # enough blocks that no repair fits by chance
@@ -40,13 +40,21 @@ class _Suspect:
 
 def examine_quantizer(bench: Bench, failed: DecodesTo, quantize: Callable[[Array], DecodesTo]) -> Diagnosis:
     format = bench.format
+    if failed.is_near and format.codes:
+        code = format.codes.packing.read(failed.blocks)[failed.reserved][0]
+        return Diagnosis(
+            "reserved-code",
+            f"writes {format.name}'s reserved code {code}, which stands for {format.codes.meanings[code]:g}",
+        )
     shape = bench.limits.shape(format, (_SAMPLE_GRID[0], _SAMPLE_GRID[1] * format.unit))
     sample = quantize(quantizer_input(format, "steps", shape))
-    if not sample.holds:
+    if not sample.is_near:
+        if isinstance(failed, DecodesToOnAverage):  # a repair is judged element by element
+            failed = sample
         for suspect in _suspects(bench.contract, failed, sample):
             if suspect.repaired_by(failed) and suspect.repaired_by(sample):
                 return Diagnosis(suspect.fault, suspect.message, {"layout": suspect.layout} if suspect.layout else {})
-    elif _has_subnormal_scales(failed) and quantize(failed.values * _LIFT).holds:
+    elif _has_subnormal_scales(failed) and quantize(failed.values * _LIFT).is_near:
         return Diagnosis("subnormal-scale", f"loses small values, and gets them right when {_LIFT:.0f} times as large")
     return _left_out(failed) or Diagnosis("unknown", f"quantizes wrong: {failed.summary()}")
 
@@ -108,14 +116,14 @@ def _fits(answer: DecodesTo, decoded: Array, slack: float = 1) -> bool:
 
 
 def _in_format(format: BlockFormat, answer: DecodesTo) -> bool:
-    return replace(answer, format=format).holds
+    return DecodesTo(format, answer.values, answer.data, answer.revision).is_near
 
 
 def _in_layout(layout: Layout, answer: DecodesTo) -> bool:
     out, in_ = answer.values.shape
     if not layout.holds(answer.format, out):
         return False
-    return replace(answer, data=arranging.restore(answer.format, layout, (out, in_), answer.data)).holds
+    return replace(answer, data=arranging.restore(answer.format, layout, (out, in_), answer.data)).is_near
 
 
 def _in_field_order(order: tuple[Field, ...], answer: DecodesTo) -> bool:

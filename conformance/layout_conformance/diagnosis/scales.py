@@ -135,7 +135,7 @@ def _fit(read: ReadBack, first: Array, second: Array, parts: int) -> tuple[Array
     found = read.found.reshape(count, parts, -1, 1)
     solution = np.linalg.pinv(basis, 1e-10) @ found
     size = (np.abs(basis) @ np.abs(solution)).max(axis=2, keepdims=True)
-    floor = 2 * tolerance.FP16_STEP if read.bench.accuracy.precision == "f16" else 0
+    floor = 2 * tolerance.FP16_STEP if read.bench.accuracy.has_f16 else 0
     # A narrow weight shows errors far below a low precision's rounding, and those must not be fitted away.
     residual = np.abs(basis @ solution - found)
     error = np.abs(found - read.expected.reshape(found.shape)).max(axis=2, keepdims=True)

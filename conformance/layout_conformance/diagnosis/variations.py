@@ -58,7 +58,7 @@ def _is_format(read: ReadBack, variant: BlockFormat) -> bool:
             sizes = np.abs(values).max(axis=1, keepdims=True)
         else:
             values, sizes = codec.decode(variant, blocks), codec.envelope(variant, blocks)
-        floor = 2 * tolerance.FP16_STEP if read.bench.accuracy.precision == "f16" else 2.0**-126
+        floor = 2 * tolerance.FP16_STEP if read.bench.accuracy.has_f16 else 2.0**-126
         allowed = spread(sizes.astype(np.float64), variant.elements) * read.rounding + floor
     return read.is_matrix(values.reshape(shape), allowed.reshape(shape))
 

@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from ..diagnosis.faults import FAULTS, RULES
 from .escaping import printable
 from .records import Record
-from .text import cell_text, culprit, fault_of, representatives, revision_line
+from .text import cell_text, culprit, fault_of, range_lines, representatives, revision_line
 
 # However many cases fail, the page stays small. The JSON report has them all.
 _SECTIONS_SHOWN = 40
@@ -70,6 +70,7 @@ def render_html(report: Record) -> str:
         sections_hidden=len(chosen) - len(sections),
         excused=_grouped((record for record in cases if record["outcome"] == "xfailed"), "subject", "reason"),
         revision=revision_line(report),
+        ranges=list(range_lines(report)),
         fault_of=fault_of,
         culprit=culprit,
         strokes=_strokes,

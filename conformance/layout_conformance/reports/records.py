@@ -29,6 +29,8 @@ def case_record(case: Case, verdict: Verdict) -> Record:
     }
     if verdict.share is not None:
         record["tolerance_used"] = verdict.share
+    if verdict.right_range:
+        record["activation_range"] = list(verdict.right_range)
     if verdict.outcome != "passed":
         extras = {"message": verdict.message, "log": verdict.log, "note": verdict.note, "reason": verdict.reason}
         record |= {key: text for key, text in extras.items() if text}
@@ -49,8 +51,20 @@ def _heat_map(trial: Trial) -> Record:
     return {"axes": axes, "shape": shape, "cells": np.minimum(shares, _WORST_SHARE).round(2).tolist()}
 
 
+def _activation_ranges(records: Iterable[Record]) -> dict[str, dict[str, list[float]]]:
+    """By subject and format: the peaks of x that were right on every path that was measured."""
+    ranges: dict[str, dict[str, list[float]]] = {}
+    for record in records:
+        if "activation_range" in record:
+            lowest, highest = record["activation_range"]
+            known = ranges.setdefault(record["subject"], {}).setdefault(record["format"], [lowest, highest])
+            known[:] = max(known[0], lowest), min(known[1], highest)
+    return ranges
+
+
 def run_report(suite: Suite, records: Iterable[Record]) -> Record:
     contract, by_id = suite.config.contract, {record["id"]: record for record in records}
+    in_order = [by_id[case.id] for case in suite.cases if case.id in by_id]
     return {
         "report_version": REPORT_VERSION,
         "contract": (contract.base or contract).version,
@@ -60,6 +74,8 @@ def run_report(suite: Suite, records: Iterable[Record]) -> Record:
         "level": suite.level,
         "collected": len(suite.cases),
         "unfitted": {name: count for name, count in suite.unfitted.items() if count},
+        "activation_ranges": _activation_ranges(in_order),
+        "warnings": list(suite.config.warnings),
         "errors": suite.stale_xfails({name: record["outcome"] for name, record in by_id.items()}),
-        "cases": [by_id[case.id] for case in suite.cases if case.id in by_id],
+        "cases": in_order,
     }

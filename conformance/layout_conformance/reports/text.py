@@ -1,8 +1,11 @@
 """A failure as a short bug report, and a run as a table."""
 
+import math
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+
+from contract_fixtures.suite.ranges import MEASURED_EXPONENTS
 
 from ..diagnosis.faults import RULES
 from .escaping import printable
@@ -10,6 +13,7 @@ from .records import Record
 
 _WIDTH = 110
 _LOG_LINES = 20
+_SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 _UNNAMED_SHOWN = 3
 
 
@@ -99,6 +103,21 @@ def cell_text(records: Sequence[Record]) -> str:
     return f"ok ({outcomes['passed']}{others})" if outcomes["passed"] else others[2:] or "-"
 
 
+def range_lines(report: Record) -> Iterator[str]:
+    """A line for each kernel and measured range."""
+    for subject, ranges in report["activation_ranges"].items():
+        formats = defaultdict(list)
+        for format, ends in ranges.items():
+            formats[tuple(round(math.log2(end)) for end in ends)].append(format)
+        for exponents, names in formats.items():
+            lowest, highest = (f"2{str(exponent).translate(_SUPERSCRIPTS)}" for exponent in exponents)
+            is_all = exponents == (MEASURED_EXPONENTS[0], MEASURED_EXPONENTS[-1])
+            line = f"{subject}: activations right from {lowest} to {highest}" + (
+                ", all that were tried" if is_all else ""
+            )
+            yield f"{line} ({', '.join(names)})" if len(formats) > 1 else line
+
+
 def revision_line(report: Record) -> str:
     if report["newer_cases"] is None:
         return f"suite revision {report['suite']}, the newest"
@@ -117,10 +136,12 @@ def summary_lines(report: Record) -> Iterator[str]:
         ]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         yield from ("   ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+    yield from range_lines(report)
     engine = f", {report['engine']['name']} {report['engine']['version']}" if report["engine"] else ""
     ran = f"ran {len(report['cases'])} of {report['collected']} cases"
     yield f"contract {report['contract']}{engine}, level {report['level']}: {ran}"
     yield revision_line(report)
     for subject, count in report["unfitted"].items():
         yield f"{subject}: {count} more could not be fitted to its limits, or to the formats of what it feeds"
+    yield from (f"warning: {message}" for message in report["warnings"])
     yield from (f"error: {message}" for message in report["errors"])

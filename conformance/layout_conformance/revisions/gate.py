@@ -34,7 +34,7 @@ class RevisionGate:
 
     @classmethod
     def survey(cls, contract: Contract, folder: Path) -> "RevisionGate":
-        surveyor, revisions = Surveyor(contract), range(1, NEWEST_REVISION + 1)
+        surveyor, revisions = Surveyor(contract, list(contract.formats)), range(1, NEWEST_REVISION + 1)
         moved = [
             f"{case} is no longer at the level {level}"
             for older, newer in pairwise(map(surveyor.levels, revisions))

@@ -16,12 +16,14 @@ from contract_fixtures.fixtures import standard_shape
 from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.spec.contract import Contract
 from contract_fixtures.spec.parsing import Json
+from contract_fixtures.suite.accuracy import PRECISIONS, Accuracy, Stages
 from contract_fixtures.suite.plan import fuzzed_kinds, plan
 from contract_fixtures.suite.probes import Probe, make_inputs
-from contract_fixtures.suite.quantizer_inputs import quantizer_bounds, quantizer_input
+from contract_fixtures.suite.quantizer_inputs import quantizer_bounds, quantizer_input, quantizer_plan, rms_bounds
+from contract_fixtures.suite.ranges import measuring_probes
 from contract_fixtures.suite.real_weights import real_product, without_disputed_blocks
 from contract_fixtures.suite.scope import LEVELS, Limits, Scope
-from contract_fixtures.suite.tolerance import LONG_ROW, PRECISIONS, Accuracy
+from contract_fixtures.suite.tolerance import LONG_ROW
 
 from ..config.model import Config
 from ..errors import ConfigError
@@ -45,14 +47,15 @@ class Surveyor:
     """Makes each case's inputs once, however many levels and revisions have it."""
 
     contract: Contract
-    _digests: dict[str, str] = field(default_factory=dict)
+    formats: list[str]
+    _digests: dict[tuple[str, int | None], str] = field(default_factory=dict)
 
     def record(self, revision: int) -> Json:
         cases: dict[str, dict[str, str]] = defaultdict(dict)
         bounds: dict[str, dict[str, float]] = {}
-        for format in self.contract.formats.values():
+        for format in map(self.contract.format, self.formats):
             for (subject, level), listed in self._cases(format.name, revision).items():
-                lines = [f"{case.name} {self._digest(case)}" for case in listed]
+                lines = [f"{case.name} {self._digest(case, revision)}" for case in listed]
                 cases[f"{subject}/{format.name}"][level] = f"{len(lines)} {_digest_of_text(lines)}"
             cases[f"drawn/{format.name}"] = self._drawn(format, revision)
             bounds |= self._bounds(format, revision)
@@ -61,7 +64,7 @@ class Surveyor:
     def levels(self, revision: int) -> dict[str, str]:
         """The lowest level of each case."""
         found: dict[str, str] = {}
-        for format in self.contract.formats:
+        for format in self.formats:
             for (_, level), listed in self._cases(format, revision).items():
                 for case in listed:
                     found.setdefault(case.id, level)
@@ -71,7 +74,7 @@ class Surveyor:
         """By subject and level, the lowest level first. The subjects are never started."""
         found = defaultdict(list)
         for variant, (levels, _, _) in _SUBJECTS.items():
-            specs = [_spec(role, variant, format) for role in ROLES.values()]
+            specs = [_spec(role, variant, format, revision) for role in ROLES.values()]
             subjects = {spec.name: spec for spec in specs if self._has_cases(spec, revision)}
             for level in levels:
                 for case in Suite(Config(Path(), self.contract, subjects, level, revision=revision)).cases:
@@ -86,10 +89,12 @@ class Surveyor:
             return False
         return True
 
-    def _digest(self, case: Case) -> str:
-        if case.id not in self._digests:
-            self._digests[case.id] = _digest_of_arrays(case.given() if case.given else ())
-        return self._digests[case.id]
+    def _digest(self, case: Case, revision: int) -> str:
+        # A weight follows from the id alone. The file around one may be corrected by a revision.
+        key = case.id, None if ROLES[case.subject.partition("-")[2]].takes_weight else revision
+        if key not in self._digests:
+            self._digests[key] = _digest_of_arrays(case.given() if case.given else ())
+        return self._digests[key]
 
     def _drawn(self, format: BlockFormat, revision: int) -> dict[str, str]:
         """What decides the inputs that come from a model or from fuzzing."""
@@ -104,11 +109,16 @@ class Surveyor:
         probes = {"long": Probe("dense", format.name, (3, 4 * LONG_ROW), 1)}
         for role, multiplies in (("kernel", True), ("decoder", False)):
             for probe in plan(format, scope, multiplies=multiplies).probes:
-                probes.setdefault(f"{role}-{probe.kind}", probe)
+                if probe.kind != "thin":  # which is bounded as `dense` is
+                    probes.setdefault(f"{role}-{probe.kind}", probe)
         samples = {name: make_inputs(probe, self.contract) for name, probe in probes.items()}
+        for probe_of_range in measuring_probes(format, scope)[:1]:
+            samples["range"] = probe_of_range.inputs(probe_of_range.weight(format.name, self.contract), 1.0)
         samples["model"] = real_product(fixture(format.name).canonical, scope)
         classes = {name: Accuracy(name, revision=revision) for name in PRECISIONS}
         classes["approximate"] = Accuracy(approximate=True, revision=revision)
+        if revision > 1:
+            classes["staged"] = Accuracy(Stages(weights="f16", output="bf16"), revision=revision)
         sizes = {
             f"{format.name}/{name}": {label: _size(inputs.bounds(accuracy)) for label, accuracy in classes.items()}
             for name, inputs in samples.items()
@@ -116,10 +126,12 @@ class Surveyor:
         if not format.has_codebook:
             values = quantizer_input(format, "steps", standard_shape(format))
             sizes[f"{format.name}/quantizer"] = {"f32": _size(quantizer_bounds(format, values, revision))}
+            if any(probe.kind == "natural" for probe in quantizer_plan(format, scope)):
+                sizes[f"{format.name}/quantizer"]["rms"] = _size(rms_bounds(format, values, revision))
         return sizes
 
 
-def _spec(role: Role, variant: str, format: str) -> SubjectSpec:
+def _spec(role: Role, variant: str, format: str, revision: int) -> SubjectSpec:
     _, limits, precision = _SUBJECTS[variant]
     return SubjectSpec(
         f"{variant}-{role.name}",
@@ -128,6 +140,7 @@ def _spec(role: Role, variant: str, format: str) -> SubjectSpec:
         feeds=f"{variant}-{_FED[variant]}" if "feeds" in role.keys else None,
         accuracy=Accuracy(precision),
         limits=limits,
+        activation_range=(0.01, 2000) if "activation_range" in role.keys and revision > 1 else None,
         guards="guards" in role.keys,
     )
 

@@ -27,9 +27,9 @@ from ..checkpoints.matrices import expert_of
 from ..checkpoints.tensors import Checkpoint, Tensor
 from ..diagnosis.files import diagnose_axes, diagnose_place, diagnose_shape, diagnose_values
 from ..errors import ConfigError
-from ..subjects.base import Call, Signature, SubjectError, Violation, Weight
+from ..subjects.base import Call, Refused, Signature, SubjectError, Unavailable, Unsupported, Violation, Weight
 from ..trial.bench import Bench, Trial, Use
-from ..trial.case import Case, Cases, Diagnosis, Verdict
+from ..trial.case import PASSED, Case, Cases, Diagnosis, Verdict
 from ..trial.role import Role
 
 # A loader returns a whole tensor, which the kit must then hold twice.
@@ -48,7 +48,10 @@ def _cases(bench: Bench) -> Cases:
 def _case(bench: Bench, file: LoaderFile) -> Case:
     tensors = partial(file.tensors, bench.contract)
     return bench.case(
-        file.name, file.purpose, lambda: _check_file(bench, file, tensors()), lambda: file_contents(file, tensors())[:1]
+        file.name,
+        file.purpose,
+        lambda: _check_planned(bench, file, tensors()),
+        lambda: file_contents(file, tensors())[:1],
     )
 
 
@@ -80,13 +83,34 @@ def _hold(bench: Bench, given: Weight, _recycle: bool) -> Iterator[Use]:
             raise SubjectError(f"returned shape {list(found.shape)}, not {list(given.shape)}")
         return found.reshape(given.shape)
 
-    with _on_disk(file_contents(*plain_file(weight))[0]) as path:
+    with _on_disk(file_contents(*plain_file(weight, bench.scope.revision))[0]) as path:
         yield use
 
 
 def _call_once(bench: Bench) -> Array:
-    with _on_disk(file_contents(*plain_file(bench.standard_weight()))[0]) as path:
+    with _on_disk(file_contents(*plain_file(bench.standard_weight(), bench.scope.revision))[0]) as path:
         return _load(bench, path)
+
+
+def _check_planned(bench: Bench, file: LoaderFile, tensors: list[FileTensor]) -> Verdict:
+    try:
+        return _check_file(bench, file, tensors)
+    except (Unavailable, Unsupported):
+        raise
+    except SubjectError as error:
+        if file.kind == "tail" and isinstance(error, Refused):
+            return PASSED
+        if not (file.nested_array or file.neighbour_format):
+            raise
+        # An exception is how these two faults show. As a failure, and not an error, an `xfail` can excuse it.
+        return Verdict("failed", str(error), examine=partial(_examine_unopened, bench, file, tensors))
+
+
+def _examine_unopened(bench: Bench, file: LoaderFile, tensors: list[FileTensor]) -> Diagnosis:
+    wanted = next(tensor for tensor in tensors if tensor.name == TENSOR_NAME)
+    bench.trial(Inputs(wanted.weight, file.grade))
+    what = "an array of arrays in its metadata" if file.nested_array else f"{file.neighbour_format} tensors too"
+    return Diagnosis("unknown", f"loads this tensor from a plain file, but not from one with {what}", {"fix": ""})
 
 
 def _check_file(bench: Bench, file: LoaderFile, tensors: list[FileTensor]) -> Verdict:
@@ -117,7 +141,7 @@ def _check_tensor(bench: Bench, model: Checkpoint, tensor: Tensor, every_expert:
         return first_failure(_load_in_place(bench, tensor))
     parts = slabs(bench, tensor, every_expert, decoded=True, least_rows=2)  # to ggml a matrix of one row is a vector
     return first_failure(
-        (where, _check_file(bench, *plain_file(without_disputed_blocks(weight, bench.scope))))
+        (where, _check_file(bench, *plain_file(without_disputed_blocks(weight, bench.scope), bench.scope.revision)))
         for where, weight in parts
     )
 

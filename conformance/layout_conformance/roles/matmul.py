@@ -10,11 +10,12 @@ from contract_fixtures.suite.real_weights import real_product, without_disputed_
 
 from ..cases.model import first_failure, slabs
 from ..cases.probes import judge
+from ..cases.ranges import range_cases
 from ..cases.weights import weight_cases
 from ..checkpoints.tensors import Checkpoint, Tensor
 from ..subjects.base import Signature
 from ..trial.bench import Bench
-from ..trial.case import Verdict
+from ..trial.case import Cases, Verdict
 from ..trial.read_back import ReadBack, sample_columns
 from ..trial.role import Role
 
@@ -23,13 +24,18 @@ _WORK = 1 << 27
 _COLUMNS = 1280
 
 
+def _cases(bench: Bench) -> Cases:
+    usual = weight_cases(bench)
+    return Cases([*usual.cases, *range_cases(bench)], usual.unfitted)
+
+
 def _read_back(bench: Bench, weight: PackedWeight, batch: int | None, grade: str) -> ReadBack:
     """A one-hot row of `x` picks out one column."""
     assert batch is not None
     (out, in_), accuracy = weight.shape, bench.accuracy
     columns = sample_columns(bench.format, in_, min(_COLUMNS, batch * max(2, _WORK // (4 * out * in_))))
     # An int8 kernel gives 1.0 back inexactly, and a low precision gives 127/128 back inexactly.
-    value = 1.0 if grade == "narrow" and (accuracy.precision != "f32" or accuracy.approximate) else NEARLY_ONE
+    value = 1.0 if grade == "narrow" and (not accuracy.is_f32 or accuracy.approximate) else NEARLY_ONE
     x = one_hot(np.resize(columns, round_up(len(columns), batch)), in_, value)
     trial = bench.trial(Inputs(weight, grade, x, (batch,) * (len(x) // batch)))
     return ReadBack(bench, trial, columns, trial.found[: len(columns)].T.astype(np.float64) / value)
@@ -44,8 +50,8 @@ def _check_tensor(bench: Bench, _model: Checkpoint, tensor: Tensor, every_expert
 
 ROLE = Role(
     Signature("matmul", ("weight", "x"), "y", ("batch", "out"), pointers={"w": "weight", "x": "x"}),
-    keys=("layout", "prepare", "guards"),
-    cases=weight_cases,
+    keys=("layout", "prepare", "guards", "activation_range"),
+    cases=_cases,
     read_back=_read_back,
     check_tensor=_check_tensor,
 )

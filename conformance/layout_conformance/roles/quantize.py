@@ -13,7 +13,7 @@ from ..errors import ConfigError
 from ..subjects.base import Call, Signature
 from ..trial.bench import Bench
 from ..trial.case import Case, Cases, Verdict
-from ..trial.expectations import DecodesTo, expect_refusal
+from ..trial.expectations import DecodesTo, DecodesToOnAverage, expect_refusal
 from ..trial.role import Role
 
 
@@ -35,16 +35,19 @@ def _cases(bench: Bench) -> Cases:
 
 def _case(bench: Bench, probe: QuantizerProbe) -> Case:
     values = partial(quantizer_input, bench.format, probe.kind, probe.shape)
-    return bench.case(probe.name, PURPOSES[probe.kind], lambda: _check(bench, values()), lambda: [values()])
+    expectation = DecodesToOnAverage if probe.kind == "natural" else DecodesTo
+    return bench.case(
+        probe.name, PURPOSES[probe.kind], lambda: _check(bench, values(), expectation), lambda: [values()]
+    )
 
 
-def _quantize(bench: Bench, values: Array) -> DecodesTo:
+def _quantize(bench: Bench, values: Array, expectation: type[DecodesTo] = DecodesTo) -> DecodesTo:
     data = bench.subject.ask(Call({"values": values}, bench.format.name, values.shape))[DATA]
-    return DecodesTo(bench.format, values, data, bench.scope.revision)
+    return expectation(bench.format, values, data, bench.scope.revision)
 
 
-def _check(bench: Bench, values: Array) -> Verdict:
-    answer = _quantize(bench, values)
+def _check(bench: Bench, values: Array, expectation: type[DecodesTo]) -> Verdict:
+    answer = _quantize(bench, values, expectation)
     if answer.holds:
         return Verdict("passed", share=answer.share)
     return Verdict(

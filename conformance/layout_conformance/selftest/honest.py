@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 
 from contract_fixtures.arrays import Array
-from contract_fixtures.suite.tolerance import Accuracy
+from contract_fixtures.suite.accuracy import Accuracy, Stages
 
 from ..subjects.base import Subject, Weight
 from ..subjects.spec import SubjectSpec
@@ -93,6 +93,13 @@ def specimens() -> Iterator[Specimen]:
         declares, prepare = {"accuracy": Accuracy(precision)}, partial(_rounded, round)
         yield honest(precision, "matmul", calling(partial(_rounding_all, round), prepare), declares=declares)
         yield honest(precision, "decode", calling(prepare), declares=declares)
+    declares, prepare = (
+        {"accuracy": Accuracy(Stages(weights="f16", output="bf16"))},
+        partial(_rounded, lambda values: _bf16(_fp16(values))),
+    )
+    yield honest(
+        "f16 weights, bf16 result", "matmul", calling(partial(_rounding_all, _bf16), prepare), declares=declares
+    )
     for variant, round_x in (("asymmetric int8 activations", _asymmetric_int8), ("fp8 activations", _fp8)):
         declares = {"accuracy": Accuracy(approximate=True)}
         yield honest(variant, "matmul", calling(partial(_rounding_x, round_x), read), declares=declares)

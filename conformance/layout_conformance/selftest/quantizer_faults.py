@@ -45,12 +45,17 @@ def _min_first(_format: str, blocks: Bytes) -> None:
     blocks[:, :4] = blocks[:, [2, 3, 0, 1]]
 
 
+def _down_to_minus_128(_format: str, blocks: Bytes) -> None:
+    blocks[:, 2:][blocks[:, 2:] == 0x81] = 0x80
+
+
 def _kernel_order(values: Array, format: str) -> Bytes:
     return transposed(_quantize(values, format), len(values), values.shape[1] // sizes(format)[0])
 
 
 _EDITS: tuple[tuple[str, str, Callable[[str, Bytes], None], Iterable[str]], ...] = (
     ("code-order", "neighbours share a byte", _consecutive, ("Q4_0", "Q4_1", "TQ2_0", "MXFP4")),
+    ("reserved-code", "writes -128", _down_to_minus_128, ("Q8_0",)),
     ("high-bits", "never written", _no_fifth_bits, ("Q5_0", "Q5_1")),
     ("field-offset", "scale and min exchanged", _min_first, ("Q4_1", "Q5_1")),
     ("scale-sign", "stores the scale's size", partial(_scale_stored, lambda bits: bits & 0x7FFF), ("Q4_0", "Q5_0")),

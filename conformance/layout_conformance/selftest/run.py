@@ -16,6 +16,7 @@ from ..config.model import Config
 from ..runner import Suite
 from ..subjects.spec import SubjectSpec
 from . import (
+    activation_faults,
     block_faults,
     honest,
     loader_faults,
@@ -69,6 +70,7 @@ def library() -> list[Specimen]:
         order_faults,
         block_faults,
         loop_faults,
+        activation_faults,
         state_faults,
         memory_faults,
         loader_faults,

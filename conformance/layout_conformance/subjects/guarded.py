@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -11,10 +12,14 @@ from .base import Violation
 from .memory import aligned_copy
 
 GUARD = 1 << 15  # a multiple of the alignment, and more than any offset
-# As a float32 this is tiny and finite. A NaN would hide a stray `+=`, and spoil a harmless read past the end.
-_FILL = 0xA5
-_INTACT = bytes([_FILL]) * GUARD
+# Around an output. As a float32 this is tiny and finite, since a NaN would hide a stray `+=`.
+FINITE = 0xA5
 _EDGE = 64
+
+
+@cache
+def _intact(fill: int) -> bytes:
+    return bytes([fill]) * GUARD
 
 
 class Overrun(Violation):
@@ -25,10 +30,14 @@ class Overrun(Violation):
 class Guarded:
     name: str
     whole: Bytes
+    fill: int
 
     @classmethod
-    def copy(cls, name: str, array: Array, place: Callable[[Bytes], Bytes] = aligned_copy) -> "Guarded":
-        return cls(name, place(np.frombuffer(b"".join((_INTACT, array.tobytes(), _INTACT)), np.uint8)))
+    def copy(
+        cls, name: str, array: Array, fill: int = FINITE, place: Callable[[Bytes], Bytes] = aligned_copy
+    ) -> "Guarded":
+        intact = _intact(fill)
+        return cls(name, place(np.frombuffer(b"".join((intact, array.tobytes(), intact)), np.uint8)), fill)
 
     @property
     def data(self) -> Bytes:
@@ -41,9 +50,9 @@ class Guarded:
     def check(self) -> None:
         """Raise Violation if a guard byte has changed."""
         for side, guard in (("past the end", self.whole[-GUARD:]), ("before the start", self.whole[:GUARD])):
-            if guard.tobytes() == _INTACT:
+            if guard.tobytes() == _intact(self.fill):
                 continue
-            touched = np.flatnonzero((guard if side == "past the end" else guard[::-1]) != _FILL)
+            touched = np.flatnonzero((guard if side == "past the end" else guard[::-1]) != self.fill)
             reach, overrun = int(touched[-1]) + 1, touched[-1] >= GUARD - _EDGE
             message = f"writes {'at least' if overrun else 'up to'} {reach} bytes {side} of `{self.name}`"
             raise (Overrun if overrun else Violation)("out-of-bounds", f"{message}, which has {self.data.size}")

@@ -15,14 +15,13 @@ from contract_fixtures.arrays import Array, Arrays
 from ..errors import ConfigError
 from .base import Ask, Call, Refused, Signature, Subject, Violation, Weight
 from .c_signature import Block, parse_c_signature, symbol_for
-from .guarded import Guarded
-from .memory import Arena
+from .guarded import FINITE, Guarded
+from .memory import POISON, Arena, argument_copier
 from .python import check_unchanged
 from .spec import SubjectSpec
 
 # In bytes. They differ, so that an offset applied to the wrong buffer shows too.
 _OFFSETS = {"x": 64, "w": 192, "y": 320}
-_UNWRITTEN = 0xFF  # a NaN in every float type
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +30,7 @@ class _Job:
 
     call: Call
     w: Guarded | None
-    fill: int = _UNWRITTEN
+    fill: int = POISON
     unshifted: str = ""  # a buffer that is passed with an offset of zero
 
 
@@ -41,7 +40,9 @@ class LibrarySubject(Subject):
     ) -> None:
         """Raises ConfigError. `library` stands in for the file: ctypes functions by symbol."""
         super().__init__(spec, signature)
-        self._blocks, self._c_signature, self._arena = blocks, parse_c_signature(spec, signature, blocks), Arena()
+        self._blocks, self._c_signature = blocks, parse_c_signature(spec, signature, blocks)
+        self._arena, self._place_x = Arena(spec.gets_poison), argument_copier(spec.gets_poison)
+        self._around_inputs = POISON if spec.gets_poison else FINITE
         self._gives_floats = not signature.returns_bytes
         names = self._c_signature.names
         self._offsets = {name.partition("_")[0]: name for name in names if name.endswith("_offset")}
@@ -68,7 +69,11 @@ class LibrarySubject(Subject):
 
     @contextmanager
     def hold(self, weight: Weight | None, *, recycle: bool = False) -> Iterator[Ask]:
-        w = Guarded.copy("w", weight.data, partial(self._arena.copy, recycle=recycle)) if weight else None
+        w = (
+            Guarded.copy("w", weight.data, self._around_inputs, partial(self._arena.copy, recycle=recycle))
+            if weight
+            else None
+        )
 
         def ask(call: Call) -> Arrays:
             calls = _row_by_row(call) if call.batch and "batch" not in self._c_signature.names else [call]
@@ -92,7 +97,8 @@ class LibrarySubject(Subject):
                 raise Violation(
                     "unknown", "accumulates into its output: the result depends on what `y` held. Assign to `y`"
                 )
-        if (y.view(np.uint8) == _UNWRITTEN).all():
+        # A result that is made of the poison around an input has the same bytes as one that was never written.
+        if (y.view(np.uint8) == POISON).all() and not self._call(replace(job, fill=0)).any():
             raise Violation("unwritten-rows", f"writes nothing to `y`, for a weight of shape {list(job.call.shape)}")
         if job.call.format not in self._misread_offset:
             self._misread_offset[job.call.format] = self._find_misread_offset(job, y)
@@ -113,7 +119,7 @@ class LibrarySubject(Subject):
         blocks = math.ceil(in_ / block.elements)
         size = 4 * math.prod(shape) if self._gives_floats else out * blocks * block.bytes
         y = Guarded.copy("y", np.full(size, job.fill, np.uint8))
-        x = None if given is None else Guarded.copy("x", given)
+        x = None if given is None else Guarded.copy("x", given, self._around_inputs, self._place_x)
         buffers = [buffer for buffer in (y, x, job.w) if buffer]
         values: dict[str, object] = {"out": out, "in": in_, "batch": job.call.batch, "elements": out * in_}
         values |= {"blocks": in_ // block.elements, "format": format.encode(), "type": block.gguf_type}

@@ -3,12 +3,15 @@
 import ctypes
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 
 import numpy as np
 
 from contract_fixtures.arrays import Array
 
 ALIGNMENT = 64
+POISON = 0xFF  # a NaN in every float type
+_FIRST_SIZE = 1 << 20
 _SLACK = 1 << 14  # room to find an unused address, and to absorb a read just past the end
 
 
@@ -23,10 +26,37 @@ def aligned_copy(array: Array) -> Array:
     return copy
 
 
+class ReusedBuffer:
+    """One address for an argument of every call, as an engine's own buffers have. What follows it is NaN."""
+
+    def __init__(self) -> None:
+        self._memory: Array = np.empty(0, np.uint8)
+        self._last: Array = self._memory
+        self._used = 0
+
+    def copy(self, array: Array) -> Array:
+        if array.nbytes + _SLACK > self._memory.size:
+            self._memory = aligned_copy(np.broadcast_to(np.uint8(POISON), max(array.nbytes, _FIRST_SIZE) + _SLACK))
+            self._last = self._memory
+        self._memory[array.nbytes : self._used] = POISON
+        self._used, last = array.nbytes, self._last
+        # Where it can be, it is even the same object, since a Python cache may be keyed by that.
+        if last.shape != array.shape or last.dtype != array.dtype or not last.flags.writeable:
+            self._last = np.ndarray(array.shape, array.dtype, self._memory)
+        self._last[...] = array
+        return self._last
+
+
+def argument_copier(poison: bool) -> Callable[[Array], Array]:
+    return ReusedBuffer().copy if poison else aligned_copy
+
+
 class Arena:
     """Left to the allocator, addresses repeat by chance, and a cache keyed by address fails at random."""
 
-    def __init__(self) -> None:
+    def __init__(self, poison: bool) -> None:
+        """With `poison`, what lies around each copy is NaN."""
+        self._poison = poison
         self._seen: set[int] = set()
         self._recyclable: defaultdict[int, list[tuple[memoryview, weakref.ref[object]]]] = defaultdict(list)
 
@@ -48,5 +78,7 @@ class Arena:
             for start in range(-base % ALIGNMENT, slack, ALIGNMENT):
                 if base + start not in self._seen:
                     self._seen.add(base + start)
+                    if self._poison:
+                        raw[:start] = raw[start + size :] = POISON
                     return raw.data[start : start + size]
             slack *= 2

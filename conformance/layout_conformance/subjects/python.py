@@ -18,7 +18,7 @@ from contract_fixtures.errors import unknown_name
 
 from ..errors import ConfigError
 from .base import Ask, Call, Refused, Signature, Subject, SubjectError, Violation, Weight
-from .memory import Arena, aligned_copy
+from .memory import Arena, argument_copier
 from .results import as_bytes, as_numbers
 from .spec import SubjectSpec
 
@@ -31,7 +31,8 @@ class PythonSubject(Subject):
         self, spec: SubjectSpec, signature: Signature, function: Function, prepare: Function | None = None
     ) -> None:
         super().__init__(spec, signature)
-        self._function, self._prepare, self._arena = function, prepare, Arena()
+        self._function, self._prepare, self._arena = function, prepare, Arena(spec.gets_poison)
+        self._copiers = {name: argument_copier(spec.gets_poison) for name in signature.parameters}
 
     @classmethod
     def from_spec(cls, spec: SubjectSpec, signature: Signature) -> "PythonSubject":
@@ -61,7 +62,7 @@ class PythonSubject(Subject):
             held, copies = None, {}  # the caller may keep `ask`, but the kit must let go
 
     def _call(self, held: Any, call: Call) -> Any:
-        copies = {name: aligned_copy(array) for name, array in call.arrays.items()}
+        copies = {name: self._copiers[name](array) for name, array in call.arrays.items()}
         arguments = {name: copies[name] if name in copies else str(value) for name, value in call.arguments.items()}
         values = {"weight": held, "format": call.format, **arguments}
         result = _invoke(self._function, *(values[name] for name in self.signature.parameters))

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from contract_fixtures.formats.layout import ROW_MAJOR
+from contract_fixtures.suite.accuracy import Accuracy
+from contract_fixtures.suite.revisions import POISON_SINCE
 from contract_fixtures.suite.scope import Limits
-from contract_fixtures.suite.tolerance import Accuracy
 
 DEFAULT_TIMEOUT = 60.0
 
@@ -24,6 +25,7 @@ class SubjectSpec:
     implements: str | None = None
     accuracy: Accuracy = field(default_factory=Accuracy)
     limits: Limits = field(default_factory=Limits)
+    activation_range: tuple[float, float] | None = None
     guards: bool = False
     xfail: Mapping[str, str] = field(default_factory=dict)
 
@@ -41,6 +43,10 @@ class SubjectSpec:
     cwd: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     timeout: float | None = None
+
+    @property
+    def gets_poison(self) -> bool:
+        return self.accuracy.revision >= POISON_SINCE
 
     @property
     def in_child(self) -> bool:

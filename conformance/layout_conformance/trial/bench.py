@@ -13,9 +13,9 @@ from contract_fixtures import PackedWeight, fixture
 from contract_fixtures.arrays import Array, Shape
 from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.spec.contract import Contract
+from contract_fixtures.suite.accuracy import Accuracy
 from contract_fixtures.suite.probes import Inputs, InputsMaker, Probe, make_inputs
 from contract_fixtures.suite.scope import Limits, Scope
-from contract_fixtures.suite.tolerance import Accuracy
 
 from ..subjects.base import Subject, Weight
 from ..subjects.spec import SubjectSpec

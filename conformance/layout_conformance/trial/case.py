@@ -37,6 +37,7 @@ class Verdict:
     # Finds the diagnosis. It may call the subject again, so it is left to the runner, which guards it.
     examine: Callable[[], Diagnosis] | None = None
     share: float | None = None  # of the tolerance, at the worst element of a pass
+    right_range: tuple[float, float] | None = None  # the least and greatest peak of x that were found right
     excusable: bool = True  # whether an xfail pattern may excuse this failure
     log: str = ""
     note: str = ""  # another cause to rule out

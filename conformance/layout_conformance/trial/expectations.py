@@ -13,7 +13,9 @@ from contract_fixtures.arrays import Array, Bytes
 from contract_fixtures.formats.blocks import codec
 from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.suite import tolerance
-from contract_fixtures.suite.quantizer_inputs import quantizer_bounds
+from contract_fixtures.suite.quantizer_inputs import quantizer_bounds, reserved_codes, rms_bounds
+from contract_fixtures.suite.revisions import in_revision
+from contract_fixtures.suite.tolerance import RMS_ALLOWED
 
 from ..subjects.base import Refused, SubjectError, Unavailable, Unsupported
 from .case import PASSED, Diagnosis, Verdict
@@ -118,9 +120,17 @@ class DecodesTo:
     def wrong(self) -> Array:
         return tolerance.outside(self.decoded, self.values, self.allowed)
 
+    @cached_property
+    def reserved(self) -> Array:
+        return reserved_codes(self.format, self.blocks, self.revision)
+
+    @property
+    def is_near(self) -> bool:
+        return self.is_whole and not self.wrong.any()
+
     @property
     def holds(self) -> bool:
-        return self.is_whole and not self.wrong.any()
+        return self.is_near and not self.reserved.any()
 
     @property
     def share(self) -> float:
@@ -129,11 +139,44 @@ class DecodesTo:
     def summary(self) -> str:
         if not self.is_whole:
             return f"{self.data.size} bytes came back, not {self.size}"
+        if self.is_near:
+            block, element = divmod(int(self.reserved.argmax()), self.format.elements)
+            count = f"{self.reserved.sum()} of {self.values.size}"
+            return f"{count} codes are reserved, such as block {block}, element {element}"
+        return self._far_summary()
+
+    def _far_summary(self) -> str:
         row, column = at = divmod(int(self.wrong.argmax()), self.values.shape[1])
         block, element = divmod(column, self.format.elements)
         return (
             f"{np.count_nonzero(self.wrong)} of {self.wrong.size} values are wrong; W[{row}, {column}] (block {block}, "
             f"element {element}) decodes to {self.decoded[at]:.7g}, not {self.values[at]:.7g} ± {self.allowed[at]:.2g}"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class DecodesToOnAverage(DecodesTo):
+    """Judged by each row's RMS error, since a good quantizer may give up an outlier to get the rest nearer."""
+
+    @cached_property
+    def _shares(self) -> Array:
+        with np.errstate(all="ignore"):
+            errors = np.sqrt(np.mean((self.decoded.astype(np.float64) - self.values) ** 2, axis=1))
+        return tolerance.share(errors, np.zeros_like(errors), rms_bounds(self.format, self.values, self.revision))
+
+    @property
+    def is_near(self) -> bool:
+        return self.is_whole and self.share <= 1
+
+    @property
+    def share(self) -> float:
+        return float(self._shares.max())
+
+    def _far_summary(self) -> str:
+        over = self.share * in_revision(RMS_ALLOWED, self.revision)
+        return (
+            f"the RMS error of row {self._shares.argmax()} is {over:.3g} times that of plain rounding to the nearest "
+            "code; look for rounding down, or a scale that is too large or too small"
         )
 
 

@@ -17,7 +17,6 @@ from contract_fixtures.suite.probes import Inputs
 from .bench import Bench, Trial
 
 _VALUES = 1 << 20  # kept of a decoder's or converter's result
-_LARGEST_F16 = 65504
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +105,7 @@ class ReadBack:
 
     def is_matrix(self, values: Array, allowed: Array, known: Array | None = None) -> bool:
         with np.errstate(all="ignore"):
-            ceiling = _LARGEST_F16 / 2 if self.bench.accuracy.precision == "f16" else 1e35
+            ceiling = tolerance.LARGEST_F16 / 2 if self.bench.accuracy.has_f16 else 1e35
             usable = np.maximum(np.abs(values), allowed / self.rounding) < ceiling
             if known is not None:
                 usable &= known

@@ -72,11 +72,11 @@ def _decode_piece(format: BlockFormat, blocks: Bytes, out: Array) -> None:
             out += spread(offsets, format.elements)
 
 
-def envelope(format: BlockFormat, blocks: Bytes) -> Array:
+def envelope(format: BlockFormat, blocks: Bytes, with_bias: bool = False) -> Array:
     """The largest `|scale · code| + |min|` in each run of 16 weights, as float32 `[blocks, runs]`.
 
     Rounding errors grow with this, not with `|weight|`, in which the two terms may cancel. A float format's
-    runs are single weights, and a run never spans two sub-blocks.
+    runs are single weights, and a run never spans two sub-blocks. `with_bias` counts the codes' bias as a code.
     """
     with np.errstate(all="ignore"):
         if format.codes is None:
@@ -84,6 +84,8 @@ def envelope(format: BlockFormat, blocks: Bytes) -> Array:
         multipliers, values, offsets = terms(format, blocks)
         sizes = np.abs(values).view(np.uint8) if values.dtype == np.int8 else np.abs(values)
         largest = _run_maxima(sizes, math.gcd(ENVELOPE_RUN, format.elements // multipliers.shape[1]))
+        if with_bias:
+            largest = np.maximum(largest, np.float32(abs(format.codes.bias)))
         result: Array = spread(np.abs(multipliers), largest.shape[1]) * largest
         if offsets is not None:
             result += spread(np.abs(offsets), largest.shape[1])

@@ -26,6 +26,7 @@ CONTENTS = {
     "subnormal": "subnormal scales, and one of zero",
     "extreme": "scales of every exponent; for F16, every finite pattern",
     "half-range": "scales of every exponent that keeps the weights within fp16",
+    "heavy": "blocks whose codes are all the highest or all the lowest, with weights of up to 8 to 16",
 }
 
 # About the largest value of a codebook format at scale 1.
@@ -37,6 +38,8 @@ def make_blocks(format: BlockFormat, content: str, count: int, stream: Stream) -
         raise ContractError(unknown_name("content", content, CONTENTS))
     if content == "subnormal" and not format.scale.type.has_subnormals:
         raise ContractError(f"{format.name} has no subnormal scales that engines agree on")
+    if content == "heavy":
+        return _heavy_blocks(format, count, stream)
     if format.is_float:
         blocks = np.empty((count, format.bytes), np.uint8)
     else:
@@ -53,6 +56,26 @@ def make_blocks(format: BlockFormat, content: str, count: int, stream: Stream) -
         else:
             mins = _scales(format, format.min, content, scales.size, stream / "min")
         format.min.write(blocks, mins.reshape(count, -1))
+    return blocks
+
+
+def _heavy_blocks(format: BlockFormat, count: int, stream: Stream) -> Bytes:
+    """The first quarter of the blocks have the highest code and the second the lowest, so that whole rows add up."""
+    blocks = make_blocks(format, "narrow", count, stream)
+    lowest = (stream / "ends").below(2, count).astype(bool)
+    lowest[: count // 4], lowest[count // 4 : count // 2] = False, True
+    if format.codes:
+        ends = format.codes.allowed[np.argsort(format.codes.meanings[format.codes.allowed], kind="stable")[[-1, 0]]]
+        format.codes.packing.write(blocks, np.repeat(ends[lowest.astype(int)], format.elements).reshape(count, -1))
+    if format.sub_scales and format.codes:
+        subs = format.sub_scales
+        largest = subs.allowed[subs.meanings[subs.allowed].argmax()]
+        subs.packing.write(blocks, np.full((count, subs.packing.count), largest, np.uint8))
+    kind = format.scale.type
+    exponent = 4 - math.frexp(_peak(format, format.scale))[1]
+    signs = lowest * kind.sign_bit if format.is_float else np.zeros(count, int)
+    for scale in format.scales:
+        scale.write(blocks, (kind.power_of_two(max(exponent, kind.exponents[0])) + signs)[:, None])
     return blocks
 
 

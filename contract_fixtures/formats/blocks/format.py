@@ -11,11 +11,13 @@ from ...arrays import DATA, Array, Arrays, Bytes, Shape, round_up
 from ...errors import ContractError
 from ...stream import Stream
 from ..field import Field
-from ..floats import FloatType
+from ..floats import Arithmetic, FloatType
 from ..layout import Layout
 from . import arranging, codec
 from .content import make_blocks
 from .parts import Codebook, Integers, Scale
+
+_LARGEST_CODEBOOK_ENTRY = 62
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,21 @@ class BlockFormat:
     def has_codebook(self) -> bool:
         return self.codebook is not None
 
+    @property
+    def arithmetic(self) -> Arithmetic:
+        if self.codebook:  # a sub-scale, the entry, and in some an offset
+            return Arithmetic(3, _LARGEST_CODEBOOK_ENTRY)
+        if self.codes is None:
+            return Arithmetic(0)
+        roundings = 2 if self.sub_scales else 1
+        if self.min:
+            roundings += 1
+        if self.codes.bias:  # the stored code may be scaled first, and is up to twice the envelope
+            roundings += 2
+        fractional_subs = self.sub_scales is not None and self.sub_scales.meanings.dtype != np.int8
+        is_finer = self.scale.type.name != "f16" or self.scale.factor < 1 or fractional_subs
+        return Arithmetic(roundings, self.codes.peak if is_finer else 0)
+
     def scales_in_row(self, in_: int) -> int:
         return in_ // self.elements * self.scale.count
 
@@ -96,6 +113,9 @@ class BlockFormat:
     def generate(self, content: str, shape: Shape, stream: Stream) -> Arrays:
         return {DATA: make_blocks(self, content, shape[0] * shape[1] // self.elements, stream)}
 
+    def take_rows(self, arrays: Arrays, shape: Shape, rows: Array) -> Arrays:
+        return {DATA: arrays[DATA].reshape(shape[0], -1).take(rows, axis=0)}
+
     def rearrange(self, arrays: Arrays, shape: Shape, layout: Layout, target: Layout) -> Arrays:
         canonical = arranging.restore(self, layout, shape, arrays[DATA])
         return {DATA: arranging.arrange(self, target, shape, canonical)}
@@ -115,10 +135,10 @@ class BlockFormat:
                 values = codec.decode(self, part.reshape(-1, self.bytes))
                 yield rows, slice(start, start + span), values.reshape(len(grid), -1)
 
-    def envelope(self, arrays: Arrays, shape: Shape, layout: Layout) -> Array:
+    def envelope(self, arrays: Arrays, shape: Shape, layout: Layout, *, with_bias: bool) -> Array:
         bands = self._bands(arrays, shape, layout)
         return np.concatenate(
-            [codec.envelope(self, blocks).reshape(rows.stop - rows.start, -1) for rows, blocks in bands]
+            [codec.envelope(self, blocks, with_bias).reshape(rows.stop - rows.start, -1) for rows, blocks in bands]
         )
 
     def _bands(self, arrays: Arrays, shape: Shape, layout: Layout) -> Iterator[tuple[slice, Bytes]]:

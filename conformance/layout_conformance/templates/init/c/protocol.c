@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { CHUNK = 1 << 15 };
+enum { CHUNK = 1 << 15, POISON_BYTES = 1 << 12 };
 
 static unsigned long sequence;
 static char digits[2 * CHUNK];
@@ -44,15 +44,16 @@ void reply_result(const char *shape, const void *data, size_t bytes) {
 
 static int nibble(char digit) { return (digit & 15) + 9 * (digit >> 6); }
 
-static uint8_t *read_payload(size_t bytes) {
-    uint8_t *payload = allocate(bytes + 1), *next = payload;
+/* Text is ended by a zero. After anything else come NaNs, so that a read past its end shows in the result. */
+static uint8_t *read_payload(size_t bytes, int is_text) {
+    uint8_t *payload = allocate(bytes + POISON_BYTES), *next = payload;
     while (bytes) {
         size_t count = bytes < CHUNK ? bytes : CHUNK;
         if (fread(digits, 2, count, stdin) != count) die("the input ends inside a payload");
         for (size_t i = 0; i < count; i++) *next++ = (uint8_t)(nibble(digits[2 * i]) << 4 | nibble(digits[2 * i + 1]));
         bytes -= count;
     }
-    *next = 0;
+    memset(next, is_text ? 0 : 0xFF, POISON_BYTES);
     if (getchar() != '\n') die("a payload is longer than its header says");
     return payload;
 }
@@ -64,7 +65,7 @@ int main(void) {
         if (sscanf(header, "%lu %31s %127s %127s %zu %zu %zu %zu", &sequence, request.operation, request.format,
                    request.layout, &request.out, &request.in, &request.batch, &request.bytes) != 8)
             die("a header has fewer than eight fields");
-        request.payload = read_payload(request.bytes);
+        request.payload = read_payload(request.bytes, !strcmp(request.operation, "load"));
         if (!strcmp(request.operation, "weight")) {
             free(weight.payload);
             weight = request;

@@ -1,0 +1,80 @@
+"""The inputs that find over which sizes of activation a kernel is right, or hold it to the sizes that it promises."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..arrays import Array, Shape, round_up, spread
+from ..fixtures import fixture
+from ..formats.protocol import Format
+from ..spec.contract import Contract
+from ..stream import Stream
+from ..weight import PackedWeight
+from . import tolerance
+from .accuracy import Accuracy
+from .activations import at_peak
+from .plan import MAX_FITTED_ELEMENTS, paths
+from .probes import Inputs
+from .scope import Scope, case_name
+from .tolerance import LARGEST_F16
+
+MEASURED_EXPONENTS = range(-24, 25)  # of the peaks that are tried when nothing is promised
+
+_PROMISED_PEAKS = 8  # at most, between the two ends
+
+
+@dataclass(frozen=True)
+class RangeProbe:
+    """One weight and batch, to be run with activations of several sizes."""
+
+    kind: str
+    shape: Shape
+    batch: int
+    is_light: bool  # a low precision gets ordinary weights, since it cannot add up a row of heavy ones
+    since: int = 2
+
+    @property
+    def name(self) -> str:
+        return case_name(f"{self.kind}-light" if self.is_light else self.kind, self.shape, self.batch)
+
+    def weight(self, format: str, contract: Contract) -> PackedWeight:
+        return fixture(format, self.shape, content="narrow" if self.is_light else "heavy", contract=contract).canonical
+
+    def inputs(self, weight: PackedWeight, peak: float) -> Inputs:
+        x = at_peak(round_up(4, self.batch), self.shape[1], peak, Stream(self.name))
+        return Inputs(weight, "range", x, (self.batch,) * (len(x) // self.batch))
+
+
+def measuring_probes(format: Format, scope: Scope) -> list[RangeProbe]:
+    in_ = 2 * format.unit
+    return _fitted("range", [((8, in_), 1), ((64, in_), 33)], format, scope)
+
+
+def promise_probes(format: Format, scope: Scope) -> list[RangeProbe]:
+    return _fitted("promised-range", paths(format, scope.level), format, scope)
+
+
+def _fitted(kind: str, wanted: list[tuple[Shape, int]], format: Format, scope: Scope) -> list[RangeProbe]:
+    limits, is_light = scope.limits, scope.accuracy.stages.output != "f32"
+    fitted = (RangeProbe(kind, limits.shape(format, shape), limits.batch(batch), is_light) for shape, batch in wanted)
+    return scope.select(probe for probe in fitted if math.prod(probe.shape) <= MAX_FITTED_ELEMENTS)
+
+
+def promised_peaks(lowest: float, highest: float) -> list[float]:
+    """The two ends, moved inwards to 8 significant bits, and some powers of two between them."""
+    (low, first), (high, last) = math.frexp(lowest), math.frexp(highest)
+    ends = [math.ldexp(math.floor(high * 256), last - 8), math.ldexp(math.ceil(low * 256), first - 8)]
+    step = max(1, math.ceil((last - first) / _PROMISED_PEAKS))
+    return list(dict.fromkeys([*ends, *(2.0**exponent for exponent in range(first, last, step))]))
+
+
+def beyond_output(inputs: Inputs, accuracy: Accuracy) -> Array:
+    """The results that a subject need not get right, because their terms add up to more than its fp16 output holds."""
+    assert inputs.x is not None
+    sizes = (
+        np.abs(inputs.x, dtype=np.float64)
+        @ spread(tolerance.envelope(inputs.weight, with_bias=True), inputs.x.shape[1]).T
+    )
+    beyond: Array = sizes > (LARGEST_F16 / 2 if accuracy.stages.output == "f16" else np.inf)
+    return beyond
