@@ -24,6 +24,7 @@ CASE = "Q8_0/dense/4x96/b1"
 def bundle(*arguments):
     """Run `layout-conformance bundle ...`: its exit status and output. A traceback fails the test."""
     result = CliRunner().invoke(main, ["bundle", *map(str, arguments)], catch_exceptions=False)
+    assert "Traceback" not in result.output, result.output
     return result.exit_code, result.output
 
 

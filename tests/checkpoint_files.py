@@ -96,7 +96,9 @@ def planar_engine(folder, version="1.0.0"):
 
 
 def cli(*arguments):
-    return CliRunner().invoke(main, [str(each) for each in arguments], catch_exceptions=False)
+    result = CliRunner().invoke(main, [str(each) for each in arguments], catch_exceptions=False)
+    assert "Traceback" not in result.output, result.output
+    return result
 
 
 def audit(source, converted, *options, layout="INPUT_BLOCK_MAJOR"):

@@ -98,12 +98,12 @@ BAD = {
     "overlap": header(tensors=[entry(b"a"), entry(b"b", offset=32)]),
     "two tensors named": header(tensors=[entry(ne=(8,)), entry(ne=(8,), offset=32)]),
     "its name must end like": header(keys=[key(b"split.count", "IH", 2, 3)]),
-    "claims a header of": struct.pack("<Q", 1 << 40) + b"{}",
-    "not valid JSON": text(b"{]"),
-    "no valid dtype": safetensors_of({"w": {**U8, "data_offsets": [4, 0]}}),
-    "but has 4 bytes": safetensors_of({"w": {**U8, "shape": [5]}}),
-    "'w' ends at byte": safetensors_of({"w": U8}, b"12"),
-    "not a table of strings": safetensors_of({"__metadata__": [1]}),
+    "header too large": struct.pack("<Q", 1 << 40) + b"{}",
+    "invalid JSON in header": text(b"{]"),
+    "invalid offset for tensor": safetensors_of({"w": {**U8, "data_offsets": [4, 0]}}),
+    "invalid shape": safetensors_of({"w": {**U8, "shape": [5]}}),
+    "not fully covered": safetensors_of({"w": U8}, b"12"),
+    "expected a map": safetensors_of({"__metadata__": [1]}),
 }
 
 

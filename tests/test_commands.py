@@ -213,7 +213,7 @@ def test_a_format_that_always_hangs_does_not_cost_the_others(tmp_path):
     verdicts = list(
         run_cases(config, "F16/narrow", "F16/wide", "F16/subnormal", "F16/shape/7x", "F32/shape/7x").values()
     )
-    assert [verdict.message.split()[0] for verdict in verdicts[:4]] == ["timed", "timed", "timed", "was"]
+    assert [verdict.message.split()[0] for verdict in verdicts[:4]] == ["timed", "timed", "was", "was"]
     assert verdicts[4].outcome == "passed"
 
 

@@ -77,7 +77,7 @@ int main(void) {
 }
 """
 KOTLIN_PROGRAM = """
-import my.fixtures.*
+import `in`.fixtures.*
 
 fun show(failure: LayoutFailure?) = println("${failure?.fault ?: "ok"} ${failure?.layout ?: "-"}")
 
@@ -108,6 +108,16 @@ fun main() {
         if (graded && f.checkMatmul(y, LayoutPrecision.BF16)?.index == 3) caught++
     }
     println("$right $caught of ${LayoutFixtures.all.size}")
+
+    // A kernel that takes block (o, b) from where ROW_MAJOR keeps it.
+    val t = LayoutFixtures.findTall("Q8_0", "INPUT_BLOCK_MAJOR")
+    val (good, x) = t.decoded to t.x
+    val bad = FloatArray(good.size) { good[(it / 32 % t.rows * 3 + it / 32 / t.rows) * 32 + it % 32] }
+    val y = FloatArray(t.batch * t.rows)
+    for (i in y.indices) for (k in 0 until 96) y[i] += x[i / t.rows * 96 + k] * bad[i % t.rows * 96 + k]
+    show(t.checkMatmul(y))
+    show(t.checkDecode(bad))
+    if (runCatching { LayoutFixtures.findInterface("matmul", "Q8_0") }.isFailure) println("no-fixture -")
 }
 """
 CONVERTERS = [
@@ -150,17 +160,23 @@ def test_the_exported_rows_catch_faults_of_activations(tmp_path, need, options, 
 
 @pytest.mark.slow
 def test_kotlin(tmp_path, need):
-    assert bundle("export", "--lang", "kotlin", tmp_path / "Fixtures.kt", "--package", "my.fixtures")[0] == 0
+    assert bundle("export", "--lang", "kotlin", tmp_path / "Fixtures.kt", "--package", "in.fixtures")[0] == 0
     (tmp_path / "main.kt").write_text(KOTLIN_PROGRAM)
     run(tmp_path, need("kotlinc"), "-Werror", "Fixtures.kt", "main.kt", "-include-runtime", "-d", "main.jar")
+    misread = ["wrong-layout ROW_MAJOR"] * 2
     totals = f"{EVERY_FIXTURE} {EVERY_FIXTURE} of {EVERY_FIXTURE}"
-    assert run(tmp_path, need("java"), "-jar", "main.jar") == [*CONVERTERS, totals]
+    assert run(tmp_path, need("java"), "-jar", "main.jar") == [*CONVERTERS, totals, *misread, "no-fixture -"]
 
 
 def test_kotlin_needs_no_platform():
     status, source = bundle("export", "--lang", "kotlin", "--formats", "Q4_K")
     assert status == 0 and "object LayoutFixtures" in source
     assert "import " not in source and "java." not in source
+
+
+def test_kotlin_has_the_interfaces():
+    source = bundle("export", "--lang", "kotlin", "--contract", PLANAR, "--package", "in.co.object")[1]
+    assert "package `in`.co.`object`\n" in source and '"matmul",' in source
 
 
 def test_only_an_earlier_export_is_overwritten(tmp_path):

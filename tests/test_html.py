@@ -76,24 +76,11 @@ def test_text_from_outside_stays_text(report):
     record["diagnosis"] |= {"message": MARKUP, "fix": f"`{MARKUP}`"}
     record["diagnosis"]["block_map"]["found"][0][0] = MARKUP
     report["cases"][0] |= {"outcome": "xfailed", "reason": MARKUP}
-    report |= {"errors": [MARKUP], "unfitted": {MARKUP: 1}, "engine": {"name": MARKUP, "version": "1.0.0"}}
+    report |= {"errors": [MARKUP], "config": MARKUP, "engine": {"name": MARKUP, "version": "1.0.0"}}
+    report["not_checked"] = [{"why": "skipped", "what": [MARKUP], "reason": MARKUP}]
     page = Page(report)
     assert not [tag for tag, attrs in page.elements if tag in ("script", "link") or "src" in attrs]
     assert f"{MARKUP}\\x1b\\u202e\\udc80" in page.text
-
-
-@pytest.mark.parametrize(
-    ("outcomes", "errors", "heading"),
-    [
-        (["passed", "xfailed"], [], "holds"),
-        (["passed", "error"], [], "could not be checked"),
-        (["passed"], ["a stale xfail"], "could not be checked"),
-        ([], [], "could not be checked"),
-    ],
-)
-def test_the_heading_claims_no_more_than_the_run_showed(report, outcomes, errors, heading):
-    cases = [record | {"outcome": outcome} for record, outcome in zip(report["cases"], outcomes, strict=False)]
-    assert f"The layout contract {heading}" in Page(report | {"cases": cases, "errors": errors}).text
 
 
 @pytest.mark.parametrize(("subjects", "most_bytes"), [(1, 30_000), (200, 800_000)])

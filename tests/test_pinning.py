@@ -176,6 +176,8 @@ def test_workers_save_every_failure(pytester):
 
 def test_a_reproduction_that_cannot_be_saved_does_not_hide_the_failure(pytester):
     project(pytester.path, layout="INPUT_BLOCK_MAJOR")
-    (pytester.path / "repro").write_text("mine")
-    output = pytester.runpytest("--layout-repro", "repro", "-k", "narrow", "-x").stdout.str()
-    assert "wrong-layout: s " in output and "saved   nothing: " in output and "write_bundle" not in output
+    options = ("--layout-repro", "repro", "-k", "narrow", "-x")
+    pytester.runpytest(*options)
+    (next(pytester.path.glob("repro/*")) / "notes.txt").write_text("mine")
+    output = pytester.runpytest(*options).stdout.str()
+    assert "wrong-layout: s " in output and "saved   nothing:" in output and "write_bundle" not in output

@@ -296,5 +296,5 @@ def test_commands_follow_the_configs_engine_from_a_subfolder(pytester, project, 
     for rows, status in ((2, 0), (4, 1)):
         (pytester.path / "c.json").write_text(json.dumps({**contract, "layouts": {"PAIRS": {"rows": rows}}}))
         assert "PAIRS" in CliRunner().invoke(main, ["explain", "Q4_0"]).output
-        assert CliRunner().invoke(main, ["bundle", "release"]).exit_code == status
+        assert CliRunner().invoke(main, ["bundle", "release", "--unchecked"]).exit_code == status
         monkeypatch.chdir(pytester.mkdir(f"sub{rows}"))

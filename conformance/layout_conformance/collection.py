@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Generator, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,38 @@ import pytest
 from contract_fixtures import ContractError
 from contract_fixtures.atomic import write_file
 
+from . import last_run
 from .config.load import load_config
 from .config.model import Options
 from .errors import ConfigError
+from .reports.escaping import printable
 from .reports.records import Record, case_record, run_report
 from .reports.text import failure_text, representatives, summary_lines
 from .runner import Suite
 from .trial.case import Case, Verdict
+
+
+def _options(config: pytest.Config) -> Options:
+    """An option that could have no effect is refused."""
+    option, here = config.option, config.invocation_params.dir
+    for name in ("repro", "bundle", "gguf"):
+        if getattr(option, f"layout_{name}") == "":  # as from a variable that is not set
+            raise ConfigError(f"--layout-{name}: the path is empty")
+    if option.layout_gguf_all and not option.layout_gguf:
+        raise ConfigError("--layout-gguf-all needs --layout-gguf MODEL")
+    if option.layout_fuzz_seed is not None and option.layout_fuzz is None:
+        raise ConfigError("--layout-fuzz-seed needs --layout-fuzz N")
+    if (option.layout_fuzz or 0) < 0:
+        raise ConfigError("--layout-fuzz takes the number of examples to try, which cannot be negative")
+    return Options(
+        option.layout_level,
+        option.layout_bundle and here / option.layout_bundle,
+        option.layout_fuzz or 0,
+        option.layout_fuzz_seed or 0,
+        option.layout_gguf and here / option.layout_gguf,
+        option.layout_gguf_all,
+        shared=Path(option.basetemp).parent if hasattr(config, "workerinput") and option.basetemp else None,
+    )
 
 
 class Conformance:
@@ -26,26 +50,10 @@ class Conformance:
         self.config, self.path = config, path
         self.report_paths: list[Path] = [here / name for name in option.layout_report or ()]
         self.repro: Path | None = option.layout_repro and here / option.layout_repro
-        for report in self.report_paths:
-            if report.suffix.lower() not in (".json", ".html") or report.is_dir():
-                raise ConfigError(f"--layout-report: {report} must be a file whose name ends in .json or .html")
-            if not hasattr(config, "workerinput") and not option.collectonly:
-                with suppress(OSError):  # writing will say why
-                    report.unlink()  # a run that cannot start must not leave an old green report behind
-        if option.layout_gguf_all and not option.layout_gguf:
-            raise ConfigError("--layout-gguf-all needs --layout-gguf MODEL")
-        if (option.layout_fuzz or 0) < 0:
-            raise ConfigError("--layout-fuzz takes the number of examples to try, which cannot be negative")
-        options = Options(
-            option.layout_level,
-            option.layout_bundle and here / option.layout_bundle,
-            option.layout_fuzz or 0,
-            option.layout_fuzz_seed or 0,
-            option.layout_gguf and here / option.layout_gguf,
-            option.layout_gguf_all,
-            shared=Path(option.basetemp).parent if hasattr(config, "workerinput") and option.basetemp else None,
-        )
-        self.suite = Suite(load_config(path), options)
+        if self.repro and not next(each for each in (self.repro, *self.repro.parents) if each.exists()).is_dir():
+            raise ConfigError(f"--layout-repro: {self.repro} must be a folder")
+        options = _options(config)
+        self.suite = Suite(load_config(path, bundle=options.bundle), options)
         config.add_cleanup(self.suite.close)
         # --lf joins an id to rootdir and compares paths, so an id that began with ".." would never match.
         self.node_id = (path.relative_to(config.rootpath) if path.is_relative_to(config.rootpath) else path).as_posix()
@@ -56,9 +64,8 @@ class Conformance:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
-        return (
-            False if self.path.is_relative_to(collection_path) else None
-        )  # or an ignore glob gives an empty green run
+        """No ignore glob may hide the config."""
+        return False if self.path.is_relative_to(collection_path) else None
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> pytest.File | None:
         if file_path != self.path:
@@ -76,15 +83,14 @@ class Conformance:
         if isinstance(item, CaseItem) and call.when == "call":
             report.layout_record = item.record  # xdist sends a report's attributes to the controller
             if item.record and (crash := getattr(report.longrepr, "reprcrash", None)) and report.failed:
-                crash.message = failure_text(item.record).partition("\n")[
-                    0
-                ]  # in CI, pytest's summary repeats all of it
+                # In CI, pytest's summary repeats all of this message.
+                crash.message = failure_text(item.record).partition("\n")[0]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         case = self.cases.get(report.nodeid)
         if case is None or (report.when != "call" and report.passed):
             return
-        # There is no record when the case never finished: a worker died, a fixture failed or the adapter skipped.
+        # There is no record when the case never finished: a worker died, a fixture failed or a marker skipped it.
         record = getattr(report, "layout_record", None)
         outcome = "skipped" if report.skipped else "error"
         self.records[report.nodeid] = record or case_record(case, Verdict(outcome, report.longreprtext[-2000:]))
@@ -92,20 +98,26 @@ class Conformance:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if hasattr(self.config, "workerinput") or self.config.option.collectonly:
             return
-        self.report = run_report(self.suite, self.records.values())
+        stopped = session.exitstatus == pytest.ExitCode.INTERRUPTED or session.shouldstop or session.shouldfail
+        self.report = run_report(self.suite, self.records.values(), interrupted=bool(stopped))
+        if any(record["outcome"] in ("failed", "error") for record in self.records.values()):
+            last_run.remember(self.config, self.path, self.node_id)
         for path in self.report_paths:
             try:
                 write_file(path, _render(self.report, path).encode(errors="backslashreplace"))
-            except OSError as error:
-                self.report["errors"].append(f"cannot write the report {path}: {error.strerror}")
-        if self.report["errors"] and session.exitstatus == pytest.ExitCode.OK:
+            except (OSError, ContractError) as error:
+                self.report["errors"].append(f"cannot write the report {path}: {error}")
+        # Another plugin's marker may have excused a case in pytest's eyes. The report decides.
+        has_errors = self.report["errors"] or any(record["outcome"] == "error" for record in self.report["cases"])
+        if (self.report["outcome"] == "violation" or has_errors) and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Iterator[None]:
         """One fault fails many cases. Print it once, and let pytest count them all."""
         failed = terminalreporter.stats.get("failed", [])
-        shown = {record["id"] for record in representatives(self.report["cases"] if self.report else ())}
+        cases = self.report["cases"] if self.report else ()
+        shown = {record["id"] for record in representatives(cases, ("failed", "error", "skipped"))}
         everything = failed[:]
         if self.report and self.config.option.verbose < 2:
             failed[:] = [
@@ -116,7 +128,7 @@ class Conformance:
         if self.report:
             terminalreporter.section("layout conformance")
             for line in summary_lines(self.report):
-                terminalreporter.line(line, red=line.startswith("error:"))
+                terminalreporter.line(printable(line), red=line.startswith("error:"), yellow=line.startswith("not "))
             if hidden:
                 terminalreporter.line(
                     f"failures not shown, as they repeat those above: {hidden} (see -vv or --layout-report)"
@@ -149,22 +161,27 @@ class CaseItem(pytest.Item):
     def runtest(self) -> None:
         verdict = self.run.suite.run(self.case)
         self.record = case_record(self.case, verdict)
-        if self.run.repro and verdict.trial:
-            from .reports.reproduction import write_reproduction
-
-            contract, revision = self.run.suite.config.contract, self.run.suite.revision
-            try:
-                self.record["reproduction"] = str(
-                    write_reproduction(self.run.repro, self.case, verdict, contract, revision)
-                )
-            except (ContractError, OSError) as error:  # the verdict must still be reported
-                self.record["reproduction"] = f"nothing: {error}"
+        if self.run.repro:
+            self._reproduce(self.run.repro, verdict, self.record)
         if verdict.outcome == "xfailed":
-            pytest.xfail(verdict.reason)
-        if verdict.outcome == "skipped":
-            pytest.skip(verdict.message)
+            pytest.xfail(printable(verdict.reason))
+        if verdict.outcome == "skipped" and not self.run.suite.config.strict:
+            pytest.skip(printable(verdict.message))
         if verdict.outcome != "passed":
             pytest.fail(failure_text(self.record), pytrace=False)
+
+    def _reproduce(self, folder: Path, verdict: Verdict, record: Record) -> None:
+        from .reports.reproduction import remove_reproduction, write_reproduction
+
+        suite = self.run.suite
+        try:
+            if verdict.trial:
+                saved = write_reproduction(folder, self.case, verdict, suite.config.contract, suite.revision)
+                record["reproduction"] = str(saved)
+            else:
+                remove_reproduction(folder, self.case)
+        except (ContractError, OSError) as error:  # the verdict must still be reported
+            record["reproduction"] = f"nothing: {error}"
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.name

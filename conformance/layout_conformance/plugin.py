@@ -1,12 +1,18 @@
 """The pytest plugin's options. Every pytest run imports this, so the rest loads only when it is asked for."""
 
 import os
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from .config.discovery import CONFIG_NAME, PYPROJECT, find_config, is_config
+from . import last_run
+from .config.discovery import CONFIG_NAME, config_for, find_config, is_config
 from .errors import ConfigError
+
+OPTIONS = ("layout_conformance", "layout_report", "layout_repro", *last_run.CHOOSE_CASES)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -22,32 +28,66 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--layout-gguf-all", action="store_true", help="with --layout-gguf: every tensor")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """Even a conftest.py that cannot be imported must not leave an old report behind."""
+    with _as_usage_error():
+        _clear_reports(early_config.known_args_namespace, early_config.invocation_params.dir)
+
+
 def pytest_configure(config: pytest.Config) -> None:
-    asked = any(
-        value is not None and value is not False for key, value in vars(config.option).items() if key in _OPTIONS
-    )
-    here = config.invocation_params.dir
-    if not asked and not any(CONFIG_NAME in argument or PYPROJECT in argument for argument in config.args):
-        return
-    arguments = [Path(os.path.normpath(here / argument.partition("::")[0])) for argument in config.args]
-    try:
-        named = list(dict.fromkeys(filter(is_config, arguments)))
-        if len(named) > 1:
-            raise ConfigError(f"one run takes one config file, not {' and '.join(map(str, named))}")
-        if config.option.help or not (asked or named):
+    with _as_usage_error():
+        here = config.invocation_params.dir
+        if not hasattr(config, "workerinput"):
+            _clear_reports(config.option, here)
+        path = _config_to_run(config)
+        if path is None:
             return
-        path = named[0] if named else find_config([here, *arguments])
         from .collection import Conformance
 
         config.pluginmanager.register(Conformance(config, path), "layout-conformance-run")
-    except ConfigError as error:
-        raise pytest.UsageError(str(error)) from None
     # An argument that names the file or a folder above it already collects it. Twice would run the cases twice.
-    if not any(path.is_relative_to(argument) for argument in arguments):
+    if not any(path.is_relative_to(argument) for argument in _arguments(config)):
         config.args.append(str(path))
 
 
-_OPTIONS = {
-    f"layout_{name}"
-    for name in ("conformance", "level", "report", "repro", "bundle", "fuzz", "fuzz_seed", "gguf", "gguf_all")
-}
+@contextmanager
+def _as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        from .reports.escaping import printable
+
+        raise pytest.UsageError(printable(str(error))) from None
+
+
+def _clear_reports(option: Namespace, here: Path) -> None:
+    if option.layout_report and not (option.collectonly or option.help):
+        from .reports.files import clear_reports
+
+        clear_reports([here / name for name in option.layout_report])
+
+
+def _arguments(config: pytest.Config) -> list[Path]:
+    here = config.invocation_params.dir
+    return [Path(os.path.normpath(here / argument.partition("::")[0])) for argument in config.args]
+
+
+def _config_to_run(config: pytest.Config) -> Path | None:
+    if config.option.help:
+        return None
+    here, given = config.invocation_params.dir, (getattr(config.option, name) for name in OPTIONS)
+    is_asked = any(value is not None and value is not False for value in given)
+    names_files = config.args_source == config.ArgsSource.ARGS
+    failed_before = last_run.config_with_failures(config)
+    if any(is_config(path) for path in _arguments(config)) or (is_asked and names_files):
+        path = config_for(_arguments(config), here)
+    elif is_asked:
+        path = find_config([here, *_arguments(config)])
+    elif failed_before and (not names_files or any(map(failed_before.is_relative_to, _arguments(config)))):
+        path = failed_before
+    else:
+        return None
+    if path == failed_before:
+        last_run.restore_options(config)
+    return path

@@ -1,6 +1,5 @@
 """Plan the cases of one configuration, and run them. The plugin and the command line are shells over this."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -38,6 +37,8 @@ class Suite:
         """Raises ConfigError. `subjects` stands in for those that the config would open."""
         self.config, self.options = config, options or Options()
         self.level = self.options.level or config.level
+        if self.options.fuzz and not any(ROLES[spec.role].takes_weight for spec in config.subjects.values()):
+            raise ConfigError(f"--layout-fuzz: no subject of {config.path} is handed a weight, so none can be fuzzed")
         try:
             pinned, make_inputs = self._pin()
             self.revision = pinned or NEWEST_REVISION
@@ -85,10 +86,10 @@ class Suite:
                 benches[name, format.name] = Bench(role, self.subjects[name], format, contract, scope, make_inputs)
         return benches
 
-    def _plan(self, benches: Benches) -> tuple[list[Case], Counter[str]]:
-        """The cases, and by subject how many more its limits rule out."""
+    def _plan(self, benches: Benches) -> tuple[list[Case], dict[str, list[str]]]:
+        """The cases, and by subject the ids of those that its limits, or what it feeds, rule out."""
         cases: list[Case] = []
-        unfitted: Counter[str] = Counter()
+        unfitted: dict[str, list[str]] = {name: [] for name in self.config.subjects}
         # Format by format, so that subjects share the weights just made.
         formats = list(dict.fromkeys(format for _, format in benches))
         for bench in sorted(benches.values(), key=lambda each: formats.index(each.format.name)):
@@ -102,7 +103,7 @@ class Suite:
                 )
             for part in (own, self._feed_cases(bench, benches)):
                 cases += part.cases
-                unfitted[spec.name] += part.unfitted
+                unfitted[spec.name] += [f"{spec.name}/{bench.format.name}/{name}" for name in part.unfitted]
             if self.options.fuzz and bench.role.takes_weight:
                 from .cases.fuzz import fuzz_cases  # which needs Hypothesis
 
@@ -115,7 +116,7 @@ class Suite:
             return Cases([])
         fed = self.config.subjects.get(name) or self.config.contract.interfaces[name]
         if bench.format.name not in fed.formats:
-            return Cases([], unfitted=1)
+            return Cases([], unfitted=(f"feeds, since {name!r} does not take {bench.format.name}",))
         cases = [
             feeds_case(bench, name, fed.reads if isinstance(fed, Interface) else ROLES[fed.role].layout_read_by(fed))
         ]
@@ -139,7 +140,7 @@ class Suite:
             return Verdict("error", f"could not be checked: {error}")
         for name in (spec.name, *self._consumers(spec.feeds)):
             verdict = _end_case(self.subjects[name], verdict)
-        if spec.library and verdict.outcome != "passed":
+        if spec.library and verdict.outcome in ("failed", "error"):
             call = f"{spec.symbol}({', '.join(spec.arguments or ())})"
             verdict = replace(
                 verdict, note=f"It was called as {call}. If that is not its signature, correct `arguments`."
@@ -161,7 +162,7 @@ class Suite:
                 found = [
                     outcomes[case.id] for case in self.cases if case.subject == spec.name and case.matches(pattern)
                 ]
-                if "xfailed" not in found:
+                if "xfailed" not in found and "skipped" not in found:
                     why = (
                         f"none of the {len(found)} cases that it matches is a mismatch"
                         if found

@@ -1,6 +1,7 @@
 """Open a bundle and read its files, trusting nothing in it; or put one where a bundle may go."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,10 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from ..arrays import Array
+from ..atomic import check_replaceable
 from ..errors import ContractError
 from ..formats.layout import ROW_MAJOR
 from ..spec.contract import Contract
 from ..spec.parsing import Json
+from ..spec.schema import parse_json
 from ..suite.probes import Inputs
 from ..weight import PackedWeight
 from .documents import MAX_DOCUMENT_BYTES, inputs_digest, parse_document, render, revision_of, sha256
@@ -20,6 +23,7 @@ from .storage import Store, check_path, is_archive, open_store, write_store
 
 MANIFEST = "manifest.json"
 ATTRIBUTES = ".gitattributes"
+_LITTER = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini", re.IGNORECASE)  # what file managers leave behind
 MAX_FILE_BYTES, MAX_BUNDLE_BYTES = 1 << 28, 1 << 30
 
 
@@ -84,7 +88,8 @@ class Bundle:
         return problems
 
     def strays(self) -> list[str]:
-        return sorted(self.store.names() - {*self.files, MANIFEST, ATTRIBUTES})
+        unlisted = self.store.names() - {*self.files, MANIFEST, ATTRIBUTES}
+        return sorted(name for name in unlisted if not _LITTER.fullmatch(name.rpartition("/")[2]))
 
     def mislabelling(self) -> list[str]:
         stated, inside = self.manifest["contract_version"], self.contract.version
@@ -109,6 +114,18 @@ def open_bundle(path: Path) -> Bundle:
     bundle = Bundle(store, *parse_document("manifest", data, where))
     _check_manifest(bundle.manifest, where)
     return bundle
+
+
+def engine_document(path: Path) -> Json | None:
+    """The contract in an engine's bundle, without the cost of checking the rest. None for a built-in bundle."""
+    data = open_store(path, MAX_BUNDLE_BYTES).read(MANIFEST, MAX_DOCUMENT_BYTES)
+    match data and len(data) <= MAX_DOCUMENT_BYTES and parse_json(data, str(path / MANIFEST)):
+        case {"manifest_version": 1, "contract": dict(document), "base_contract": _}:
+            return document
+        case {"manifest_version": 1, "contract": _}:
+            return None
+    open_bundle(path)  # which says what is wrong with it
+    return None
 
 
 def open_goldens(path: Path) -> Bundle:
@@ -153,6 +170,7 @@ def _used_paths(manifest: Json) -> Iterator[str]:
 
 def check_target(target: Path) -> None:
     """Refuse a place where writing a bundle would destroy anything but an older bundle."""
+    check_replaceable(target)
     if Path.cwd().resolve().is_relative_to(target.resolve()):
         raise ContractError(f"{target}: a bundle replaces its whole folder, so it cannot go where you are working")
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from ..atomic import write_file
 from ..errors import ContractError
+from ..spec.parsing import Json
+from ..spec.schema import parse_json
 from ..suite.revisions import NEWEST_REVISION
 from .changes import Bump, Change, changes
 from .record_files import RecordFiles, folder_files, git_files
@@ -91,9 +94,14 @@ def record(today: Release, folder: Path) -> Path | None:
 
 
 def _against_records(today: Release, records: Records) -> list[Ruling]:
-    """Against the newest release and, if today claims to be that one, the one before: its record may be handmade."""
-    versions = list(records)[-2 if list(records)[-1:] == [today.version] else -1 :]
-    return [judge(records[version](), today, " as released") for version in versions]
+    """Against every release, since any record may be handmade. Of the older ones, only a refusal is worth showing."""
+    versions = list(records)
+    shown = versions[-2:] if versions[-1:] == [today.version] else versions[-1:]
+    rulings = {version: judge(records[version](), today, " as released") for version in versions}
+    refusing = [version for version in versions if version not in shown and not rulings[version].holds]
+    if not all(rulings[version].holds for version in shown):
+        refusing = []
+    return [rulings[version] for version in (*refusing[-1:], *shown)]
 
 
 def _against_git(today: Release, records: Records, committed: Records, ref: str) -> list[Ruling]:
@@ -114,8 +122,22 @@ def _records(files: RecordFiles, where: str) -> Records:
             raise ContractError(f"{where}/{version}.json: this is the record of {release.version}, under another name")
         return release
 
-    versions = [match[1] for match in map(_RECORD_NAME.fullmatch, files) if match]
-    return {version: partial(load, version) for version in sorted(versions, key=version_number)}
+    return {version: cache(partial(load, version)) for version in _versions(files)}
+
+
+def _versions(files: RecordFiles) -> list[str]:
+    return sorted((match[1] for match in map(_RECORD_NAME.fullmatch, files) if match), key=version_number)
+
+
+def recorded_contract(folder: Path) -> Json | None:
+    """The contract in the newest record, unchecked. None unless this is a folder of records."""
+    with suppress(OSError, ContractError):
+        files = folder_files(folder)
+        for version in reversed(_versions(files)):
+            match parse_json(files[f"{version}.json"](), version):
+                case {"release_version": _, "contract": {"name": str()} as document}:
+                    return dict(document)
+    return None
 
 
 def folder_records(folder: Path) -> Records:

@@ -11,9 +11,9 @@ from ..formats.layout import ROW_MAJOR
 from ..spec.contract import Contract, builtin_contract
 from ..spec.parsing import Json
 from ..suite.accuracy import Accuracy
-from ..suite.probes import Inputs
+from ..suite.probes import Inputs, Probe, inputs_for
 from ..suite.revisions import NEWEST_REVISION
-from ..suite.tolerance import EXPONENTS, first_bounds
+from ..suite.tolerance import EXPONENTS, applied_tolerance, first_bounds
 from ..weight import PackedWeight
 from .building import generated_digests, raw
 from .bundle import Bundle, case_inputs
@@ -127,3 +127,17 @@ def _departures(bundle: Bundle, base: Contract) -> Iterator[str]:
             yield f"{name}: {claim} has no such case"
         elif generated[name] != listed[name]:
             yield f"{name}: its inputs are not those that {claim} generates"
+    for probe in probes:
+        if probe.id in bundle.cases and generated[probe.id] == listed[probe.id]:
+            yield from _looser_bounds(bundle, probe)
+
+
+def _looser_bounds(bundle: Bundle, probe: Probe) -> Iterator[str]:
+    """Whatever grade and tolerance the case claims. Tighter ones are from a release that had yet to correct them."""
+    case = bundle.cases[probe.id]
+    inputs = inputs_for(probe, bundle.inputs(case).weight)
+    for precision, path in case.get("bounds", {}).items():
+        accuracy = Accuracy(precision, revision=bundle.revision)
+        allowed, t = inputs.bounds(accuracy), applied_tolerance(inputs.weight, inputs.x, inputs.grade, accuracy)
+        if case["tolerance"][precision] > t or not (bundle.array(path, "<f8", allowed.shape) <= allowed).all():
+            yield f"{probe.id}: its bounds for {precision} are looser than suite revision {bundle.revision} allows"

@@ -68,6 +68,7 @@ class Contract:
     interfaces: Mapping[str, Interface]
     document: Json
     base: "Contract | None" = None
+    path: Path | None = None  # of the file that an engine's was loaded from
 
     def __repr__(self) -> str:
         return f"<Contract {self.name} {self.version}>"
@@ -117,7 +118,14 @@ def load_contract(path: str | os.PathLike[str] | None = None, *, name: str | Non
         raise ContractError(f"{path}: cannot read the contract: {error.strerror}") from None
     if len(data) > MAX_CONTRACT_BYTES:
         raise ContractError(f"{path}: a contract may be at most {MAX_CONTRACT_BYTES:,} bytes")
-    return parse_contract(parse_json(data, str(path)), builtin_contract(), str(path))
+    contract = parse_contract(parse_json(data, str(path)), builtin_contract(), str(path))
+    return replace(contract, path=Path(path).absolute())
+
+
+def registered_names() -> set[str]:
+    from importlib.metadata import entry_points
+
+    return entry_points(group=ENTRY_POINT_GROUP).names
 
 
 def _registered_path(name: str) -> Path:

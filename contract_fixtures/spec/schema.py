@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from ..errors import ContractError, unknown_name
 _PACKAGE = Path(__file__).parents[1]
 SCHEMAS = _PACKAGE / "schemas" if (_PACKAGE / "schemas").is_dir() else _PACKAGE.parent / "schemas"
 
-
+_ERRORS_WEIGHED = 100
 _FORMS = {"array": 'a list, such as ["a", "b"]', "object": "a table (in JSON, an object)", "string": "in quotes"}
 
 
@@ -50,7 +51,7 @@ def _validator(name: str) -> Any:
 def check_schema(document: Any, name: str, where: str) -> None:
     """Raise one error that gives the file, the key and, for a misspelling, the nearest valid name."""
     # A misspelt key also leaves a required one missing. The misspelling is the cause, so it goes first.
-    errors = _validator(name).iter_errors(document)
+    errors = islice(_validator(name).iter_errors(document), _ERRORS_WEIGHED)
     error = min(errors, key=lambda each: each.validator != "additionalProperties", default=None)
     if error is None:
         return

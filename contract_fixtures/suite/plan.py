@@ -27,7 +27,7 @@ THIN_ELEMENTS = 1 << 22  # the most numbers that a thin case of the level `stand
 @dataclass(frozen=True)
 class Plan:
     probes: tuple[Probe, ...]
-    unfitted: int  # probes that the limits would make too large
+    unfitted: tuple[Probe, ...]  # those that the limits would make too large
 
 
 def plan(format: Format, scope: Scope, *, multiplies: bool) -> Plan:
@@ -41,7 +41,7 @@ def plan(format: Format, scope: Scope, *, multiplies: bool) -> Plan:
         wanted = [replace(probe, kind=kinds.get(probe.kind, probe.kind), batch=None) for probe in wanted]
     fitted = scope.select(fit(probe, format, scope.limits) for probe in wanted)
     kept = tuple(probe for probe in fitted if math.prod(probe.shape) <= MAX_FITTED_ELEMENTS)
-    return Plan(kept, len(fitted) - len(kept))
+    return Plan(kept, tuple(probe for probe in fitted if math.prod(probe.shape) > MAX_FITTED_ELEMENTS))
 
 
 def pair_plan(format: Format, scope: Scope, *, multiplies: bool) -> list[Probe]:

@@ -18,7 +18,8 @@ from .probes import judge, probe_case
 
 def _declaration_case(bench: Bench, name: str, purpose: str, conflict: str | None) -> Case:
     verdict = Verdict("failed", diagnosis=Diagnosis("layout-mismatch", conflict)) if conflict else PASSED
-    return bench.case(case_name(name, bench.limits.telling_shape(bench.format)), purpose, lambda: verdict)
+    case = bench.case(case_name(name, bench.limits.telling_shape(bench.format)), purpose, lambda: verdict)
+    return replace(case, runs_code=False)
 
 
 def _feed_conflict(spec: SubjectSpec, fed: str, reads: str) -> str | None:

@@ -28,7 +28,8 @@ def probe_cases(bench: Bench) -> Cases:
             f"{bench.spec.where}: rows_multiple and in_multiple leave {bench.format.name} no case that tells layouts "
             "apart, so a pass would prove nothing; declare the smallest multiples that the subject can take"
         )
-    return Cases([probe_case(bench, probe) for probe in planned.probes], planned.unfitted)
+    unfitted = tuple(probe.name for probe in planned.unfitted)
+    return Cases([probe_case(bench, probe) for probe in planned.probes], unfitted)
 
 
 def probe_case(bench: Bench, probe: Probe) -> Case:

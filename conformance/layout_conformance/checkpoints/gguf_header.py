@@ -24,14 +24,18 @@ from contract_fixtures.gguf_writing import (
 )
 from contract_fixtures.spec.contract import FIRST_FORMATS, Contract
 
+from .gguf_flaws import key_flaws, tensor_flaws
 from .record import RECORD_KEY, byte_shape, make_record
-from .tensors import MAX_DIMENSIONS, MAX_JSON_BYTES, MAX_TENSORS, PLAIN_TYPES, Checkpoint, CheckpointError, Tensor
+from .tensors import MAX_DIMENSIONS, MAX_JSON_BYTES, MAX_TENSORS, PLAIN_TYPES, Checkpoint, CheckpointError, Flaw, Tensor
 
 MAX_HEADER_BYTES = 1 << 27
 MAX_KEYS = 1 << 14
 MAX_STRINGS = 1 << 22  # in all arrays together; the largest tokenizers have under a million
+MAX_KEY_BYTES = 65535
 MAX_NAME_BYTES = 256
 MAX_ALIGNMENT = 1 << 24
+
+SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 
 _MAX_NESTING = 8
 _GAP_SEARCHED = 1 << 16  # bytes after a tensor
@@ -70,9 +74,9 @@ class _Cursor:
         start = self.skip(self.count("Q", limit, "bytes in one string"))
         return self.data[start : self.at]
 
-    def name(self) -> str:
+    def name(self, limit: int) -> str:
         try:
-            return self.string(MAX_NAME_BYTES).decode()
+            return self.string(limit).decode()
         except UnicodeDecodeError:
             raise self.refuse("a name is not UTF-8") from None
 
@@ -116,9 +120,9 @@ def read_gguf(path: Path, contract: Contract) -> Checkpoint:
         alignment = alignment_of(checkpoint)
         if not 0 < alignment <= MAX_ALIGNMENT or alignment.bit_count() != 1:
             raise CheckpointError(path, f"{ALIGNMENT_KEY} is {alignment}, not a power of two up to {MAX_ALIGNMENT:,}")
-        return replace(
-            checkpoint, tensors=tuple(_placed(tensors, data, round_up(cursor.at, alignment), alignment, contract))
-        )
+        placed = tuple(_placed(tensors, data, round_up(cursor.at, alignment), alignment, contract))
+        flaws = tensor_flaws(placed, round_up(cursor.at, alignment), alignment)
+        return replace(checkpoint, tensors=placed, flaws=(*checkpoint.flaws, *flaws))
 
 
 def alignment_of(checkpoint: Checkpoint) -> int:
@@ -128,16 +132,18 @@ def alignment_of(checkpoint: Checkpoint) -> int:
 def _read_keys(cursor: _Cursor, count: int) -> Checkpoint:
     keys: dict[str, range] = {}
     integers, record = {}, None
+    flaws: list[Flaw] = []
     for index in range(count):
         start, cursor.reading = cursor.at, f"key {index}"
-        key = cursor.name()
-        cursor.reading = f"key {key!r}"
+        key = cursor.name(MAX_KEY_BYTES)
+        cursor.reading = f"key {key[:100]!r}"
         (value_type,) = cursor.take("I")
         is_integer = SCALARS.get(value_type, "f") not in "f?d"
         if key in keys:
             raise cursor.refuse("a key is given twice")
         if (key == RECORD_KEY and value_type != STRING) or (key == ALIGNMENT_KEY and not is_integer):
             raise cursor.refuse("the value has the wrong type")
+        flaws += key_flaws(cursor.path, key, value_type)
         if key == RECORD_KEY:
             record = cursor.string(MAX_JSON_BYTES)
         elif is_integer:
@@ -145,7 +151,7 @@ def _read_keys(cursor: _Cursor, count: int) -> Checkpoint:
         else:
             cursor.skip_values(value_type, 1)
         keys[key] = range(start, cursor.at)
-    return Checkpoint("gguf", (cursor.path,), (), record, keys, integers)
+    return Checkpoint("gguf", (cursor.path,), (), record, keys, integers, flaws=tuple(flaws))
 
 
 def _read_tensors(cursor: _Cursor, count: int, contract: Contract) -> Iterator[Tensor]:
@@ -154,7 +160,7 @@ def _read_tensors(cursor: _Cursor, count: int, contract: Contract) -> Iterator[T
     formats = {format.ggml_type: format for format in reversed(list(contract.formats.values()))}
     for index in range(count):
         cursor.reading = f"tensor {index}"
-        name = cursor.name()
+        name = cursor.name(MAX_NAME_BYTES)
         *ne, type_id, offset = cursor.take(f"{cursor.count('I', MAX_DIMENSIONS, 'dimensions')}QIQ")
         format, size, unreadable = formats.get(type_id), 0, None
         if format is not None:
@@ -205,7 +211,8 @@ def _disputed_types(contract: Contract) -> set[int | None]:
 def gguf_header(source: Checkpoint, tensors: Sequence[Tensor], contract: Contract) -> Header:
     """The header for `tensors`, with the source's metadata."""
     moved = [tensor for tensor in tensors if tensor.recorded_layout]
-    kept = [span for key, span in source.keys.items() if key != RECORD_KEY and not key.startswith("split.")]
+    left_out = {RECORD_KEY, *SPLIT_KEYS} if len(source.paths) > 1 else {RECORD_KEY}
+    kept = [span for key, span in source.keys.items() if key not in left_out]
     record = [key_value(RECORD_KEY, STRING, make_record(moved, contract))] if moved else []
     keys = chain(_pieces_of(source.paths[0], kept), record)
     return make_header(len(kept) + len(record), keys, [_entry(tensor) for tensor in tensors], alignment_of(source))

@@ -9,9 +9,9 @@ from pathlib import Path
 from contract_fixtures.gguf_writing import MAGIC
 from contract_fixtures.spec.contract import Contract
 
-from .gguf_header import read_gguf
-from .record import apply_record
-from .safetensors_header import read_safetensors, shard_paths
+from .gguf_header import SPLIT_KEYS, read_gguf
+from .record import RECORD_KEY, apply_record
+from .safetensors_header import read_index, read_safetensors
 from .tensors import MAX_TENSORS, Checkpoint, CheckpointError, Tensor
 
 _SPLIT_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf", re.DOTALL)
@@ -23,12 +23,11 @@ def open_checkpoint(path: Path, contract: Contract) -> Checkpoint:
     try:
         _start_of(path)
         if path.suffix.lower() == ".json":
-            joined = _joined(_open_file(shard, contract) for shard in shard_paths(path))
-            return replace(joined, paths=(*joined.paths, path))
+            return _open_index(path, contract)
         first = _open_file(path, contract)
         if first.integers.get("split.count", 1) <= 1:
-            return _joined([first])
-        joined = _joined(_splits(path, first.integers["split.count"], contract))
+            return _joined([first], contract)
+        joined = _joined(_splits(path, first.integers["split.count"], contract), contract)
     except OSError as error:
         raise CheckpointError(error.filename or path, f"cannot read it: {error.strerror}") from None
     if (claimed := joined.integers.get("split.tensors.count", len(joined.tensors))) != len(joined.tensors):
@@ -66,7 +65,23 @@ def _open_file(path: Path, contract: Contract) -> Checkpoint:
         seen = f"its magic is {start[:4]!r}, not {MAGIC!r}" if start else "it is empty"
         raise CheckpointError(path, f"it is neither GGUF nor safetensors: {seen}")
     _check_extents(path, checkpoint.tensors)
-    return apply_record(checkpoint, contract)
+    return checkpoint
+
+
+def _open_index(index: Path, contract: Contract) -> Checkpoint:
+    listed = read_index(index)
+    shards = [_open_file(index.parent / name, contract) for name in sorted(set(listed.values()))]
+    for shard in shards:
+        if shard.container != "safetensors":
+            raise CheckpointError(index, f"{shard.paths[0].name} is not a safetensors file")
+    joined = _joined(shards, contract)
+    found = {tensor.name: tensor.path.name for tensor in joined.tensors}
+    for name in listed | found:
+        if name not in listed:
+            raise CheckpointError(index, f"it does not list the tensor {name!r}, which is in {found[name]}")
+        if found.get(name) != listed[name]:
+            raise CheckpointError(index, f"it puts {name!r} in {listed[name]}, which has no such tensor")
+    return replace(joined, paths=(*joined.paths, index))
 
 
 def _check_extents(path: Path, tensors: Iterable[Tensor]) -> None:
@@ -95,17 +110,26 @@ def _splits(path: Path, count: int, contract: Contract) -> Iterator[Checkpoint]:
         yield shard
 
 
-def _joined(shards: Iterable[Checkpoint]) -> Checkpoint:
-    first = None
-    paths: list[Path] = []
+def _joined(files: Iterable[Checkpoint], contract: Contract) -> Checkpoint:
+    """A record may describe the tensors of any file: a tool that splits a model leaves the metadata in the first."""
+    shards: list[Checkpoint] = []
     tensors: dict[str, Tensor] = {}
-    for shard in shards:
-        first = first or shard
-        paths += shard.paths
+    for shard in files:
+        shards.append(shard)
         for tensor in shard.tensors:
             if tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise CheckpointError(tensor.path, f"there are two tensors named {tensor.name!r}")
         if len(tensors) > MAX_TENSORS:
-            raise CheckpointError(paths[0], f"it has more than the limit of {MAX_TENSORS:,} tensors")
-    assert first is not None
-    return replace(first, paths=tuple(paths), tensors=tuple(tensors.values()))
+            raise CheckpointError(shards[0].paths[0], f"it has more than the limit of {MAX_TENSORS:,} tensors")
+    first, records = shards[0], {shard.record: shard.paths[0] for shard in shards if shard.record is not None}
+    for record, path in records.items():
+        tensors = apply_record(record, path, tensors, contract)
+    known = {*first.keys, *first.strings, *SPLIT_KEYS, RECORD_KEY}
+    return replace(
+        first,
+        paths=tuple(path for shard in shards for path in shard.paths),
+        tensors=tuple(tensors.values()),
+        record=next(iter(records), None),
+        later_keys=tuple(sorted({key for shard in shards for key in (*shard.keys, *shard.strings)} - known)),
+        flaws=tuple(flaw for shard in shards for flaw in shard.flaws),
+    )

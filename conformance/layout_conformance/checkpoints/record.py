@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from contract_fixtures import ContractError
 from contract_fixtures.spec.contract import Contract
 from contract_fixtures.spec.schema import check_schema, parse_json
 
-from .tensors import Checkpoint, CheckpointError, Tensor
+from .tensors import CheckpointError, Tensor
 
 RECORD_KEY = "contract_fixtures.layouts"
 RECORD_VERSION = 1
@@ -35,18 +35,15 @@ def _engines_names(entry: dict[str, Any], contract: Contract) -> list[str]:
     return [entry[key] for key in ("format", "layout") if entry[key].upper() in contract.own_names(f"{key}s")]
 
 
-def apply_record(checkpoint: Checkpoint, contract: Contract) -> Checkpoint:
+def apply_record(data: bytes, path: Path, stored: Mapping[str, Tensor], contract: Contract) -> dict[str, Tensor]:
     """Give the tensors that are stored as plain bytes their real format, shape and layout."""
-    if checkpoint.record is None:
-        return checkpoint
-    path = checkpoint.paths[0]
-    record = parse_json(checkpoint.record, f"{path}: {RECORD_KEY}")
+    record = parse_json(data, f"{path}: {RECORD_KEY}")
     stated = record.get("record_version") if isinstance(record, dict) else None
     if isinstance(stated, int) and stated > RECORD_VERSION:
         raise CheckpointError(path, f"record_version {stated} is newer than this release reads; upgrade the package")
     check_schema(_without_repeats(record), "relayout", f"{path}: {RECORD_KEY}")
     _check_contracts(path, record["contracts"], contract)
-    tensors = {tensor.name: tensor for tensor in checkpoint.tensors}
+    tensors = dict(stored)
     for name, entry in record["tensors"].items():
         try:
             if contract.name not in record["contracts"] and (taken := _engines_names(entry, contract)):
@@ -58,7 +55,7 @@ def apply_record(checkpoint: Checkpoint, contract: Contract) -> Checkpoint:
                 tensors[name] = _described(tensors[name], entry, contract)
         except ContractError as error:
             raise CheckpointError(path, f"{RECORD_KEY}: tensor {name!r}: {error}") from None
-    return replace(checkpoint, tensors=tuple(tensors.values()))
+    return tensors
 
 
 def _without_repeats(record: Any) -> Any:
@@ -89,6 +86,8 @@ def _described(stored: Tensor, entry: dict[str, Any], contract: Contract) -> Ten
     tensor = replace(
         stored, type=format.name, shape=shape, ggml_type=format.ggml_type, format=format, recorded_layout=layout.name
     )
+    if stored.recorded_layout and stored == tensor:  # another file's record said the same
+        return stored
     whole = shape[-1] % format.elements == 0 and format.size((math.prod(shape[:-1]), shape[-1])) == stored.size
     if stored.type not in ("I8", "U8") or not whole:
         raise ContractError(f"the record says {tensor.label}, which is not what the stored {stored.label} holds")

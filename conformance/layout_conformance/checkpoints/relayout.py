@@ -1,6 +1,7 @@
 """Write a model with its weights in other layouts."""
 
 import os
+import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,14 +10,17 @@ from contract_fixtures import ContractError
 from contract_fixtures.atomic import replacing
 from contract_fixtures.spec.contract import Contract
 
-from .gguf_header import gguf_header
+from .gguf_flaws import refuse_flaws
+from .gguf_header import SPLIT_KEYS, gguf_header
 from .matrices import File, Progress, copy_matrix, expert_of, no_progress, pieces
 from .opening import open_checkpoint
 from .placement import Placement
+from .record import RECORD_KEY
 from .safetensors_header import safetensors_header
 from .tensors import Checkpoint, CheckpointError
 
 _HEADERS = {".gguf": gguf_header, ".safetensors": safetensors_header}
+_MAGIC_BYTES = 9  # by which either container is known
 
 
 def relayout(
@@ -36,26 +40,41 @@ def relayout(
     ]
     header = _HEADERS[output.suffix.lower()](model, tensors, contract)
     try:
-        with replacing(output) as new:
-            with new.open("xb") as file:
-                file.truncate(header.file_size)
-                for placement in placements:
-                    _write_tensor(placement, file, header.offsets[placement.tensor.name], contract, progress)
-                file.seek(0)
-                file.write(header.data)  # last, so that what a killed run leaves behind is no model
-                file.flush()
-                os.fsync(file.fileno())
-            del header
-            _check_opens(new, output, contract)
+        with replacing(output) as new, new.open("xb") as file:
+            if (free := shutil.disk_usage(new).free) < header.file_size:
+                raise CheckpointError(output, f"it needs {header.file_size:,} bytes, and the disk has {free:,} free")
+            file.truncate(header.file_size)
+            _write_at_start(file, header.data)
+            _check_opens(new, output, model, contract)
+            _write_at_start(file, bytes(_MAGIC_BYTES))  # so that what a killed run leaves behind is no model
+            for placement in placements:
+                _write_tensor(placement, file, header.offsets[placement.tensor.name], contract, progress)
+            _write_at_start(file, header.data[:_MAGIC_BYTES])
+            os.fsync(file.fileno())
     except OSError as error:
         raise CheckpointError(output, f"it was not written: {error.strerror}") from None
 
 
-def _check_opens(new: Path, output: Path, contract: Contract) -> None:
+def lost_metadata(model: Checkpoint, output: Path) -> list[str]:
+    """The keys that `output` does not get. Neither container's metadata means anything to readers of the other."""
+    own = [key for key in (*model.keys, *model.strings) if key not in (RECORD_KEY, *SPLIT_KEYS)]
+    return [*([] if output.suffix.lower() == f".{model.container}" else own), *model.later_keys]
+
+
+def _write_at_start(file: File, data: bytes | bytearray) -> None:
+    file.seek(0)
+    file.write(data)
+    file.flush()
+
+
+def _check_opens(new: Path, output: Path, model: Checkpoint, contract: Contract) -> None:
     try:
-        open_checkpoint(new, contract)
+        opened = open_checkpoint(new, contract)
+        # A tensor of a disputed type is still all zeros, so its end looks like a gap.
+        refuse_flaws(replace(opened, flaws=tuple(flaw for flaw in opened.flaws if flaw.kind != "offset")), model)
     except ContractError as error:  # the record can take a header past a limit
-        raise CheckpointError(output, f"it could not be opened again, so it was not written: {error}") from None
+        why = str(error).removeprefix(f"{new}: ")
+        raise CheckpointError(output, f"it could not be opened again, so it was not written: {why}") from None
 
 
 def _check_output(model: Checkpoint, output: Path, overwrite: bool) -> None:

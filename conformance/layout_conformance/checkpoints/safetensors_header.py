@@ -1,10 +1,11 @@
-"""Read and write a safetensors header. The `safetensors` package gives no offsets, and loads a tensor whole."""
+"""Read and write a safetensors header. The `safetensors` package judges one, but gives no offsets."""
 
 import json
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 from contract_fixtures.arrays import round_up
 from contract_fixtures.gguf_writing import Header
@@ -18,56 +19,49 @@ _METADATA = "__metadata__"
 
 
 def read_safetensors(path: Path, contract: Contract) -> Checkpoint:
+    """The format's own library judges the file first, so what is parsed here is known to be sound."""
+    try:
+        with safe_open(path, framework="numpy"):
+            pass
+    except SafetensorError as error:
+        why = f"the safetensors library refuses it ({str(error)[:500]}); the file is cut short or damaged"
+        raise CheckpointError(path, why) from None
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
-        if length > MAX_JSON_BYTES:
-            raise CheckpointError(path, f"it claims a header of {length:,} bytes, and the limit is {MAX_JSON_BYTES:,}")
-        text = file.read(length)
-    if len(text) < length:
-        raise CheckpointError(path, "the header runs past the end of the file; the file is cut short or damaged")
-    header = parse_json(text, f"{path}: safetensors header")
-    metadata = header.pop(_METADATA, None) or {} if isinstance(header, dict) else None
-    if not isinstance(metadata, dict) or not isinstance(record := metadata.get(RECORD_KEY, ""), str):
-        raise CheckpointError(path, f"its {_METADATA} is not a table of strings")
+        header = parse_json(file.read(length), f"{path}: safetensors header")
+    metadata = header.pop(_METADATA, None) or {}
+    record = metadata.pop(RECORD_KEY, "").encode() or None
     tensors = tuple(_tensor(path, name, entry, 8 + length, contract) for name, entry in header.items())
-    return Checkpoint("safetensors", (path,), tensors, record.encode(errors="replace") or None)
+    return Checkpoint("safetensors", (path,), tensors, record, strings=metadata)
 
 
 def _tensor(path: Path, name: str, entry: Any, start: int, contract: Contract) -> Tensor:
     match entry:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(first), int(stop)]} if (
-            0 <= first <= stop
-            and len(shape) <= MAX_DIMENSIONS
-            and all(type(n) is int and 0 <= n < 1 << 63 for n in shape)
-        ):
-            type_id, item_bytes = PLAIN_TYPES.get(dtype, (None, 1 if dtype == "U8" else None))
-            if item_bytes and item_bytes * math.prod(shape) != stop - first:
-                raise CheckpointError(path, f"tensor {name!r} is {dtype} {shape}, but has {stop - first:,} bytes")
-            if name != name.encode(errors="replace").decode():
-                raise CheckpointError(path, f"the name {name!r} is not UTF-8")
-            format = contract.formats.get(dtype) if dtype in PLAIN_TYPES else None
+        case {"dtype": str(dtype), "shape": shape, "data_offsets": [first, stop]} if len(shape) <= MAX_DIMENSIONS:
+            type_id, format = None, None
+            if dtype in PLAIN_TYPES:
+                type_id, format = PLAIN_TYPES[dtype][0], contract.formats.get(dtype)
             return Tensor(name, dtype, tuple(shape), path, start + first, stop - first, type_id, format)
-    raise CheckpointError(path, f"tensor {name!r} has no valid dtype, shape and data_offsets")
+    raise CheckpointError(path, f"tensor {name!r} has no dtype, or no shape of at most {MAX_DIMENSIONS} dimensions")
 
 
-def shard_paths(index: Path) -> list[Path]:
-    """The files that a `model.safetensors.index.json` names."""
+def read_index(index: Path) -> dict[str, str]:
+    """The file that a `model.safetensors.index.json` gives for each tensor."""
     if index.stat().st_size > MAX_JSON_BYTES:
         raise CheckpointError(index, f"an index may be at most {MAX_JSON_BYTES:,} bytes")
     match parse_json(index.read_bytes(), str(index)):
         case {"weight_map": dict(files)} if files and all(isinstance(name, str) for name in files.values()):
-            names = sorted(set(files.values()))
-            if strays := [name for name in names if not name.isprintable() or set(name) & set("/\\:")]:
-                raise CheckpointError(index, f"{strays[0]!r} is not the name of a file beside the index")
-            return [index.parent / name for name in names]
+            if strays := [name for name in set(files.values()) if not name.isprintable() or set(name) & set("/\\:")]:
+                raise CheckpointError(index, f"{min(strays)!r} is not the name of a file beside the index")
+            return files
     raise CheckpointError(index, "it is no safetensors index: there is no `weight_map` from tensors to files")
 
 
-def safetensors_header(_source: Checkpoint, tensors: Sequence[Tensor], contract: Contract) -> Header:
+def safetensors_header(source: Checkpoint, tensors: Sequence[Tensor], contract: Contract) -> Header:
     """The header for `tensors`. Blocks are stored as U8."""
     stored = {tensor.name: _stored_as(tensor) for tensor in tensors}
     record = make_record((tensor for tensor in tensors if tensor.format and stored[tensor.name][0] == "U8"), contract)
-    entries: dict[str, Any] = {_METADATA: {RECORD_KEY: record}}
+    entries: dict[str, Any] = {_METADATA: {**source.strings, RECORD_KEY: record}}
     end = 0
     # No gaps are allowed, so the widest elements go first to keep every tensor aligned.
     for tensor in sorted(tensors, key=lambda each: -PLAIN_TYPES.get(stored[each.name][0], (None, 1))[1]):

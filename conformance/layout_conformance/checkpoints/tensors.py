@@ -10,9 +10,9 @@ from contract_fixtures.arrays import Shape
 from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.formats.layout import ROW_MAJOR
 
-MAX_TENSORS = 1 << 16
+MAX_TENSORS = 1 << 19
 MAX_DIMENSIONS = 8
-MAX_JSON_BYTES = 1 << 22  # parsed, JSON can take 30 times its size
+MAX_JSON_BYTES = 100_000_000  # the safetensors library's own limit for a header
 
 # The types that GGUF and safetensors share, under the same names: GGUF's id, and the bytes of an element.
 PLAIN_TYPES = {
@@ -75,6 +75,16 @@ class Tensor:
 
 
 @dataclass(frozen=True)
+class Flaw:
+    """Something that ggml's own reader refuses, though the tensors can still be found."""
+
+    path: Path
+    kind: str
+    message: str
+    is_limit: bool = False  # of ggml's usual build, which some engines raise
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     container: str  # gguf or safetensors
     paths: tuple[Path, ...]
@@ -83,3 +93,6 @@ class Checkpoint:
     # GGUF only, and of the first file: where each key lies with its value, and the values that are integers.
     keys: Mapping[str, range] = field(default_factory=dict)
     integers: Mapping[str, int] = field(default_factory=dict)
+    strings: Mapping[str, str] = field(default_factory=dict)  # safetensors only: the first file's metadata
+    later_keys: tuple[str, ...] = ()  # of the metadata that only later files have
+    flaws: tuple["Flaw", ...] = ()

@@ -1,12 +1,13 @@
 """The `layout-conformance` command. Each public module of this package is one subcommand, in its `command`.
 
-Exit status: 0 when the contract holds, 1 for a violation, 2 when it could not be checked.
+Exit status: 0 when the contract holds, 1 for a violation, 2 when it could not be checked, 130 on Ctrl-C.
 """
 
 import importlib
 import io
 import pkgutil
 import sys
+import traceback
 from typing import Any
 
 import click
@@ -16,7 +17,7 @@ from contract_fixtures import ContractError
 from ..errors import ConfigError
 from ..reports.escaping import printable
 
-VIOLATION, COULD_NOT_CHECK = 1, 2
+VIOLATION, COULD_NOT_CHECK, INTERRUPTED = 1, 2, 130
 
 
 class CouldNotCheck(click.ClickException):
@@ -42,6 +43,13 @@ class _Commands(click.Group):
             raise
         except (ContractError, ConfigError, OSError) as error:
             raise CouldNotCheck(printable(str(error))) from None
+        except KeyboardInterrupt:  # click would exit with 1, which means a violation
+            click.echo("Interrupted.", err=True)
+            raise SystemExit(INTERRUPTED) from None
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except Exception:  # and so would Python
+            raise CouldNotCheck(printable(f"this is a bug in the kit:\n{traceback.format_exc()}")) from None
 
 
 @click.group(cls=_Commands)

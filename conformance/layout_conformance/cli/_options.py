@@ -8,14 +8,14 @@ from contract_fixtures import load_contract
 from contract_fixtures.spec.contract import Contract
 
 from ..config.discovery import find_config, nearest_config, read_table
-from ..config.load import load_config
+from ..config.load import load_config, read_config
 from ..config.model import Config
 
 
 def _contract(_context: click.Context, _option: click.Parameter, value: str | None) -> Contract:
     if value is None:
         path = nearest_config([Path.cwd()])
-        return load_config(path).contract if path and "engine" in read_table(path) else load_contract()
+        return read_config(path).contract if path and "engine" in read_table(path) else load_contract()
     if value == load_contract().name:
         return load_contract()
     return (

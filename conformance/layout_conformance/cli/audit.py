@@ -12,6 +12,7 @@ from contract_fixtures.formats.layout import ROW_MAJOR
 from contract_fixtures.spec.contract import Contract
 
 from ..checkpoints.audit import STATUSES, Finding, audit
+from ..checkpoints.gguf_flaws import refuse_flaws
 from ..checkpoints.opening import open_checkpoint, open_model
 from ..checkpoints.placement import Rules, check_patterns, match, place, renamed
 from ..checkpoints.tensors import Tensor
@@ -57,6 +58,8 @@ def command(
     SOURCE is a GGUF file. CONVERTED is GGUF, safetensors, or a safetensors index.
     """
     model, output = open_model(source, contract), open_checkpoint(converted, contract)
+    refuse_flaws(model, model)
+    refuse_flaws(output, model)
     placements, names = place(model, contract, layout, overrides), renamed(model, renames)
     check_patterns("--skip", skips, model)
     checked = [each for each in placements if all(match(skip, each.tensor.name) is None for skip in skips)]
@@ -71,12 +74,16 @@ def command(
     extra = Finding("extra", "the source has no such tensor")
     rows += [_row(tensor, None, extra) for tensor in output.tensors if tensor.name not in accounted]
     counts = Counter(row["status"] for row in rows)
+    outcomes = {STATUSES[status] for status in counts}
+    shows_nothing = not contract.layout(layout).is_canonical and all(each.layout.is_canonical for each in checked)
+    if shows_nothing:
+        outcomes.add("incomplete")
     report = {
         "audit_version": REPORT_VERSION,
         "contract": (contract.base or contract).version,
         "engine": {"name": contract.name, "version": contract.version} if contract.base else None,
         "layout": contract.layout(layout).name,
-        "outcome": next(outcome for outcome in _EXIT_CODES if outcome in map(STATUSES.get, counts)),
+        "outcome": next(outcome for outcome in _EXIT_CODES if outcome in outcomes),
         "counts": {status: counts[status] for status in STATUSES if counts[status]},
         "tensors": rows,
     }
@@ -84,6 +91,8 @@ def command(
         click.echo(json.dumps(report, indent=1))
     else:
         _print(report, verbose)
+        if shows_nothing:
+            echo_line(f"No tensor that was checked belongs in {report['layout']}. Floats move only with --override.")
     raise SystemExit(_EXIT_CODES[str(report["outcome"])])
 
 

@@ -5,20 +5,22 @@ from pathlib import Path
 
 import click
 
+from contract_fixtures.atomic import write_file
 from contract_fixtures.bundles import gate
 from contract_fixtures.bundles.building import Files, generate
 from contract_fixtures.bundles.bundle import Bundle, check_target, open_bundle, open_goldens, write_bundle
-from contract_fixtures.bundles.exporting import DEFAULT_PACKAGE, TEMPLATES, export, write_export
+from contract_fixtures.bundles.exporting import DEFAULT_PACKAGE, TEMPLATES, check_export_target, export
 from contract_fixtures.bundles.releases import release_of
 from contract_fixtures.bundles.verifying import verify
 from contract_fixtures.spec.contract import Contract
 from contract_fixtures.spec.parsing import Json
 from contract_fixtures.suite.revisions import NEWEST_REVISION, check_revision
 
-from ..config.discovery import nearest_config
+from ..config.records import find_records
 from ..reports.escaping import printable
 from ..revisions.gate import RevisionGate
 from . import VIOLATION
+from ._code_check import check_code, no_code
 from ._options import contract_option
 
 _PROBLEMS_SHOWN = 20
@@ -41,17 +43,10 @@ _formats_option = click.option(
 )
 
 
-def _project_releases() -> Path:
-    """Not the working folder's: from a subfolder, every release would look like the first."""
-    config = nearest_config([Path.cwd()])
-    return config.parent / "releases" if config and config.parent != Path.cwd() else Path("releases")
-
-
 _releases_option = click.option(
     "--releases",
     type=_PATH,
-    default=_project_releases,
-    help="The folder of release records.  [default: releases, beside the config file or else here]",
+    help="The folder of release records.  [default: the nearest `releases` that holds this contract's]",
 )
 
 
@@ -94,8 +89,8 @@ def verify_command(path: Path) -> None:
     _say(f"ok: {bundle.contract.name} {bundle.contract.version}, {len(bundle.files)} files, {stored} cases recomputed")
     if findings.regenerated:
         _say(f"ok: their inputs, and those of {large} large cases, are what the installed contract generates")
-    elif large:
-        _say(f"not checked: {large} large cases, which only another release of the kit generates")
+    elif "failure" not in bundle.manifest:
+        _say(f"not checked: {large} large cases and the tolerances, which only another release of the kit generates")
 
 
 @command.command("diff")
@@ -114,8 +109,9 @@ def diff_command(old: Path, new: Path) -> None:
 @contract_option
 @_releases_option
 @_against_option
-def check_command(contract: Contract, releases: Path, against: str | None) -> None:
+def check_command(contract: Contract, releases: Path | None, against: str | None) -> None:
     """Fail if today's bytes differ from the release that they claim to be."""
+    releases = releases or find_records(contract)
     manifest, _ = generate(contract, revision=gate.revision_to_compare(contract.version, releases))
     rulings = gate.check(release_of(manifest, contract), releases, against)
     if contract.base is None:  # the suite is the kit's own, and no engine answers for it
@@ -129,10 +125,21 @@ def check_command(contract: Contract, releases: Path, against: str | None) -> No
 @_releases_option
 @_against_option
 @_suite_option
+@click.option("--config", type=_PATH, help="The config whose subjects are run.  [default: the engine's nearest]")
+@click.option("--unchecked", is_flag=True, help="Do not run the subjects.")
 def release_command(
-    target: Path | None, contract: Contract, releases: Path, against: str | None, revision: int | None
+    target: Path | None,
+    contract: Contract,
+    releases: Path | None,
+    against: str | None,
+    revision: int | None,
+    config: Path | None,
+    unchecked: bool,
 ) -> None:
-    """Record this version, if its bump is enough, and write its bundle to TARGET."""
+    """Record this version, if its bump is enough and its code passes, and write its bundle to TARGET."""
+    if config and unchecked:
+        raise click.UsageError("--unchecked runs no subject, so --config would be ignored")
+    releases = releases or find_records(contract)
     if target:
         check_target(target)
     manifest, files = generate(contract, revision=revision or gate.revision_to_compare(contract.version, releases))
@@ -141,6 +148,7 @@ def release_command(
     _announce(gate.admit(today, releases, against) + (suite.admit(against) if suite else []))
     if not gate.folder_records(releases):
         _say(f"this is a first release: there is no earlier record in {releases.absolute()}")
+    _announce([no_code("--unchecked was given")] if unchecked else check_code(contract, releases, config))
     if target:
         _write(target, manifest, files)
     path = gate.record(today, releases)
@@ -155,14 +163,20 @@ def release_command(
 @contract_option
 @_formats_option
 @_suite_option
-@click.option("--package", default=DEFAULT_PACKAGE, show_default=True, help="The Kotlin package.")
+@click.option("--package", help=f"The Kotlin package.  [default: {DEFAULT_PACKAGE}]")
 def export_command(
-    target: Path | None, lang: str, contract: Contract, formats: list[str], revision: int | None, package: str
+    target: Path | None, lang: str, contract: Contract, formats: list[str], revision: int | None, package: str | None
 ) -> None:
     """Write the standard fixtures and a checker as one source file, to TARGET or standard output."""
-    source = export(contract, lang, formats, package, revision or NEWEST_REVISION)
+    if package is not None and lang != "kotlin":
+        raise click.UsageError("--package is only for --lang kotlin")
     if target:
-        write_export(target, source)
+        check_export_target(target)
+    source = export(
+        contract, lang, formats, DEFAULT_PACKAGE if package is None else package, revision or NEWEST_REVISION
+    )
+    if target:
+        write_file(target, source.encode())
         _say(f"wrote {target}")
     else:
         click.echo(source, nl=False)

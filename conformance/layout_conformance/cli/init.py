@@ -3,6 +3,8 @@
 import json
 import os
 import shlex
+import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,11 +38,22 @@ class _Starter:
         return "\n".join(f"{key} = {json.dumps(value)}" for key, value in keys.items())
 
 
+def _c_build() -> tuple[str, ...]:
+    """With the first compiler on the PATH. Windows seldom has a `cc`."""
+    compiler = next(filter(shutil.which, ("cc", "gcc", "clang", "cl")), "cc")
+    sources = ("adapter.c", "protocol.c")
+    if compiler == "cl":
+        return compiler, "/O2", "/Fe:adapter.exe", *sources
+    if sys.platform == "win32":  # whose C library has the mathematics
+        return compiler, "-O2", "-o", "adapter.exe", *sources
+    return compiler, "-O2", "-o", "adapter", *sources, "-lm"
+
+
 _STARTERS = {
     "python": _Starter(("layout_adapter.py",), ("Q4_0", "Q8_0", "Q4_K")),
     "c": _Starter(
         ("adapter.c", "protocol.c", "protocol.h"),
-        build=("cc", "-O2", "-o", "adapter", "adapter.c", "protocol.c", "-lm"),
+        build=_c_build(),
         command=("./adapter",),
     ),
     "java": _Starter(

@@ -9,9 +9,11 @@ from contract_fixtures.spec.contract import Contract
 
 from ..checkpoints.opening import open_model
 from ..checkpoints.placement import Rules, place
-from ..checkpoints.relayout import relayout
+from ..checkpoints.relayout import lost_metadata, relayout
 from ._checkpoints import echo_line, layout_option, override_option, progress_bar
 from ._options import contract_option
+
+_KEYS_SHOWN = 8
 
 
 @click.command("relayout")
@@ -37,6 +39,13 @@ def command(source: Path, output: Path, layout: str, overrides: Rules, force: bo
     for why, names in left.items():
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""
         echo_line(f"left in file order: {names[0]}{more}: {why}")
+    if lost := lost_metadata(model, output):
+        more = f" and {len(lost) - _KEYS_SHOWN} more" if len(lost) > _KEYS_SHOWN else ""
+        echo_line(f"metadata that was not copied, so keep the source: {', '.join(lost[:_KEYS_SHOWN])}{more}")
+    if model.container != "gguf" and output.suffix.lower() == ".gguf":
+        echo_line(
+            "the output has none of a model's metadata, such as its architecture, since its source is safetensors"
+        )
     moved = sum(each.layout.name != each.tensor.layout for each in placements)
     counts = ", ".join(f"{n} in {name}" for name, n in Counter(each.layout.name for each in placements).items())
     echo_line(f"wrote {output}: moved {moved} of {len(placements)} tensors; {counts}")

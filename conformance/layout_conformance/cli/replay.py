@@ -8,9 +8,10 @@ import click
 from contract_fixtures.errors import unknown_name
 from contract_fixtures.suite.plan import MAX_FITTED_ELEMENTS, fit
 from contract_fixtures.suite.probes import KINDS, Probe
+from contract_fixtures.suite.scope import LEVELS
 
 from ..cases.probes import probe_case
-from ..config.model import Config
+from ..config.model import Config, Options
 from ..reports.escaping import printable
 from ..reports.records import case_record
 from ..reports.text import failure_text
@@ -57,7 +58,7 @@ def _case(suite: Suite, case_id: str) -> Case:
 @config_option
 def command(case_id: str, config: Config) -> None:
     """Run one case by its id, such as the smallest one that --layout-fuzz found."""
-    with closing(Suite(config)) as suite:
+    with closing(Suite(config, Options(level=LEVELS[-1]))) as suite:
         case = _case(suite, case_id.rpartition("::")[2])  # pytest prints the file before it
         verdict = suite.run(case)
     if verdict.outcome == "passed":

@@ -8,7 +8,7 @@ from typing import Any
 from contract_fixtures import ContractError, load_contract
 from contract_fixtures.errors import unknown_name
 from contract_fixtures.formats.layout import ROW_MAJOR
-from contract_fixtures.spec.contract import Contract
+from contract_fixtures.spec.contract import Contract, parse_contract, registered_names
 from contract_fixtures.spec.schema import check_schema
 from contract_fixtures.suite.accuracy import Accuracy, Stages
 from contract_fixtures.suite.revisions import check_revision
@@ -31,7 +31,16 @@ _LEAST_PEAK, _GREATEST_PEAK = 1e-30, 1e30  # so that every product is a normal f
 _NEED_A_CHILD = ("cwd", "env", "timeout")
 
 
-def load_config(path: Path) -> Config:
+def load_config(path: Path, *, bundle: Path | None = None, engine: Contract | None = None) -> Config:
+    """A config to run. `bundle` and `engine` stand in for those that it names."""
+    config = read_config(path, bundle=bundle, engine=engine)
+    if not config.subjects:
+        raise ConfigError(f"{path}: subjects: there is nothing to check; add a table such as [subjects.kernel]")
+    return config
+
+
+def read_config(path: Path, *, bundle: Path | None = None, engine: Contract | None = None) -> Config:
+    """The same, but it may have no subjects."""
     table = read_table(path)
     if table is None:
         raise ConfigError(f"{path}: there is no [tool.{TOOL_KEY}] table")
@@ -44,17 +53,26 @@ def load_config(path: Path) -> Config:
         load_contract().require(table.get("contract", ""))
     with _at(f"{where}: suite"):
         check_revision(table.get("suite", 1))
-    contract = _engine(table["engine"], path.parent, f"{where}: engine") if "engine" in table else load_contract()
+    if bundle is None and "bundle" in table:
+        bundle = path.parent / table["bundle"]
+    contract = engine or _contract(table.get("engine"), path.parent, bundle, f"{where}: engine")
     subjects = {
         name: _subject(name, keys, contract, path.parent, f"{where}: subjects.{name}")
-        for name, keys in table["subjects"].items()
+        for name, keys in table.get("subjects", {}).items()
     }
     for spec in subjects.values():
         with _at(f"{spec.where}.feeds"):
             _check_feeds(spec, subjects, contract)
-    warnings = [text for name, spec in subjects.items() for text in _warnings(spec, table["subjects"][name])]
-    bundle = path.parent / table["bundle"] if "bundle" in table else None
-    return Config(path, contract, subjects, table.get("level", "standard"), bundle, table.get("suite"), tuple(warnings))
+    return Config(
+        path,
+        contract,
+        subjects,
+        table.get("level", "standard"),
+        bundle,
+        table.get("suite"),
+        table.get("strict", False),
+        tuple(text for name, spec in subjects.items() for text in _warnings(spec, table["subjects"][name])),
+    )
 
 
 @contextmanager
@@ -65,14 +83,38 @@ def _at(where: str) -> Iterator[None]:
         raise ConfigError(f"{where}: {error}") from None
 
 
-def _engine(table: Table, folder: Path, where: str) -> Contract:
-    if ("path" in table) == ("name" in table):
+def _contract(engine: Table | None, folder: Path, bundle: Path | None, where: str) -> Contract:
+    """The engine's contract: by its `path`, by the `name` of an installed one, or from the pinned bundle."""
+    keys = engine or {}
+    if "path" in keys and "name" in keys:
         raise ConfigError(f"{where}: give either `name`, for an installed engine, or the `path` of its contract")
     with _at(where):
-        contract = load_contract(folder / table["path"]) if "path" in table else load_contract(name=table["name"])
+        if "path" in keys:
+            contract = load_contract(folder / keys["path"])
+        elif "name" in keys and (bundle is None or keys["name"] in registered_names()):
+            contract = load_contract(name=keys["name"])
+        else:
+            contract = _bundled(bundle)
+    if engine is not None and contract.base is None:
+        raise ConfigError(f"{where}: give either `name` or `path`, or pin a `bundle` of the engine")
+    if keys.get("name", contract.name) != contract.name and keys["name"] not in registered_names():
+        raise ConfigError(f"{where}.name: {keys['name']} is not installed, and the bundle is of {contract.name}")
     with _at(f"{where}.version"):
-        contract.require(table.get("version", ""))
+        contract.require(keys.get("version", ""))
     return contract
+
+
+def _bundled(bundle: Path | None) -> Contract:
+    """An engine's contract is laid over the installed built-in one, since a bundle has only the part that it uses."""
+    if bundle is None:
+        return load_contract()
+    from contract_fixtures.bundles.bundle import engine_document  # slow to import
+
+    try:
+        document = engine_document(bundle)
+        return parse_contract(document, load_contract(), str(bundle)) if document else load_contract()
+    except ContractError as error:
+        raise ConfigError(str(error)) from None
 
 
 def _subject(name: str, table: Table, contract: Contract, folder: Path, where: str) -> SubjectSpec:
@@ -138,15 +180,16 @@ def _activation_range(keys: Table, where: str) -> tuple[float, float] | None:
 
 def _warnings(spec: SubjectSpec, table: Table) -> Iterator[str]:
     """For keys that have no effect, but that configs have long been allowed to hold."""
-    if "activations" in table and not ROLES[spec.role].multiplies:
-        yield f"{spec.where}.activations is ignored: a {spec.role} subject takes no activations"
+    for key in ("activations", "max_batch"):
+        if key in table and not ROLES[spec.role].multiplies:
+            yield f"{spec.where}.{key} is ignored: a {spec.role} subject takes no activations"
 
 
 def _from_interface(table: Table, contract: Contract, where: str) -> Table:
     if "implements" not in table:
         return {}
     if table["implements"] not in contract.interfaces:
-        hint = "" if contract.base else ". Name the engine's contract under [engine]"
+        hint = "" if contract.base else ". Name the engine's contract under [engine], or pin its `bundle`"
         raise ConfigError(
             f"{where}.implements: {unknown_name('interface', table['implements'], contract.interfaces)}{hint}"
         )

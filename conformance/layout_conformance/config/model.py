@@ -17,6 +17,7 @@ class Config:
     level: str = "standard"
     bundle: Path | None = None
     revision: int | None = None  # the key `suite`
+    strict: bool = False
     warnings: tuple[str, ...] = ()
 
 

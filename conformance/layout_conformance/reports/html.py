@@ -9,9 +9,9 @@ from itertools import groupby
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..diagnosis.faults import FAULTS, RULES
-from .escaping import printable
+from .escaping import without_controls
 from .records import Record
-from .text import cell_text, culprit, fault_of, range_lines, representatives, revision_line
+from .text import VERDICTS, cell_text, culprit, fault_of, not_checked_lines, range_lines, representatives, revision_line
 
 # However many cases fail, the page stays small. The JSON report has them all.
 _SECTIONS_SHOWN = 40
@@ -62,7 +62,8 @@ def render_html(report: Record) -> str:
     return environment.get_template("report.html").render(
         report=report,
         outcomes=Counter(record["outcome"] for record in cases),
-        holds=bool(cases) and not bad and not report["errors"],
+        verdict=VERDICTS[report["outcome"]],
+        not_checked=list(not_checked_lines(report)),
         subjects=list(dict.fromkeys(record["subject"] for record in cases)),
         formats=list(dict.fromkeys(record["format"] for record in cases)),
         cells={key: _cell(records, anchors) for key, records in _grouped(cases, "subject", "format").items()},
@@ -114,4 +115,4 @@ def _as_text(value: object) -> object:
     """Escaping stops markup, but not control characters, or a log line of a megabyte."""
     if type(value) is not str:  # a macro's result is a subclass, and already safe
         return value
-    return printable(value if len(value) <= _LONGEST_TEXT else f"{value[:_LONGEST_TEXT]}…")
+    return without_controls(value if len(value) <= _LONGEST_TEXT else f"{value[:_LONGEST_TEXT]}…")

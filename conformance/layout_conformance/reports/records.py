@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from ..diagnosis.faults import diagnosis_json
 from ..runner import Suite
 from ..trial.bench import Trial
 from ..trial.case import Case, Verdict
+from .conclusion import conclude
 
 Record = dict[str, Any]
 
@@ -62,20 +64,25 @@ def _activation_ranges(records: Iterable[Record]) -> dict[str, dict[str, list[fl
     return ranges
 
 
-def run_report(suite: Suite, records: Iterable[Record]) -> Record:
+def run_report(suite: Suite, records: Iterable[Record], *, interrupted: bool = False) -> Record:
     contract, by_id = suite.config.contract, {record["id"]: record for record in records}
     in_order = [by_id[case.id] for case in suite.cases if case.id in by_id]
+    conclusion = conclude(suite, {record["id"]: record for record in in_order}, interrupted=interrupted)
     return {
         "report_version": REPORT_VERSION,
+        "outcome": conclusion.outcome,
+        "config": str(suite.config.path),
+        "strict": suite.config.strict,
         "contract": (contract.base or contract).version,
         "engine": {"name": contract.name, "version": contract.version} if contract.base else None,
         "suite": suite.revision,
         "newer_cases": suite.newer_cases,
         "level": suite.level,
         "collected": len(suite.cases),
-        "unfitted": {name: count for name, count in suite.unfitted.items() if count},
+        "unfitted": {name: len(ids) for name, ids in suite.unfitted.items() if ids},
+        "not_checked": [asdict(gap) for gap in conclusion.gaps],
         "activation_ranges": _activation_ranges(in_order),
         "warnings": list(suite.config.warnings),
-        "errors": suite.stale_xfails({name: record["outcome"] for name, record in by_id.items()}),
+        "errors": conclusion.errors,
         "cases": in_order,
     }

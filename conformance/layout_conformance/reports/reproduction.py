@@ -2,11 +2,12 @@
 
 import math
 import re
+import shutil
 from pathlib import Path
 
 from contract_fixtures import ContractError
 from contract_fixtures.bundles.building import Files, weight_entry
-from contract_fixtures.bundles.bundle import MAX_FILE_BYTES, write_bundle
+from contract_fixtures.bundles.bundle import MAX_FILE_BYTES, check_target, write_bundle
 from contract_fixtures.bundles.documents import new_document, sha256
 from contract_fixtures.spec.contract import Contract
 
@@ -48,8 +49,19 @@ def write_reproduction(folder: Path, case: Case, verdict: Verdict, contract: Con
     }
     manifest = new_document("manifest", contract, revision, [inputs.weight.format], [trial.given.layout])
     manifest |= {"failure": failure, "cases": [entry], "files": files.listing()}
+    write_bundle(_folder_of(folder, case), manifest, files.data)
+    return _folder_of(folder, case)
+
+
+def remove_reproduction(folder: Path, case: Case) -> None:
+    """That of an earlier run, unless other files have been put into it."""
+    target = _folder_of(folder, case)
+    if target.is_dir():
+        check_target(target)
+        shutil.rmtree(target)
+
+
+def _folder_of(folder: Path, case: Case) -> Path:
     # An id may hold a tensor's name, which is anyone's text. The digest keeps apart ids that read alike.
     readable = re.sub(r"[^A-Za-z0-9_]+", "-", case.id).strip("-")[:_NAME_LENGTH]
-    target = folder / f"{readable}-{sha256(ascii(case.id).encode())[:10]}".lstrip("-")
-    write_bundle(target, manifest, files.data)
-    return target
+    return folder / f"{readable}-{sha256(ascii(case.id).encode())[:10]}".lstrip("-")

@@ -15,6 +15,11 @@ _WIDTH = 110
 _LOG_LINES = 20
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 _UNNAMED_SHOWN = 3
+_GAPS_SHOWN, _NAMES_SHOWN = 12, 4
+_GAP_WORDS = {"unfitted": "could not be fitted", "no-subject": "promised by an interface, with no subject"}
+
+# For each outcome of a run, the words that follow "the layout contract".
+VERDICTS = {"holds": "holds", "violation": "is violated", "incomplete": "could not be checked in full"}
 
 
 def culprit(record: Record) -> str:
@@ -74,11 +79,11 @@ def fault_of(record: Record) -> str:
     return name
 
 
-def representatives(records: Iterable[Record]) -> list[Record]:
+def representatives(records: Iterable[Record], outcomes: Sequence[str] = ("failed", "error")) -> list[Record]:
     """The failures worth printing whole: one for each subject's named fault, and a few that have no name."""
     kept: defaultdict[tuple[str, str], dict[str, Record]] = defaultdict(dict)
     for record in sorted(records, key=lambda each: culprit(each) != each["subject"]):  # a subject's own cases first
-        if record["outcome"] in ("failed", "error"):
+        if record["outcome"] in outcomes:
             fault = fault_of(record)
             group = kept[culprit(record), fault]
             if len(group) < (_UNNAMED_SHOWN if fault in ("unknown", "error") else 1):
@@ -124,6 +129,16 @@ def revision_line(report: Record) -> str:
     return f"suite revision {report['suite']}, pinned: {report['newer_cases'] or 'no'} newer cases were left out"
 
 
+def not_checked_lines(report: Record) -> Iterator[str]:
+    for gap in report["not_checked"][:_GAPS_SHOWN]:
+        what, reason = gap["what"], gap["reason"].strip().rpartition("\n")[2]
+        more = f"; and {len(what) - _NAMES_SHOWN} more" if len(what) > _NAMES_SHOWN else ""
+        why = f"{len(what)} {_GAP_WORDS.get(gap['why'], gap['why'])}" + (f" ({reason})" if reason else "")
+        yield f"not checked: {why}: {'; '.join(what[:_NAMES_SHOWN])}{more}"
+    if len(report["not_checked"]) > _GAPS_SHOWN:
+        yield "not checked: more, which a JSON report lists"
+
+
 def summary_lines(report: Record) -> Iterator[str]:
     cells = defaultdict(list)
     for record in report["cases"]:
@@ -139,9 +154,12 @@ def summary_lines(report: Record) -> Iterator[str]:
     yield from range_lines(report)
     engine = f", {report['engine']['name']} {report['engine']['version']}" if report["engine"] else ""
     ran = f"ran {len(report['cases'])} of {report['collected']} cases"
+    yield f"config {report['config']}"
     yield f"contract {report['contract']}{engine}, level {report['level']}: {ran}"
     yield revision_line(report)
-    for subject, count in report["unfitted"].items():
-        yield f"{subject}: {count} more could not be fitted to its limits, or to the formats of what it feeds"
+    yield from not_checked_lines(report)
     yield from (f"warning: {message}" for message in report["warnings"])
     yield from (f"error: {message}" for message in report["errors"])
+    known = sum(record["outcome"] == "xfailed" for record in report["cases"])
+    excuse = f", but for {known} known failures" if known and report["outcome"] == "holds" else ""
+    yield f"{report['outcome']}: the layout contract {VERDICTS[report['outcome']]}{excuse}"

@@ -99,6 +99,14 @@ class Unavailable(SubjectError):
     """It cannot be built or started, or has stopped answering. This says nothing about the case at hand."""
 
 
+class Skipped(Unavailable):
+    """Its adapter asked not to be run, as with `pytest.skip`."""
+
+
+class Crashed(SubjectError):
+    """It crashed, but its process lives on, as on Windows. That process is not to be trusted again."""
+
+
 class Violation(Exception):
     """The call itself broke the contract, whatever it returned. `fault` is an id from diagnosis.faults."""
 

@@ -26,7 +26,7 @@ class CommandSubject(Subject):
     def __init__(self, spec: SubjectSpec, signature: Signature, connection: Connection) -> None:
         super().__init__(spec, signature)
         self._connection, self._hangs = connection, HangCounter()
-        self._format: str | None = None  # of the case under way, once it has asked for something
+        self._was_asked = False  # in the case under way
 
     @contextmanager
     def hold(self, weight: Weight | None, *, recycle: bool = False) -> Iterator[Ask]:
@@ -60,13 +60,12 @@ class CommandSubject(Subject):
 
     def end_case(self) -> str:
         try:
-            if self._format is None or not self._connection.is_running:
+            if not self._was_asked or not self._connection.is_running:
                 return ""
             self._ask(Request("ping"))  # or a crash just after a reply would be blamed on the next case
-            self._hangs.answered(self._format)
             return self._connection.take_log()
         finally:
-            self._format = None
+            self._was_asked = False
 
     def close(self) -> None:
         self._connection.end(gently=True)
@@ -107,14 +106,14 @@ class CommandSubject(Subject):
             raise SubjectError(f"{error}, in {request}{self._connection.end()}") from None
 
     def _ask(self, request: Request, result_bytes: int = 0) -> Reply:
-        format = self._format or request.format
-        self._hangs.check(format)
-        self._format = format
+        self._hangs.check(request)
+        self._was_asked = True
         try:
             reply = self._connection.exchange(request, result_bytes)
         except TimedOut:
-            self._hangs.hung(format)
+            self._hangs.hung(request)
             raise
+        self._hangs.answered(request)
         if reply.status != "ok":
             self._raise(reply, request)
         return reply

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from contract_fixtures.spec.contract import builtin_contract
 
-from .base import SubjectError, Unavailable
+from .base import Skipped, SubjectError, Unavailable
 from .building import Builder
 from .child import Child, Died, Hung
 from .process import CannotRun
@@ -28,7 +28,7 @@ class Connection:
         self._command, self._spec, self._builder, self._greeting = command, spec, builder, greeting
         self._timeout = spec.timeout or DEFAULT_TIMEOUT
         self._child: Child | None = None
-        self._cannot_start = ""
+        self._cannot_start, self._is_skipped = "", False
         self.handles = itertools.count(1)
         self.weights: set[int] = set()  # the handles of those that the running process has
 
@@ -46,6 +46,9 @@ class Connection:
                 self._child = Child(self._command, self._spec)
                 self._greet(self._child)
                 return self._child
+            except Skipped as error:
+                self._cannot_start, self._is_skipped = str(error), True
+                self.end()
             except (CannotRun, SubjectError) as error:
                 self._cannot_start = f"cannot start: {error}{self.end()}"
             except (Died, BadFrame) as error:
@@ -53,7 +56,7 @@ class Connection:
             except Hung as error:
                 hint = f"A reply begins with `{TAG.decode().strip()}`, ends with a line break and is flushed"
                 self._cannot_start = f"cannot start: the handshake timed out: it {error}. {hint}{self.end()}"
-        raise Unavailable(self._cannot_start)
+        raise (Skipped if self._is_skipped else Unavailable)(self._cannot_start)
 
     def exchange(self, request: Request, result_bytes: int = 0) -> Reply:
         """A reply of any status. Without one, this ends the process and raises SubjectError."""
@@ -82,6 +85,8 @@ class Connection:
         contract = builtin_contract().version
         request = Request("hello", payload=self._greeting, extras={"protocol": VERSION, "contract": contract})
         reply = child.exchange(request, self._timeout + STARTUP_ALLOWANCE)
+        if reply.status == "skipped" and self._greeting:
+            raise Skipped(reply.text)
         if reply.status != "ok":
             raise SubjectError(
                 reply.text if self._greeting else f"it answered `{reply.status}` to `hello`: {reply.text}"

@@ -14,7 +14,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from ..errors import ConfigError
-from .base import Ask, Refused, Subject, SubjectError, Violation
+from .base import Ask, Crashed, Refused, Skipped, Subject, SubjectError, Violation
 from .guarded import Overrun
 from .library import LibrarySubject
 from .python import PythonSubject
@@ -79,8 +79,11 @@ def _answer(operation: Callable[[Request], bytes], request: Request) -> Reply:
         headline, _, frames = str(error).partition("\n")
         print(frames, end="", file=sys.stderr)
         return Reply("error", headline.encode(errors="backslashreplace"))
+    except Skipped as error:
+        return Reply("skipped", " ".join(str(error).splitlines()).encode(errors="backslashreplace"))
     except SubjectError as error:
-        return Reply("refused" if isinstance(error, Refused) else "error", json.dumps({"message": str(error)}).encode())
+        problem = {"message": str(error), "corrupting": isinstance(error, Crashed)}
+        return Reply("refused" if isinstance(error, Refused) else "error", json.dumps(problem).encode())
 
 
 def main() -> None:

@@ -1,8 +1,8 @@
 """Isolated Python subjects and library subjects, as the kit sees them: commands whose adapter is host.py.
 
 The host speaks the line protocol with some additions, so that isolation hides no fault. It holds many weights, each
-under a `handle`, until a `release`. It can answer `violation`. Its payloads are pickled. And after `hello`, whose
-payload says what to host, its messages are JSON, to keep their line breaks.
+under a `handle`, until a `release`. It can answer `violation` and `skipped`. Its payloads are pickled. And after
+`hello`, whose payload says what to host, its errors are JSON, to keep their line breaks.
 """
 
 import json
@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from contract_fixtures.spec.contract import Contract
 
-from .base import Call, Signature, Violation, Weight
+from .base import Call, Signature, Skipped, Violation, Weight
 from .building import Builder
 from .c_signature import block_facts
 from .command import ERRORS, CommandSubject
@@ -38,9 +38,11 @@ class HostedSubject(CommandSubject):
         return pickle.dumps(given)
 
     def _raise(self, reply: Reply, request: Request) -> NoReturn:
+        if reply.status == "skipped":
+            raise Skipped(reply.text)
         problem = json.loads(reply.body)
-        if reply.status != "violation":
-            raise ERRORS[reply.status](problem["message"])
         if problem["corrupting"]:
             self._connection.end()
-        raise Violation(problem["fault"], problem["message"])
+        if reply.status == "violation":
+            raise Violation(problem["fault"], problem["message"])
+        raise ERRORS[reply.status](problem["message"])

@@ -2,10 +2,13 @@
 
 import ctypes
 import math
+import os
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +16,7 @@ import numpy as np
 from contract_fixtures.arrays import Array, Arrays
 
 from ..errors import ConfigError
-from .base import Ask, Call, Refused, Signature, Subject, Violation, Weight
+from .base import Ask, Call, Crashed, Refused, Signature, Subject, Violation, Weight
 from .c_signature import Block, parse_c_signature, symbol_for
 from .guarded import FINITE, Guarded
 from .memory import POISON, Arena, argument_copier
@@ -49,7 +52,7 @@ class LibrarySubject(Subject):
         self._misread_offset: dict[str | None, str | None] = {}  # by format
         path = (spec.folder / str(spec.library)).absolute()
         try:
-            library = library or ctypes.CDLL(str(path))
+            library = library or _load(path)
         except OSError as error:
             reason = error if path.exists() else f"{path} does not exist"
             raise ConfigError(f"{spec.where}.library: cannot load it: {reason}") from None
@@ -129,7 +132,10 @@ class LibrarySubject(Subject):
             unit = 4 if name == "x" or (name == "y" and self._gives_floats) else 1
             values |= {name: buffer.address - offset, f"{name}_bytes": buffer.data.size}
             values |= {f"{name}_offset": offset // unit, f"{name}_byte_offset": offset}
-        status = self._functions[format](*self._c_signature.fill(values))
+        try:
+            status = self._functions[format](*self._c_signature.fill(values))
+        except OSError as error:  # what ctypes makes of a crash on Windows
+            raise Crashed(f"crashed on a weight of shape {[out, in_]}: {error}") from None
         for buffer in buffers:
             buffer.check()
         if x and given is not None:
@@ -137,6 +143,14 @@ class LibrarySubject(Subject):
         if status:
             raise Refused(f"returned {status}, which with `guards = true` is a refusal")
         return y.data.view(np.float32).reshape(shape) if self._gives_floats else y.data
+
+
+def _load(path: Path) -> ctypes.CDLL:
+    if sys.platform == "win32":  # where Python no longer looks on the PATH for the DLLs that a library needs
+        for folder in (Path.cwd(), *map(Path, os.get_exec_path())):
+            with suppress(OSError):
+                os.add_dll_directory(str(folder.absolute()))
+    return ctypes.CDLL(str(path))
 
 
 def _row_by_row(call: Call) -> list[Call]:

@@ -1,12 +1,12 @@
 """Make the right kind of subject for a config table."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from contract_fixtures.spec.contract import Contract
 
 from ..errors import ConfigError
-from .base import Ask, Signature, Subject, Unavailable, Weight
+from .base import Ask, Signature, Skipped, Subject, Unavailable, Weight
 from .building import Builder, build_key
 from .c_signature import block_facts, parse_c_signature
 from .command import CommandSubject
@@ -27,9 +27,7 @@ class Opener:
     def open(self, spec: SubjectSpec, signature: Signature) -> Subject:
         """Raises ConfigError for what the config got wrong. Nothing is built or started until it is needed."""
         if not spec.in_child:
-            return (
-                _BuiltFirst(spec, signature, self.builder) if spec.build else PythonSubject.from_spec(spec, signature)
-            )
+            return self._open_in_process(spec, signature)
         if not working_folder(spec).is_dir():
             raise ConfigError(f"{spec.where}.cwd: {working_folder(spec)} is not a folder")
         if spec.command:
@@ -41,9 +39,15 @@ class Opener:
             parse_c_signature(spec, signature, block_facts(spec, self.contract))
         return HostedSubject(spec, signature, self.contract, self.builder)
 
+    def _open_in_process(self, spec: SubjectSpec, signature: Signature) -> Subject:
+        if not spec.build:
+            with suppress(Skipped):
+                return PythonSubject.from_spec(spec, signature)
+        return _ImportedLate(spec, signature, self.builder)
 
-class _BuiltFirst(Subject):
-    """A Python subject in this process, whose module cannot be imported until its `build` has run."""
+
+class _ImportedLate(Subject):
+    """A Python subject in this process, whose module must be built first, or asks to be skipped."""
 
     def __init__(self, spec: SubjectSpec, signature: Signature, builder: Builder) -> None:
         super().__init__(spec, signature)

@@ -51,8 +51,11 @@ def _locate(program: str, folder: Path, search_path: str | None) -> str:
             hint = "; give each word as its own item of the list"
         raise CannotRun(f"{program!r} is not on the PATH{hint}")
     path = folder / program
-    if found := shutil.which(path):
-        return str(found)
+    # Before Python 3.12, `which` tries Windows's suffixes only on a bare name.
+    suffixes = os.environ.get("PATHEXT", ".EXE").split(os.pathsep) if sys.platform == "win32" else []
+    for suffix in (*suffixes, ""):
+        if found := shutil.which(f"{path}{suffix}"):
+            return found
     raise CannotRun(f"{path} {'is not an executable file' if path.exists() else 'does not exist'}")
 
 

@@ -17,7 +17,7 @@ from contract_fixtures.arrays import Array, Arrays
 from contract_fixtures.errors import unknown_name
 
 from ..errors import ConfigError
-from .base import Ask, Call, Refused, Signature, Subject, SubjectError, Violation, Weight
+from .base import Ask, Call, Refused, Signature, Skipped, Subject, SubjectError, Violation, Weight
 from .memory import Arena, argument_copier
 from .results import as_bytes, as_numbers
 from .spec import SubjectSpec
@@ -36,7 +36,7 @@ class PythonSubject(Subject):
 
     @classmethod
     def from_spec(cls, spec: SubjectSpec, signature: Signature) -> "PythonSubject":
-        """Import the callables that the config names."""
+        """Import the callables that the config names. Raises ConfigError or Skipped."""
         return cls(spec, signature, _resolve(spec, "python"), _resolve(spec, "prepare") if spec.prepare else None)
 
     @contextmanager
@@ -84,8 +84,18 @@ def check_unchanged(copy: Array, original: Array, name: str) -> None:
 def _invoke(function: Function, *arguments: Any) -> Any:
     try:
         return function(*arguments)
-    except (Exception, SystemExit) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # also sys.exit and pytest.fail
+        _raise_if_skip(error)
         raise (Refused if isinstance(error, ValueError) else SubjectError)(f"raised {_describe(error)}") from None
+
+
+def _raise_if_skip(error: BaseException) -> None:
+    """Only an adapter that has imported pytest or unittest can skip, so neither is imported here."""
+    pytest, unittest = sys.modules.get("pytest"), sys.modules.get("unittest")
+    if (pytest and isinstance(error, pytest.skip.Exception)) or (unittest and isinstance(error, unittest.SkipTest)):
+        raise Skipped(f"asked to be skipped: {error}") from None
 
 
 def _describe(error: BaseException) -> str:
@@ -105,7 +115,10 @@ def _resolve(spec: SubjectSpec, key: str) -> Function:
     _prefer_folder(spec.folder, module_name.split(".")[0])
     try:
         module = importlib.import_module(module_name)
-    except (Exception, SystemExit) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        _raise_if_skip(error)
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
             near = [each.name for each in pkgutil.iter_modules([str(spec.folder)])]
             places = "A module must be in that folder, installed, or on the PYTHONPATH"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from contract_fixtures.arrays import Array
 
-from ..subjects.base import SubjectError, Unsupported, Violation
+from ..subjects.base import Skipped, SubjectError, Unsupported, Violation
 
 if TYPE_CHECKING:
     from .bench import Trial
@@ -55,6 +55,7 @@ class Case:
     purpose: str
     check: Callable[[], Verdict]  # may raise SubjectError or Violation
     given: Callable[[], Iterable[Array]] | None = None  # what `check` hands over, for the suite revision's record
+    runs_code: bool = True  # or it only compares declarations
 
     @property
     def id(self) -> str:
@@ -68,7 +69,7 @@ class Case:
 @dataclass(frozen=True)
 class Cases:
     cases: list[Case]
-    unfitted: int = 0  # how many more the subject's limits rule out
+    unfitted: tuple[str, ...] = ()  # the names of more, which the subject's limits rule out
 
 
 def run_check(case: Case) -> Verdict:
@@ -82,5 +83,7 @@ def run_check(case: Case) -> Verdict:
         message = f"declares {case.format}, but answers `unsupported`: {error}"
         fix = f"Handle {case.format} in the adapter, or take it out of `formats`."
         return Verdict("failed", diagnosis=Diagnosis("unknown", message, {"fix": fix}), excusable=False)
+    except Skipped as error:
+        return Verdict("skipped", str(error))
     except SubjectError as error:
         return Verdict("error", str(error))

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ...arrays import Array, Bytes, spread
+from ...errors import ContractError
 
 if TYPE_CHECKING:  # which imports this module
     from .format import BlockFormat
@@ -61,6 +63,8 @@ def _decode_piece(format: BlockFormat, blocks: Bytes, out: Array) -> None:
     if format.is_float:
         out[...] = format.scale.type.decode(blocks.view(format.scale.type.dtype), format.scale.factor)
     elif format.codebook:
+        if sys.byteorder == "big":
+            raise ContractError(f"{format.name} is decoded by the package gguf, which is wrong on a big-endian host")
         import gguf  # slow to import, and only these formats need it
 
         out[...] = gguf.dequantize(blocks, gguf.GGMLQuantizationType(format.ggml_type))  # type: ignore[arg-type]

@@ -1,0 +1,52 @@
+"""What a run may claim: the one outcome from which the exit status, the summary and every report follow."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..interfaces import formats_without_subject, released_interfaces_without_subject
+from ..runner import Suite
+
+_NOT_JUDGED = ("skipped", "error")
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Something that was not checked."""
+
+    why: str  # skipped, deselected, interrupted, unfitted or no-subject
+    what: list[str]  # case ids, or formats of interfaces
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    outcome: str  # holds, violation or incomplete
+    gaps: list[Gap]
+    errors: list[str]  # what fails the run apart from its cases
+
+
+def conclude(suite: Suite, records: Mapping[str, Mapping[str, Any]], *, interrupted: bool) -> Conclusion:
+    """`records` has those of the suite's cases that ran, by id."""
+    outcomes = {name: record["outcome"] for name, record in records.items()}
+    gaps = [gap for gap in _gaps(suite, records, interrupted) if gap.what]
+    errors = suite.stale_xfails(outcomes) + released_interfaces_without_subject(suite.config)
+    if all(outcomes.get(case.id, "skipped") in _NOT_JUDGED for case in suite.cases if case.runs_code):
+        errors.append("no answer of any subject was judged")
+    elif gaps and suite.config.strict:
+        errors.append("something was not checked, which `strict = true` does not allow")
+    if "failed" in outcomes.values():
+        return Conclusion("violation", gaps, errors)
+    return Conclusion("incomplete" if gaps or errors or "error" in outcomes.values() else "holds", gaps, errors)
+
+
+def _gaps(suite: Suite, records: Mapping[str, Mapping[str, Any]], interrupted: bool) -> Iterator[Gap]:
+    skipped = defaultdict(list)
+    for name, record in records.items():
+        if record["outcome"] == "skipped":
+            skipped[record.get("message", "")].append(name)
+    yield from (Gap("skipped", names, reason) for reason, names in skipped.items())
+    yield Gap("interrupted" if interrupted else "deselected", [c.id for c in suite.cases if c.id not in records])
+    yield from (Gap("unfitted", names) for names in suite.unfitted.values())
+    yield Gap("no-subject", formats_without_subject(suite.config))

@@ -1,0 +1,35 @@
+"""The paths of reports: none outlives its run, and none takes the place of another file."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..errors import ConfigError
+
+# By suffix, what the start of every release's report holds.
+_MARKS = {".json": b'"report_version"', ".html": b"<title>Layout conformance: "}
+_START = 1 << 12
+
+
+def clear_reports(paths: Sequence[Path]) -> None:
+    """Delete the earlier reports there, and then refuse any path that holds something else."""
+    problems = [f"--layout-report: {path} {problem}" for path in paths if (problem := _clear(path))]
+    if problems:
+        raise ConfigError(problems[0])
+
+
+def _clear(path: Path) -> str | None:
+    mark, real = _MARKS.get(path.suffix.lower()), Path(os.path.realpath(path))  # a link stays, and is written through
+    if mark is None or (real.exists() and not real.is_file()):
+        return "must be a file whose name ends in .json or .html"
+    try:
+        if real.exists():
+            with real.open("rb") as file:
+                start = file.read(_START)
+            if start and mark not in start:
+                return "is not an earlier report, so it was not replaced; give the report another name"
+            real.unlink(missing_ok=True)
+        folder = next(each for each in real.parents if each.exists())
+    except OSError as error:
+        return f"cannot be replaced: {error.strerror}"
+    return None if folder.is_dir() and os.access(folder, os.W_OK) else f"cannot be written in {folder}"
