@@ -34,11 +34,12 @@ ENGINES = {
 }
 
 
-def run(engine):
+def run(engine, *options):
     """Whether the run held, and its JSON report."""
     with TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
         command = [sys.executable, "-m", "pytest", "-q", "layout-conformance.toml", f"--layout-report={report}"]
+        command += options
         done = subprocess.run(command, cwd=EXAMPLES / engine, capture_output=True, text=True, check=False)
         if done.returncode:
             print(done.stdout, done.stderr, file=sys.stderr)

@@ -68,7 +68,14 @@ def test_the_iq4_nl_fault_shows_without_the_kit(ggml, page):
     assert f"iq4_nl_8x8.py\n{done.stdout}```" in page
 
 
-@pytest.mark.parametrize("engine", [pytest.param("ggml", marks=pytest.mark.ggml), "ggml-avx2", "candle"])
+@pytest.mark.ggml
+@pytest.mark.parametrize("options", [("--layout-level=quick",), ("-k", "Q4_K and not repack")], ids=["quick", "Q4_K"])
+def test_ggml_holds(ggml, options):
+    held, report = runpy.run_path(ROOT / "examples" / "engines_table.py")["run"]("ggml", *options)
+    assert held and len(report["cases"]) > 300
+
+
+@pytest.mark.parametrize("engine", ["ggml", "ggml-avx2", "candle"])
 def test_an_engine_holds_and_the_table_says_what_it_did(engine, page, need):
     variable = {"ggml": "GGML_PREFIX", "ggml-avx2": "GGML_AVX2_PREFIX"}.get(engine)
     if variable is None:

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from contract_fixtures.arrays import round_up
 from contract_fixtures.gguf_writing import Header
 from contract_fixtures.spec.contract import Contract
@@ -20,6 +18,8 @@ _METADATA = "__metadata__"
 
 def read_safetensors(path: Path, contract: Contract) -> Checkpoint:
     """The format's own library judges the file first, so what is parsed here is known to be sound."""
+    from safetensors import SafetensorError, safe_open  # which most runs never need
+
     try:
         with safe_open(path, framework="numpy"):
             pass
