@@ -246,3 +246,25 @@ def test_a_failure_reads_well_in_a_windows_code_page(pytester, monkeypatch):
     result = pytester.runpytest_subprocess("--layout-level=quick", "-k", "kernel and Q8_0 and narrow")
     result.stdout.fnmatch_lines(["  rule 5 *W^T*"])
     assert result.stdout.str().isascii()
+
+
+def test_files_that_only_look_a_little_like_a_config_are_left_alone(pytester, project, monkeypatch):
+    monkeypatch.chdir(folder := pytester.mkdir("below"))
+    for name in ("conformance.toml", f"{CONFIG}.example"):
+        (folder / name).write_text("")
+    assert cli("smoke").exit_code == 0
+
+
+def test_last_failed_keeps_each_configs_failures(pytester, project):
+    pytester.makeini("[pytest]")
+    for folder in "ab":
+        project("wrong", folder=folder)
+        assert run(pytester, "--layout-conformance", folder).ret == 1
+    assert "one run takes one config" in run(pytester, "--lf").stderr.str()
+    project("good", folder="b")
+    assert (run(pytester, "--lf", "b").ret, run(pytester, "--lf").ret) == (0, 1)
+
+
+def test_a_report_that_cannot_be_written_leaves_no_other_that_holds(pytester, project):
+    pytester.makeconftest("import os\ndef pytest_runtestloop(): os.mkfifo('late.json')")
+    assert claims(pytester, "--layout-report=late.json") == (1, "incomplete", [])

@@ -45,6 +45,7 @@ GGUFS = {
     "a 64-bit alignment": ({"key": (b"general.alignment", 10, struct.pack("<Q", 32))}, False),
     "a signed alignment": ({"key": (b"general.alignment", 5, struct.pack("<i", 32))}, False),
     "a long name": ({"name": b"b" * 64}, False),
+    "a nested array": ({"key": (b"k", 9, struct.pack("<IQIQ", 9, 1, 0, 0))}, False),
     "five axes": ({"ne": (8, 1, 1, 1, 1)}, False),
 }
 
@@ -127,17 +128,23 @@ def test_an_audit_that_skips_every_moved_tensor_is_incomplete(tmp_path):
     assert (audit(*paths, "--skip", "norm")[0], audit(*paths, "--skip", "w")[0]) == (0, 2)
 
 
+def test_an_extra_tensor_that_cannot_be_read_is_unchecked(tmp_path):
+    model = {"w": random_tensor("Q8_0", (4, 96))}
+    converted = in_kernel_order(model) | {"extra": (4, *model["w"][1:])}
+    assert audit(write_gguf(tmp_path / "a.gguf", model), write_gguf(tmp_path / "b.gguf", converted))[0] == 2
+
+
 def test_a_record_in_the_first_shard_describes_every_shard(tmp_path):
     source = write_gguf(tmp_path / "m.gguf", small_model())
     assert cli("relayout", source, tmp_path / "all.safetensors", *MOVE).exit_code == 0
     with safetensors.safe_open(tmp_path / "all.safetensors", "numpy") as file:
         metadata, shards = file.metadata(), {name: f"{n}.safetensors" for n, name in enumerate(file.keys())}
         for name, shard in shards.items():
-            own = metadata | {"licence": "mine"} if shard[0] == "0" else {"later": "key"}
+            own = metadata | {"licence": "mine"} if shard[0] == "0" else {"later": "key", "licence": "yours"}
             safetensors.numpy.save_file({name: file.get_tensor(name)}, tmp_path / shard, own)
-    (tmp_path / "index.json").write_text(json.dumps({"weight_map": shards}))
+    (tmp_path / "index.json").write_text(json.dumps({"weight_map": shards, "metadata": {"total_size": 1, "by": "me"}}))
     result = cli("relayout", tmp_path / "index.json", tmp_path / "back.safetensors", *BACK)
-    assert "not copied, so keep the source: later\n" in result.output
+    assert "not copied, so keep the source: later, licence, by\n" in result.output
     assert cli("audit", source, tmp_path / "back.safetensors", *BACK).exit_code == 0
     with safetensors.safe_open(tmp_path / "back.safetensors", "numpy") as file:
         assert file.metadata()["licence"] == "mine"
@@ -194,6 +201,8 @@ def test_what_a_file_manager_leaves_in_a_bundle_is_no_stray(tmp_path):
     for name in (".DS_Store", "Q8_0/.DS_Store", "._manifest.json", "Thumbs.db"):
         (folder / name).write_bytes(b"\0")
     assert bundle("verify", folder)[0] == 0
+    (folder / "._notes.txt").write_text("mine")
+    assert bundle("verify", folder)[0] == 1
 
 
 def test_a_bundle_cannot_loosen_a_bound_by_claiming_another_grade(tmp_path):

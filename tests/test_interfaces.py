@@ -179,3 +179,38 @@ def test_the_c_export_stops_the_incident(engine, need):
     run(engine, need("cc"), "main.c", "-o", "main")
     verdicts = ["ok -"] * 2 + ["wrong-layout ROW_MAJOR"] * 2 + ["wrong-value -"] * 2
     assert run(engine, engine / "main") == [*verdicts, "ok -", "wrong-layout INPUT_BLOCK_MAJOR"]
+
+
+def test_a_skip_does_not_hide_a_second_subjects_failure_from_the_release(engine):
+    source = "import adapter, pytest\ndef gpu(w, x):\n"
+    source += "    return pytest.skip('small') if w.shape[0] < 8 else {}adapter.matmul(w, x)"
+    with (engine / CONFIG).open("a") as file:
+        file.write(f'[subjects.gpu]\n{KERNEL}python = "second:gpu"')
+    for sign, status in (("-", 1), ("", 0)):
+        (engine / "second.py").write_text(source.format(sign))
+        assert release(engine)[0] == status
+
+
+def test_release_finds_a_config_in_a_folder_below(engine):
+    incident(engine)
+    (engine / "tests").mkdir()
+    for name in (CONFIG, "adapter.py"):
+        (engine / name).rename(engine / "tests" / name)
+    edit(engine / "tests" / CONFIG, CONTRACT, f"../{CONTRACT}")
+    status, output = release(engine, "--contract", CONTRACT)
+    assert status == 1 and "wrong-layout" in output
+
+
+def test_records_beside_the_contract_are_the_projects_too(engine):
+    (engine / "releases").rename(engine / "tinyengine/releases")
+    incident(engine)
+    edit(engine / CONFIG, KERNEL, OWN_WORDS)
+    assert "no subject implements its interface" in run_pytest(engine, *SMALL, "-k", "narrow")[1]
+
+
+def test_a_project_that_pins_a_bundle_exports_that_engines_fixtures(engine, tmp_path, monkeypatch):
+    built(tmp_path / "goldens.zip", engine / CONTRACT, ())
+    monkeypatch.chdir(tmp_path)
+    by_option = bundle("export", "--lang", "c", "--contract", "goldens.zip")
+    (tmp_path / CONFIG).write_text('bundle = "goldens.zip"')
+    assert bundle("export", "--lang", "c") == by_option and 'NAME "tinyengine"' in by_option[1]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -102,15 +103,27 @@ class Conformance:
         self.report = run_report(self.suite, self.records.values(), interrupted=bool(stopped))
         if any(record["outcome"] in ("failed", "error") for record in self.records.values()):
             last_run.remember(self.config, self.path, self.node_id)
-        for path in self.report_paths:
-            try:
-                write_file(path, _render(self.report, path).encode(errors="backslashreplace"))
-            except (OSError, ContractError) as error:
-                self.report["errors"].append(f"cannot write the report {path}: {error}")
+        self._write_reports(self.report)
         # Another plugin's marker may have excused a case in pytest's eyes. The report decides.
         has_errors = self.report["errors"] or any(record["outcome"] == "error" for record in self.report["cases"])
         if (self.report["outcome"] == "violation" or has_errors) and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _write_reports(self, report: Record) -> None:
+        """If one cannot be written, the others are written again to say so."""
+        written = []
+        for path in self.report_paths:
+            try:
+                _write_report(report, path)
+                written.append(path)
+            except (OSError, ContractError) as error:
+                report["errors"].append(f"cannot write the report {path}: {error}")
+                if report["outcome"] == "holds":
+                    report["outcome"] = "incomplete"
+        if written != self.report_paths:
+            for path in written:
+                with suppress(OSError):
+                    _write_report(report, path)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Iterator[None]:
@@ -133,6 +146,10 @@ class Conformance:
                 terminalreporter.line(
                     f"failures not shown, as they repeat those above: {hidden} (see -vv or --layout-report)"
                 )
+
+
+def _write_report(report: Record, path: Path) -> None:
+    write_file(path, _render(report, path).encode(errors="backslashreplace"))
 
 
 def _render(report: Record, path: Path) -> str:

@@ -26,7 +26,7 @@ def formats_without_subject(config: Config) -> list[str]:
 
 def released_interfaces_without_subject(config: Config) -> list[str]:
     """A message for each. Only the project that keeps a contract's release records answers for all its interfaces."""
-    released = engine_released_by(config.path)
+    released = engine_released_by(config)
     if released is None:
         return []
     promised, implemented = list(released.get("interfaces", ())), set()
@@ -71,13 +71,18 @@ def _rule_on_interface(suite: Suite, interface: Interface) -> Ruling:
 
 
 def _first_stop(suite: Suite, cases: Sequence[Case]) -> tuple[Case, Verdict] | None:
+    """The first case that goes wrong or, if none does, the first that is skipped."""
+    skipped = None
     for case in cases:
         verdict = suite.run(case)
         fault = verdict.diagnosis and verdict.diagnosis.fault
         is_vital = case.name.partition("/")[0] in _PROVING_KINDS or fault == "wrong-layout"
-        if verdict.outcome != "passed" and (verdict.outcome != "xfailed" or is_vital):
+        if verdict.outcome == "skipped":
+            if skipped is None and not case.name.startswith("pair"):  # there it may be the consumer that skips
+                skipped = case, verdict
+        elif verdict.outcome != "passed" and (verdict.outcome != "xfailed" or is_vital):
             return case, verdict
-    return None
+    return skipped
 
 
 def _stop_text(case: Case, verdict: Verdict) -> str:

@@ -14,18 +14,20 @@ def remember(config: pytest.Config, path: Path, node_id: str) -> None:
     options = {name: getattr(config.option, name) for name in CHOOSE_CASES}
     options |= {name: str(config.invocation_params.dir / options[name]) for name in _PATHS if options[name]}
     if hasattr(config, "cache"):
-        config.cache.set(_KEY, {"config": str(path), "node_id": node_id, "options": options})
+        config.cache.set(_KEY, config.cache.get(_KEY, {}) | {str(path): {"node_id": node_id, "options": options}})
 
 
-def config_with_failures(config: pytest.Config) -> Path | None:
-    """Under --lf, the config of which pytest still knows failed cases."""
-    last = config.cache.get(_KEY, None) if getattr(config.option, "lf", False) else None
-    if last and any(name.startswith(f"{last['node_id']}::") for name in config.cache.get("cache/lastfailed", ())):
-        return Path(last["config"]) if Path(last["config"]).exists() else None
-    return None
+def configs_with_failures(config: pytest.Config) -> list[Path]:
+    """Under --lf, those of which pytest still knows failed cases."""
+    if not getattr(config.option, "lf", False):
+        return []
+    files = {name.partition("::")[0] for name in config.cache.get("cache/lastfailed", ())}
+    runs = config.cache.get(_KEY, {})
+    return [Path(path) for path, run in runs.items() if run["node_id"] in files and Path(path).exists()]
 
 
-def restore_options(config: pytest.Config) -> None:
-    """Unless this run gives any of its own."""
-    if not any(getattr(config.option, name) for name in CHOOSE_CASES):
-        vars(config.option).update(config.cache.get(_KEY, None)["options"])
+def restore_options(config: pytest.Config, path: Path) -> None:
+    """Those that this run does not give itself."""
+    for name, value in config.cache.get(_KEY, {})[str(path)]["options"].items():
+        if getattr(config.option, name) is None or getattr(config.option, name) is False:
+            setattr(config.option, name, value)

@@ -79,15 +79,16 @@ def _config_to_run(config: pytest.Config) -> Path | None:
     here, given = config.invocation_params.dir, (getattr(config.option, name) for name in OPTIONS)
     is_asked = any(value is not None and value is not False for value in given)
     names_files = config.args_source == config.ArgsSource.ARGS
-    failed_before = last_run.config_with_failures(config)
+    failed_before = last_run.configs_with_failures(config)
+    to_repeat = [path for path in failed_before if not names_files or any(map(path.is_relative_to, _arguments(config)))]
     if any(is_config(path) for path in _arguments(config)) or (is_asked and names_files):
         path = config_for(_arguments(config), here)
     elif is_asked:
         path = find_config([here, *_arguments(config)])
-    elif failed_before and (not names_files or any(map(failed_before.is_relative_to, _arguments(config)))):
-        path = failed_before
+    elif to_repeat:
+        path = config_for(to_repeat, here)
     else:
         return None
-    if path == failed_before:
-        last_run.restore_options(config)
+    if path in failed_before:
+        last_run.restore_options(config, path)
     return path

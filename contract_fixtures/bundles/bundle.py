@@ -1,7 +1,6 @@
 """Open a bundle and read its files, trusting nothing in it; or put one where a bundle may go."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +12,7 @@ from ..arrays import Array
 from ..atomic import check_replaceable
 from ..errors import ContractError
 from ..formats.layout import ROW_MAJOR
-from ..spec.contract import Contract
+from ..spec.contract import Contract, builtin_contract, parse_contract
 from ..spec.parsing import Json
 from ..spec.schema import parse_json
 from ..suite.probes import Inputs
@@ -23,7 +22,7 @@ from .storage import Store, check_path, is_archive, open_store, write_store
 
 MANIFEST = "manifest.json"
 ATTRIBUTES = ".gitattributes"
-_LITTER = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini", re.IGNORECASE)  # what file managers leave behind
+_LITTER = (".ds_store", "thumbs.db", "desktop.ini")  # what file managers leave behind
 MAX_FILE_BYTES, MAX_BUNDLE_BYTES = 1 << 28, 1 << 30
 
 
@@ -88,8 +87,10 @@ class Bundle:
         return problems
 
     def strays(self) -> list[str]:
-        unlisted = self.store.names() - {*self.files, MANIFEST, ATTRIBUTES}
-        return sorted(name for name in unlisted if not _LITTER.fullmatch(name.rpartition("/")[2]))
+        own = {*self.files, MANIFEST, ATTRIBUTES}
+        parts = {part for name in own for part in name.split("/")}
+        litter = {*_LITTER, *(f"._{part.lower()}" for part in (*parts, *_LITTER))}  # macOS keeps attributes in these
+        return sorted(name for name in self.store.names() - own if name.rpartition("/")[2].lower() not in litter)
 
     def mislabelling(self) -> list[str]:
         stated, inside = self.manifest["contract_version"], self.contract.version
@@ -116,16 +117,15 @@ def open_bundle(path: Path) -> Bundle:
     return bundle
 
 
-def engine_document(path: Path) -> Json | None:
-    """The contract in an engine's bundle, without the cost of checking the rest. None for a built-in bundle."""
+def bundled_contract(path: Path) -> Contract:
+    """An engine's, laid over the installed built-in contract; or else that one. Nothing else is checked."""
     data = open_store(path, MAX_BUNDLE_BYTES).read(MANIFEST, MAX_DOCUMENT_BYTES)
     match data and len(data) <= MAX_DOCUMENT_BYTES and parse_json(data, str(path / MANIFEST)):
-        case {"manifest_version": 1, "contract": dict(document), "base_contract": _}:
-            return document
+        case {"manifest_version": 1, "contract": document, "base_contract": _}:
+            return parse_contract(document, builtin_contract(), str(path))
         case {"manifest_version": 1, "contract": _}:
-            return None
-    open_bundle(path)  # which says what is wrong with it
-    return None
+            return builtin_contract()
+    return open_bundle(path).contract  # which says what is wrong with it
 
 
 def open_goldens(path: Path) -> Bundle:

@@ -49,6 +49,7 @@ class _Cursor:
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self.path, self.data, self.at, self.strings_left = path, data, 0, MAX_STRINGS
         self.reading = "the counts"
+        self.has_nested_array = False
 
     def refuse(self, why: str) -> CheckpointError:
         return CheckpointError(self.path, f"{why} (at {self.reading}); the file is cut short or damaged")
@@ -90,6 +91,7 @@ class _Cursor:
         if self.strings_left < 0 or depth > _MAX_NESTING:
             raise self.refuse(f"its arrays hold more than {MAX_STRINGS:,} strings, or too many arrays")
         if value_type == ARRAY:
+            self.has_nested_array |= depth > 0
             for _ in range(count):
                 inner_type, length = self.take("IQ")
                 self.skip_values(inner_type, length, depth + 1)
@@ -151,6 +153,8 @@ def _read_keys(cursor: _Cursor, count: int) -> Checkpoint:
         else:
             cursor.skip_values(value_type, 1)
         keys[key] = range(start, cursor.at)
+    if cursor.has_nested_array:
+        flaws.append(Flaw(cursor.path, "nesting", "its metadata has an array of arrays", is_limit=True))
     return Checkpoint("gguf", (cursor.path,), (), record, keys, integers, flaws=tuple(flaws))
 
 

@@ -69,7 +69,7 @@ def _open_file(path: Path, contract: Contract) -> Checkpoint:
 
 
 def _open_index(index: Path, contract: Contract) -> Checkpoint:
-    listed = read_index(index)
+    listed, own_keys = read_index(index)
     shards = [_open_file(index.parent / name, contract) for name in sorted(set(listed.values()))]
     for shard in shards:
         if shard.container != "safetensors":
@@ -81,7 +81,7 @@ def _open_index(index: Path, contract: Contract) -> Checkpoint:
             raise CheckpointError(index, f"it does not list the tensor {name!r}, which is in {found[name]}")
         if found.get(name) != listed[name]:
             raise CheckpointError(index, f"it puts {name!r} in {listed[name]}, which has no such tensor")
-    return replace(joined, paths=(*joined.paths, index))
+    return replace(joined, paths=(*joined.paths, index), later_keys=(*joined.later_keys, *own_keys))
 
 
 def _check_extents(path: Path, tensors: Iterable[Tensor]) -> None:
@@ -124,12 +124,13 @@ def _joined(files: Iterable[Checkpoint], contract: Contract) -> Checkpoint:
     first, records = shards[0], {shard.record: shard.paths[0] for shard in shards if shard.record is not None}
     for record, path in records.items():
         tensors = apply_record(record, path, tensors, contract)
-    known = {*first.keys, *first.strings, *SPLIT_KEYS, RECORD_KEY}
+    later_keys = {key for shard in shards for key in shard.keys} - {*first.keys, *SPLIT_KEYS, RECORD_KEY}
+    later_keys |= {key for shard in shards for key, text in shard.strings.items() if first.strings.get(key) != text}
     return replace(
         first,
         paths=tuple(path for shard in shards for path in shard.paths),
         tensors=tuple(tensors.values()),
         record=next(iter(records), None),
-        later_keys=tuple(sorted({key for shard in shards for key in (*shard.keys, *shard.strings)} - known)),
+        later_keys=tuple(sorted(later_keys)),
         flaws=tuple(flaw for shard in shards for flaw in shard.flaws),
     )

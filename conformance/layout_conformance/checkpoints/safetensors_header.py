@@ -45,15 +45,17 @@ def _tensor(path: Path, name: str, entry: Any, start: int, contract: Contract) -
     raise CheckpointError(path, f"tensor {name!r} has no dtype, or no shape of at most {MAX_DIMENSIONS} dimensions")
 
 
-def read_index(index: Path) -> dict[str, str]:
-    """The file that a `model.safetensors.index.json` gives for each tensor."""
+def read_index(index: Path) -> tuple[dict[str, str], list[str]]:
+    """The file that a `model.safetensors.index.json` gives for each tensor, and the keys of its own metadata."""
     if index.stat().st_size > MAX_JSON_BYTES:
         raise CheckpointError(index, f"an index may be at most {MAX_JSON_BYTES:,} bytes")
-    match parse_json(index.read_bytes(), str(index)):
+    document = parse_json(index.read_bytes(), str(index))
+    match document:
         case {"weight_map": dict(files)} if files and all(isinstance(name, str) for name in files.values()):
             if strays := [name for name in set(files.values()) if not name.isprintable() or set(name) & set("/\\:")]:
                 raise CheckpointError(index, f"{min(strays)!r} is not the name of a file beside the index")
-            return files
+            keys = document["metadata"] if isinstance(document.get("metadata"), dict) else ()
+            return files, [key for key in keys if not key.startswith("total_")]  # totals follow from the tensors
     raise CheckpointError(index, "it is no safetensors index: there is no `weight_map` from tensors to files")
 
 

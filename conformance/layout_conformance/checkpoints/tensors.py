@@ -94,5 +94,5 @@ class Checkpoint:
     keys: Mapping[str, range] = field(default_factory=dict)
     integers: Mapping[str, int] = field(default_factory=dict)
     strings: Mapping[str, str] = field(default_factory=dict)  # safetensors only: the first file's metadata
-    later_keys: tuple[str, ...] = ()  # of the metadata that only later files have
+    later_keys: tuple[str, ...] = ()  # of the metadata that only later files, or an index, have
     flaws: tuple["Flaw", ...] = ()

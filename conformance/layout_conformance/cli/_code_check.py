@@ -7,8 +7,9 @@ from pathlib import Path
 from contract_fixtures.bundles.gate import Ruling, folder_records
 from contract_fixtures.spec.contract import Contract
 
-from ..config.discovery import nearest_config, read_table
-from ..config.load import read_config
+from ..config.discovery import CONFIG_NAME, nearest_config, read_table
+from ..config.load import load_config, read_config
+from ..config.model import Config
 from ..interfaces import rule_on_code
 from ..subjects.spec import SubjectSpec
 
@@ -18,24 +19,31 @@ def no_code(why: str) -> Ruling:
 
 
 def check_code(contract: Contract, releases: Path, given: Path | None) -> list[Ruling]:
+    config = load_config(given.absolute(), engine=contract) if given else None
     if not contract.interfaces:
         return [no_code(f"{contract.name} has no interface")]
-    path = given.absolute() if given else _find_config(contract, releases)
-    config = read_config(path, engine=contract) if path else None
-    if config is None or not config.subjects:
-        return [no_code(f"there is no config with subjects for {contract.name}")]
+    config = config or _find_config(contract, releases.absolute())
+    if config is None:
+        return [no_code(f"no config with subjects for {contract.name} was found; --config names one")]
     # A contract may come before its code. Once one release is out, a missing adapter is an error like any other.
     if not folder_records(releases) and all(map(_is_unwritten, config.subjects.values())):
-        return [no_code(f"none of the modules that {path} names exists yet")]
+        return [no_code(f"none of the modules that {config.path} names exists yet")]
     return rule_on_code(config)
 
 
-def _find_config(contract: Contract, releases: Path) -> Path | None:
-    """The nearest to the records, the contract's file or the working folder, unless it is another engine's."""
-    for start in (releases.absolute(), contract.path, Path.cwd()):
-        path = nearest_config([start]) if start else None
-        if path and ("engine" not in read_table(path) or read_config(path).contract.name == contract.name):
-            return path
+def _find_config(contract: Contract, releases: Path) -> Config | None:
+    """One with subjects, and not another engine's: the nearest to the records, the contract or here, or one below."""
+    nearest = [nearest_config([start]) for start in (releases, contract.path, Path.cwd()) if start]
+    below = [path for depth in (1, 2, 3) for path in sorted(releases.parent.glob("*/" * depth + CONFIG_NAME))]
+    for path in filter(None, nearest + below):
+        table = read_table(path)
+        if "engine" in table and read_config(path).contract.name != contract.name:
+            continue
+        if path in nearest or "engine" in table:
+            config = read_config(path, engine=contract)
+            implements = any(spec.implements for spec in config.subjects.values())
+            if config.subjects and (implements or path in nearest):  # one below may be a project downstream
+                return config
     return None
 
 

@@ -71,8 +71,7 @@ def command(
         _row(each.tensor, each.layout.name, findings.get(each.tensor.name, Finding("skipped"))) for each in placements
     ]
     accounted = set(names.values())
-    extra = Finding("extra", "the source has no such tensor")
-    rows += [_row(tensor, None, extra) for tensor in output.tensors if tensor.name not in accounted]
+    rows += [_row(tensor, None, _extra(tensor)) for tensor in output.tensors if tensor.name not in accounted]
     counts = Counter(row["status"] for row in rows)
     outcomes = {STATUSES[status] for status in counts}
     shows_nothing = not contract.layout(layout).is_canonical and all(each.layout.is_canonical for each in checked)
@@ -94,6 +93,12 @@ def command(
         if shows_nothing:
             echo_line(f"No tensor that was checked belongs in {report['layout']}. Floats move only with --override.")
     raise SystemExit(_EXIT_CODES[str(report["outcome"])])
+
+
+def _extra(tensor: Tensor) -> Finding:
+    if tensor.unreadable:
+        return Finding("unchecked", f"the source has no such tensor, and {tensor.unreadable}")
+    return Finding("extra", "the source has no such tensor")
 
 
 def _row(tensor: Tensor, layout: str | None, finding: Finding) -> dict[str, Any]:

@@ -11,7 +11,7 @@ CONFIG_NAME = "layout-conformance.toml"
 PYPROJECT = "pyproject.toml"
 TOOL_KEY = "layout-conformance"
 MAX_CONFIG_BYTES = 1 << 20
-_ALIKE = 0.8  # the share of two names that must match for one to be a misspelling of the other
+_ALIKE = 0.88  # the share of two names that must match for one to be a misspelling of the other
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -64,7 +64,8 @@ def config_in(folder: Path) -> Path | None:
         raise ConfigError(f"{found[0]} and {found[1]} both hold a config; remove one, or name the one to use")
     if found:
         return found[0]
-    if misnamed := _near(CONFIG_NAME, (path.name for path in folder.glob("*.[tT][oO][mM][lL]*"))):
+    names = (path.name for path in folder.glob("*.*") if path.name.lower().endswith((".toml", ".toml.txt")))
+    if misnamed := _near(CONFIG_NAME, names):
         raise ConfigError(f"{folder / misnamed[0]} would be ignored; rename {misnamed[0]} to {CONFIG_NAME}")
     return None
 

@@ -8,7 +8,7 @@ from typing import Any
 from contract_fixtures import ContractError, load_contract
 from contract_fixtures.errors import unknown_name
 from contract_fixtures.formats.layout import ROW_MAJOR
-from contract_fixtures.spec.contract import Contract, parse_contract, registered_names
+from contract_fixtures.spec.contract import Contract, registered_names
 from contract_fixtures.spec.schema import check_schema
 from contract_fixtures.suite.accuracy import Accuracy, Stages
 from contract_fixtures.suite.revisions import check_revision
@@ -105,14 +105,12 @@ def _contract(engine: Table | None, folder: Path, bundle: Path | None, where: st
 
 
 def _bundled(bundle: Path | None) -> Contract:
-    """An engine's contract is laid over the installed built-in one, since a bundle has only the part that it uses."""
     if bundle is None:
         return load_contract()
-    from contract_fixtures.bundles.bundle import engine_document  # slow to import
+    from contract_fixtures.bundles.bundle import bundled_contract  # slow to import
 
     try:
-        document = engine_document(bundle)
-        return parse_contract(document, load_contract(), str(bundle)) if document else load_contract()
+        return bundled_contract(bundle)
     except ContractError as error:
         raise ConfigError(str(error)) from None
 

@@ -8,6 +8,7 @@ from contract_fixtures.spec.contract import Contract
 from contract_fixtures.spec.parsing import Json
 
 from .discovery import config_in, nearest_config
+from .model import Config
 
 RELEASES = "releases"
 
@@ -33,12 +34,15 @@ def find_records(contract: Contract) -> Path:
     return (config.parent if config else here) / RELEASES
 
 
-def engine_released_by(config: Path) -> Json | None:
-    """The newest contract of an engine whose records this config's project keeps."""
-    for folder in _within_repository(config.parent):
-        if folder != config.parent and config_in(folder):  # from here up, the records are another project's
-            return None
-        document = recorded_contract(folder / RELEASES)
-        if document and "extends" in document:
-            return document
+def engine_released_by(config: Config) -> Json | None:
+    """The newest contract of an engine whose records this config's project keeps: above it, or by its contract."""
+    home, file = config.path.parent, config.contract.path
+    starts = [file.resolve().parent] if file and file.resolve().is_relative_to(home.resolve()) else []
+    for start in (*starts, home):
+        for folder in _within_repository(start):
+            if not folder.samefile(home) and config_in(folder):  # from here up, the records are another project's
+                break
+            document = recorded_contract(folder / RELEASES)
+            if document and "extends" in document:
+                return document
     return None

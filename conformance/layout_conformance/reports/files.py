@@ -7,7 +7,7 @@ from pathlib import Path
 from ..errors import ConfigError
 
 # By suffix, what the start of every release's report holds.
-_MARKS = {".json": b'"report_version"', ".html": b"<title>Layout conformance: "}
+_MARKS = {".json": (b'"report_version"', b'"contract"'), ".html": (b"<title>Layout conformance: ",)}
 _START = 1 << 12
 
 
@@ -19,14 +19,14 @@ def clear_reports(paths: Sequence[Path]) -> None:
 
 
 def _clear(path: Path) -> str | None:
-    mark, real = _MARKS.get(path.suffix.lower()), Path(os.path.realpath(path))  # a link stays, and is written through
-    if mark is None or (real.exists() and not real.is_file()):
+    marks, real = _MARKS.get(path.suffix.lower()), Path(os.path.realpath(path))  # a link stays, and is written through
+    if marks is None or (real.exists() and not real.is_file()):
         return "must be a file whose name ends in .json or .html"
     try:
         if real.exists():
             with real.open("rb") as file:
                 start = file.read(_START)
-            if start and mark not in start:
+            if start and not all(mark in start for mark in marks):
                 return "is not an earlier report, so it was not replaced; give the report another name"
             real.unlink(missing_ok=True)
         folder = next(each for each in real.parents if each.exists())
