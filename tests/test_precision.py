@@ -107,6 +107,16 @@ def test_the_bias_may_be_added_apart_even_where_every_code_is_small(tmp_path, bi
     assert failing_kinds(tmp_path, as_mlx, "Q4_0", 'precision = "f16"', "decode", gguf=model, only="model") == kinds
 
 
+@pytest.mark.parametrize(("name", "passes"), [("f16", True), ("bf16", False)])
+def test_signed_codes_may_be_lifted_and_their_bias_added_apart(tmp_path, name, passes):
+    def as_mlx(weight):
+        blocks = grid(weight)
+        d = blocks[..., :2].copy().view(np.float16).astype(np.float32)
+        return through(name, through(name, d * (blocks[..., 2:] ^ 128)) - 128 * d).reshape(weight.shape)
+
+    assert (failing_kinds(tmp_path, as_mlx, "Q8_0", 'precision = "f16"', "decode", level="quick") == set()) == passes
+
+
 def test_the_manuals_worked_example():
     block = np.array([0.5], np.float16).tobytes() + bytes([0x99] * 16)
     x = np.eye(1, 32, dtype=np.float32)

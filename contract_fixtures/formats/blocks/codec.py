@@ -89,7 +89,7 @@ def envelope(format: BlockFormat, blocks: Bytes, with_bias: bool = False) -> Arr
         sizes = np.abs(values).view(np.uint8) if values.dtype == np.int8 else np.abs(values)
         largest = _run_maxima(sizes, math.gcd(ENVELOPE_RUN, format.elements // multipliers.shape[1]))
         if with_bias:
-            largest = np.maximum(largest, np.float32(abs(format.codes.bias)))
+            largest = np.maximum(largest, np.float32(abs(format.codes.unsigned_bias)))
         result: Array = spread(np.abs(multipliers), largest.shape[1]) * largest
         if offsets is not None:
             result += spread(np.abs(offsets), largest.shape[1])

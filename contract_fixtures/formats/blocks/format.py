@@ -69,7 +69,7 @@ class BlockFormat:
         roundings = 2 if self.sub_scales else 1
         if self.min:
             roundings += 1
-        if self.codes.bias:  # the stored code may be scaled first, and is up to twice the envelope
+        if self.codes.unsigned_bias:  # the stored code may be scaled first, and is up to twice the envelope
             roundings += 2
         fractional_subs = self.sub_scales is not None and self.sub_scales.meanings.dtype != np.int8
         is_finer = self.scale.type.name != "f16" or self.scale.factor < 1 or fractional_subs

@@ -77,6 +77,11 @@ class Integers:
     def peak(self) -> float:
         return float(np.abs(self.meanings[self.allowed].astype(np.float32)).max())
 
+    @property
+    def unsigned_bias(self) -> int:
+        """The bias for a kernel that holds the codes as unsigned numbers, as MLX does even with Q8_0's."""
+        return self.bias - (self.packing.limit // 2 if self.signed else 0)
+
     @cached_property
     def _step(self) -> int | None:
         """The number that, added modulo 256, turns every code into its value, if there is one."""
