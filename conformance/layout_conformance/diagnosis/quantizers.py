@@ -60,12 +60,12 @@ def examine_quantizer(bench: Bench, failed: DecodesTo, quantize: Callable[[Array
 
 
 def _has_subnormal_scales(answer: DecodesTo) -> bool:
-    """Whether all the values that are wrong are small enough for one."""
+    """Whether all the values that are wrong are small enough for one, within a factor of two."""
     format = answer.format
     peak = (format.codes.peak if format.codes else 1) * (format.sub_scales.peak if format.sub_scales else 1)
     if format.scale.type.name != "f16" or not answer.is_whole or not answer.wrong.any():
         return False
-    return bool(np.abs(answer.values[answer.wrong]).max() <= 2.0**-14 * peak)
+    return bool(np.abs(answer.values[answer.wrong]).max() <= 2.0**-13 * peak)
 
 
 def _left_out(failed: DecodesTo) -> Diagnosis | None:
