@@ -1,6 +1,7 @@
 """A file that its own reader refuses never holds; valid ones open; and nothing is lost or replaced unasked."""
 
 import ctypes
+import faulthandler
 import json
 import os
 import shutil
@@ -69,6 +70,7 @@ def test_ggml_agrees(tmp_path, changes, is_sound):
         _fields_ = (("no_alloc", ctypes.c_bool), ("context", ctypes.c_void_p))
 
     if not (child := os.fork()):  # some refusals are an abort
+        faulthandler.disable()
         os.environ["GGML_NO_BACKTRACE"] = "1"
         read = ctypes.CDLL(str(library)).gguf_init_from_file
         read.argtypes, read.restype = (ctypes.c_char_p, Parameters), ctypes.c_void_p
