@@ -1,6 +1,7 @@
 """What every format offers, whether it keeps a weight in one array or in several.
 
-Fixtures, `PackedWeight`, the reference matmul, the plan of probes and their bounds use nothing else of a format.
+Fixtures, `PackedWeight`, the reference matmul, the plan of probes, their bounds and the tracing of faults use nothing
+else of a format.
 """
 
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from typing import Any, Protocol
 
 from ..arrays import Array, Arrays, Shape
 from ..stream import Stream
+from .anatomy import Bit, Terms
 from .field import Field
 from .floats import Arithmetic, FloatType
 from .layout import Layout
@@ -69,3 +71,18 @@ class Format(Protocol):
 
     def field_at(self, array: str, byte: int) -> Field:
         """The field that a byte of a canonical array belongs to."""
+
+    @property
+    def block_bits(self) -> tuple[Bit, ...]:
+        """What each stored bit of a block is for. A block is `elements` neighbours in a row."""
+
+    def bits(self, arrays: Arrays, shape: Shape) -> Array:
+        """A canonical weight as bool `[out, blocks, block_bits]`."""
+
+    def from_bits(self, bits: Array) -> Arrays: ...
+
+    def terms(self, arrays: Arrays, shape: Shape) -> Terms:
+        """Of a canonical weight."""
+
+    def disputed(self, arrays: Arrays, shape: Shape) -> Array:
+        """Bool `[out, blocks]`: the blocks of a canonical weight that honest engines disagree on."""

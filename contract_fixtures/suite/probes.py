@@ -127,6 +127,7 @@ class Inputs:
     grade: str
     x: Array | None = None
     calls: tuple[int, ...] = ()
+    probe: Probe | None = None  # that made them
 
     @cached_property
     def expected(self) -> Array:
@@ -200,9 +201,8 @@ def inputs_for(probe: Probe, weight: PackedWeight) -> Inputs:
     """The probe's activations, with its weight from anywhere."""
     kind, make = KINDS[probe.kind], _RepeatedInputs if _repeats(probe) else Inputs
     if probe.batch is None:
-        return make(weight, "narrow" if kind.grade == "narrow" else "wide")
+        return make(weight, "narrow" if kind.grade == "narrow" else "wide", probe=probe)
     shared = Stream(f"{probe.kind}/{probe.shape[1]}/b{probe.batch}/seed{probe.seed}")
     hot = 1.0 if kind.grade == "narrow" else activations.NEARLY_ONE
-    return make(
-        weight, kind.grade, *kind.activations(rows.Wanted(weight, probe.batch, Stream(f"{probe.id}/x"), shared, hot))
-    )
+    x, calls = kind.activations(rows.Wanted(weight, probe.batch, Stream(f"{probe.id}/x"), shared, hot))
+    return make(weight, kind.grade, x, calls, probe)

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..arrays import Array, Bytes
-from ..formats.blocks import codec
+from ..formats.blocks import anatomy, codec
 from ..formats.blocks.content import make_blocks
 from ..formats.blocks.format import BlockFormat
-from ..formats.blocks.packing import Base3
 from ..formats.layout import ROW_MAJOR
 from ..stream import Stream
 from ..weight import PackedWeight
@@ -18,7 +17,6 @@ from .probes import Inputs
 from .scope import Scope
 
 _BATCH = 16
-_SCALE_RANGE = 2.0**64  # beyond it, and below its inverse, a float32 sum of products may overflow or be flushed
 _LARGEST_FOR_F16 = 16.0
 
 
@@ -60,18 +58,7 @@ def without_disputed_blocks(weight: PackedWeight, scope: Scope) -> PackedWeight:
 
 
 def _disputed(format: BlockFormat, blocks: Bytes, in_f16: bool) -> Array:
-    reasons = []
-    for scale in format.scales:
-        kind, sizes = scale.type, np.abs(scale.read(blocks))
-        reasons.append(scale.patterns(blocks).astype(np.int64) & ~kind.sign_bit > kind.largest)
-        reasons.append((sizes > _SCALE_RANGE) | ((sizes < 1 / _SCALE_RANGE) & (sizes != 0)))
-    for integers in filter(None, (format.codes, format.sub_scales)):
-        if integers.reserved:
-            reasons.append(np.isin(integers.packing.read(blocks), integers.reserved))
-        if isinstance(integers.packing, Base3):  # bytes that no quantizer writes
-            rewritten = blocks.copy()
-            integers.packing.write(rewritten, integers.packing.read(blocks))
-            reasons.append(rewritten != blocks)
+    disputed = anatomy.disputed(format, blocks)
     if in_f16:  # results must stay below 65,504
-        reasons.append(codec.envelope(format, blocks) > _LARGEST_FOR_F16)
-    return np.asarray(np.hstack(reasons).any(axis=1))
+        disputed |= (codec.envelope(format, blocks) > _LARGEST_FOR_F16).any(axis=1)
+    return disputed

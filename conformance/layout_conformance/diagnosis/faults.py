@@ -162,6 +162,12 @@ FAULTS = {
         "Store only the valid rows of a partial tile, and apply the offsets.",
         5,
     ),
+    "accumulates": Fault(
+        "Results are added to what the output, or an accumulator, held before.",
+        "Assign to the output, and start each sum from zero.",
+        5,
+    ),
+    "altered-input": Fault("The subject changes the activations or values that it is given.", "Work on a copy.", 5),
     "stale-weight": Fault(
         "A weight gets the result of an earlier one.",
         "An address does not identify a weight. Make the cache hold its key, or drop the entry with the weight.",

@@ -21,6 +21,8 @@ class Weight:
     layout: str
     shape: Shape
     data: Bytes
+    # Put zero bytes around it and around the arguments of its calls, not NaN. A command's memory is its own.
+    among_zeros: bool = field(default=False, kw_only=True, repr=False)
 
     @staticmethod
     def of(format: str, layout: str, shape: Shape, arrays: Arrays) -> "Weight":

@@ -33,6 +33,7 @@ class _Job:
 
     call: Call
     w: Guarded | None
+    around_inputs: int
     fill: int = POISON
     unshifted: str = ""  # a buffer that is passed with an offset of zero
 
@@ -72,16 +73,13 @@ class LibrarySubject(Subject):
 
     @contextmanager
     def hold(self, weight: Weight | None, *, recycle: bool = False) -> Iterator[Ask]:
-        w = (
-            Guarded.copy("w", weight.data, self._around_inputs, partial(self._arena.copy, recycle=recycle))
-            if weight
-            else None
-        )
+        around = 0 if weight and weight.among_zeros else self._around_inputs
+        w = Guarded.copy("w", weight.data, around, partial(self._arena.copy, recycle=recycle)) if weight else None
 
         def ask(call: Call) -> Arrays:
             calls = _row_by_row(call) if call.batch and "batch" not in self._c_signature.names else [call]
             try:
-                return {self.signature.result: np.concatenate([self._run(_Job(each, w)) for each in calls])}
+                return {self.signature.result: np.concatenate([self._run(_Job(each, w, around)) for each in calls])}
             finally:
                 if w and weight:
                     check_unchanged(w.data, weight.data, "weight")
@@ -97,9 +95,7 @@ class LibrarySubject(Subject):
             # Adding to a NaN leaves it as it was, so only a second call tells accumulating from not writing.
             again = self._call(replace(job, fill=0))[left]
             if (np.isfinite(again) & (again != 0)).any():
-                raise Violation(
-                    "unknown", "accumulates into its output: the result depends on what `y` held. Assign to `y`"
-                )
+                raise Violation("accumulates", "accumulates into its output: the result depends on what `y` held")
         # A result that is made of the poison around an input has the same bytes as one that was never written.
         if (y.view(np.uint8) == POISON).all() and not self._call(replace(job, fill=0)).any():
             raise Violation("unwritten-rows", f"writes nothing to `y`, for a weight of shape {list(job.call.shape)}")
@@ -122,7 +118,7 @@ class LibrarySubject(Subject):
         blocks = math.ceil(in_ / block.elements)
         size = 4 * math.prod(shape) if self._gives_floats else out * blocks * block.bytes
         y = Guarded.copy("y", np.full(size, job.fill, np.uint8))
-        x = None if given is None else Guarded.copy("x", given, self._around_inputs, self._place_x)
+        x = None if given is None else Guarded.copy("x", given, job.around_inputs, self._place_x)
         buffers = [buffer for buffer in (y, x, job.w) if buffer]
         values: dict[str, object] = {"out": out, "in": in_, "batch": job.call.batch, "elements": out * in_}
         values |= {"blocks": in_ // block.elements, "format": format.encode(), "type": block.gguf_type}

@@ -47,6 +47,13 @@ class ReusedBuffer:
         return self._last
 
 
+def copy_among_zeros(array: Array) -> Array:
+    raw = np.zeros(array.nbytes + 2 * _SLACK + ALIGNMENT, np.uint8)
+    copy: Array = np.ndarray(array.shape, array.dtype, raw, _SLACK + -_address(raw) % ALIGNMENT)
+    copy[...] = array
+    return copy
+
+
 def argument_copier(poison: bool) -> Callable[[Array], Array]:
     return ReusedBuffer().copy if poison else aligned_copy
 
@@ -60,17 +67,17 @@ class Arena:
         self._seen: set[int] = set()
         self._recyclable: defaultdict[int, list[tuple[memoryview, weakref.ref[object]]]] = defaultdict(list)
 
-    def copy(self, array: Array, *, recycle: bool = False) -> Array:
+    def copy(self, array: Array, *, recycle: bool = False, among_zeros: bool = False) -> Array:
         slots = self._recyclable[array.nbytes] if recycle else []
         free = next((index for index, (_, user) in enumerate(slots) if user() is None), None)
-        memory = self._unseen(array.nbytes) if free is None else slots.pop(free)[0]
+        memory = self._unseen(array.nbytes, among_zeros) if free is None else slots.pop(free)[0]
         # The copy's base is a memoryview of its own, which lives while the subject holds it, the copy or any view.
         copy = np.frombuffer(memory[:], array.dtype)
         copy[...] = array.reshape(-1)
         slots.append((memory, weakref.ref(copy.base)))
         return copy.reshape(array.shape)
 
-    def _unseen(self, size: int) -> memoryview:
+    def _unseen(self, size: int, among_zeros: bool) -> memoryview:
         slack = _SLACK
         while True:
             raw = np.empty(size + 2 * slack, np.uint8)
@@ -78,7 +85,7 @@ class Arena:
             for start in range(-base % ALIGNMENT, slack, ALIGNMENT):
                 if base + start not in self._seen:
                     self._seen.add(base + start)
-                    if self._poison:
-                        raw[:start] = raw[start + size :] = POISON
+                    if self._poison or among_zeros:
+                        raw[:start] = raw[start + size :] = 0 if among_zeros else POISON
                     return raw.data[start : start + size]
             slack *= 2

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.machinery import PathFinder
 from operator import attrgetter
 from pathlib import Path
@@ -18,7 +19,7 @@ from contract_fixtures.errors import unknown_name
 
 from ..errors import ConfigError
 from .base import Ask, Call, Refused, Signature, Skipped, Subject, SubjectError, Violation, Weight
-from .memory import Arena, argument_copier
+from .memory import Arena, argument_copier, copy_among_zeros
 from .results import as_bytes, as_numbers
 from .spec import SubjectSpec
 
@@ -42,13 +43,15 @@ class PythonSubject(Subject):
     @contextmanager
     def hold(self, weight: Weight | None, *, recycle: bool = False) -> Iterator[Ask]:
         originals = weight.arrays if weight else {}
-        copies = {name: self._arena.copy(array, recycle=recycle) for name, array in originals.items()}
+        among_zeros = weight is not None and weight.among_zeros
+        place = partial(self._arena.copy, recycle=recycle, among_zeros=among_zeros)
+        copies = {name: place(array) for name, array in originals.items()}
         held: Any = weight and Weight.of(weight.format, weight.layout, weight.shape, copies)
         if self._prepare:
             held = _invoke(self._prepare, held)
 
         def ask(call: Call) -> Arrays:
-            result = self._call(held, call)
+            result = self._call(held, call, among_zeros)
             for name, original in originals.items():
                 check_unchanged(copies[name], original, "weight")
             signature = self.signature
@@ -61,8 +64,9 @@ class PythonSubject(Subject):
         finally:
             held, copies = None, {}  # the caller may keep `ask`, but the kit must let go
 
-    def _call(self, held: Any, call: Call) -> Any:
-        copies = {name: self._copiers[name](array) for name, array in call.arrays.items()}
+    def _call(self, held: Any, call: Call, among_zeros: bool) -> Any:
+        copiers = dict.fromkeys(call.arrays, copy_among_zeros) if among_zeros else self._copiers
+        copies = {name: copiers[name](array) for name, array in call.arrays.items()}
         arguments = {name: copies[name] if name in copies else str(value) for name, value in call.arguments.items()}
         values = {"weight": held, "format": call.format, **arguments}
         result = _invoke(self._function, *(values[name] for name in self.signature.parameters))
@@ -78,7 +82,7 @@ def check_unchanged(copy: Array, original: Array, name: str) -> None:
     after, before = copy.reshape(-1), original.reshape(-1)
     changed = np.flatnonzero(after.view(np.uint8) != np.ascontiguousarray(before).view(np.uint8))
     where = f"{len(changed)} of {after.nbytes} bytes changed, the first at offset {changed[0]}"
-    raise Violation("changed-by-use" if name == "weight" else "unknown", f"altered its input `{name}`: {where}")
+    raise Violation("changed-by-use" if name == "weight" else "altered-input", f"altered its input `{name}`: {where}")
 
 
 def _invoke(function: Function, *arguments: Any) -> Any:

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,11 @@ import numpy as np
 from ...arrays import DATA, Array, Arrays, Bytes, Shape, round_up
 from ...errors import ContractError
 from ...stream import Stream
+from ..anatomy import Bit, Terms
 from ..field import Field
 from ..floats import Arithmetic, FloatType
 from ..layout import Layout
-from . import arranging, codec
+from . import anatomy, arranging, codec
 from .content import make_blocks
 from .parts import Codebook, Integers, Scale
 
@@ -80,6 +82,22 @@ class BlockFormat:
 
     def field_at(self, array: str, byte: int) -> Field:
         return next(field for field in self.fields if field.offset <= byte % self.bytes < field.offset + field.bytes)
+
+    @cached_property
+    def block_bits(self) -> tuple[Bit, ...]:
+        return anatomy.block_bits(self)
+
+    def bits(self, arrays: Arrays, shape: Shape) -> Array:
+        return np.unpackbits(arrays[DATA], bitorder="little").view(bool).reshape(shape[0], -1, 8 * self.bytes)
+
+    def from_bits(self, bits: Array) -> Arrays:
+        return {DATA: np.packbits(bits, bitorder="little")}
+
+    def terms(self, arrays: Arrays, shape: Shape) -> Terms:
+        return anatomy.terms(self, arrays[DATA].reshape(-1, self.bytes), shape)
+
+    def disputed(self, arrays: Arrays, shape: Shape) -> Array:
+        return anatomy.disputed(self, arrays[DATA].reshape(-1, self.bytes)).reshape(shape[0], -1)
 
     def size(self, shape: tuple[int, int]) -> int:
         """The bytes of a weight whose rows are whole blocks."""
