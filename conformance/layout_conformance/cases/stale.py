@@ -5,8 +5,8 @@ from functools import partial
 from contract_fixtures.arrays import Array
 from contract_fixtures.suite.series import Series, series_inputs
 
-from ..diagnosis.calls import series_fault
 from ..diagnosis.examiner import examine_trial
+from ..diagnosis.history import series_fault
 from ..trial.bench import Bench
 from ..trial.case import PASSED, Case, Verdict
 from ..trial.series import all_series, run_series

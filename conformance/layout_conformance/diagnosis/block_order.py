@@ -41,12 +41,14 @@ def wrong_layout(read: ReadBack) -> Diagnosis | None:
         return None
     declared = declared_text(bench.contract.layout(spec.layout), bench.format, real)
     message = f"{bench.role.verb} {bench.format.name} as {real.text}, but declares {declared}"
+    # What an interface promises is not the subject's to change.
+    fix = {"fix": f"Move the blocks to {spec.layout}, which {spec.implements!r} promises."} if spec.implements else {}
     if not real.names:
-        return Diagnosis("wrong-layout", message)
+        return Diagnosis("wrong-layout", message, fix)
     if bench.role.writes_layout and spec.source_layout in real.names:
         message += ": the bytes come back unmoved"
     details = {"layout": real.names[0], "rule": _RULE_OF_LAYOUT.get(spec.layout, 4)}
-    return Diagnosis("wrong-layout", message, {**details, **_small_map(read)})
+    return Diagnosis("wrong-layout", message, {**details, **fix, **_small_map(read)})
 
 
 def misapplied_move(read: ReadBack) -> Diagnosis | None:
@@ -108,14 +110,6 @@ def _reader_guesses(read: ReadBack) -> Iterator[tuple[str, str, Bytes]]:
     yield "permuted-twice", f"undoes {layout.name} twice", twice
 
 
-def other_permutation(read: ReadBack) -> Diagnosis | None:
-    used = blocks_used(read)
-    if used is None or (used < 0).any() or (read.format.is_float and not is_permutation(used)):
-        return None
-    what = "in an order that is no known layout" if is_permutation(used) else "twice, and others not at all"
-    return Diagnosis("unknown", f"reads each block right, but uses some {what}", {"block_map": block_map(read, used)})
-
-
 def is_permutation(used: Array) -> bool:
     return np.array_equal(np.sort(used), np.arange(len(used)))
 
@@ -140,14 +134,18 @@ def block_map(read: ReadBack, used: Array, shown: Shape | None = MAP_SHOWN) -> d
         grids = [grid[arranging.block_indices(layout, (out, blocks))] for grid in grids]
         width, caption = blocks if layout.rows else out, "the blocks in the order that they were written, as row.block"
     rows, columns = shown or (len(used), len(used))
-    if width > columns or len(used) // width > rows:
-        caption += " (the top left corner)"
+    expected_grid, found_grid = (grid.reshape(-1, width) for grid in grids)
+    # The part that is shown starts just before the first wrong block.
+    first = np.argwhere(expected_grid != found_grid)[:1].sum(axis=0)
+    top, left = np.clip(first - 1, 0, np.maximum(np.subtract(expected_grid.shape, (rows, columns)), 0))
+    if width > columns or len(expected_grid) > rows:
+        caption += " (the part where the errors begin)"
     expected, found = (
         [
             ["?" if at < 0 else f"{at // blocks}.{at % blocks}" for at in row]
-            for row in grid.reshape(-1, width)[:rows, :columns]
+            for row in grid[top : top + rows, left : left + columns]
         ]
-        for grid in grids
+        for grid in (expected_grid, found_grid)
     )
     return {"caption": caption, "expected": expected, "found": found}
 
@@ -159,6 +157,9 @@ def _small_map(read: ReadBack) -> dict[str, Any]:
         small = read_fixture(bench, bench.limits.telling_shape(bench.format), read.batch)
     except SubjectError:
         small = read
-    chosen = small if small.wrong.any() else read
-    used = blocks_used(chosen)
-    return {} if used is None or (used < 0).all() else {"block_map": block_map(chosen, used)}
+    return map_of(small if small.wrong.any() else read)
+
+
+def map_of(read: ReadBack) -> dict[str, Any]:
+    used = blocks_used(read)
+    return {} if used is None or (used < 0).all() else {"block_map": block_map(read, used)}

@@ -1,108 +1,50 @@
-"""Faults that depend on how a subject is called: on earlier weights, earlier calls, or the rest of the batch."""
+"""Faults of a kernel that is no plain product, row by row: it adds or applies something, or mixes up the batch."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from contract_fixtures import fixture
 from contract_fixtures.suite import tolerance
 from contract_fixtures.suite.probes import Inputs
 
-from ..subjects.base import SubjectError
-from ..trial.bench import Bench, Trial, run_calls
+from ..trial.bench import Bench, Trial
 from ..trial.case import Diagnosis
-from ..trial.read_back import ReadBack
-from ..trial.series import WrongInSeries, all_series, run_series
+from .history import one_call, returns_unset_memory
 from .location import listing
 
-
-def one_call(trial: Trial) -> tuple[int, Inputs]:
-    """The first call that went wrong, alone."""
-    inputs = trial.inputs
-    if inputs.x is None:
-        return 0, inputs
-    stops = np.cumsum(inputs.calls)
-    index = int(np.searchsorted(stops, np.any(trial.answer.wrong, axis=1).argmax(), side="right"))
-    rows = inputs.calls[index]
-    return index, Inputs(inputs.weight, inputs.grade, inputs.x[stops[index] - rows : stops[index]], (rows,))
+_ENOUGH_RESULTS = 48
+_LARGEST_INT16 = 32767
 
 
-def _returns_unset_memory(bench: Bench, trial: Trial) -> bool:
-    """Such memory often holds an earlier answer, which would pass for a stale cache or another batch row."""
-    zeros = replace(trial.given, data=np.zeros_like(trial.given.data))
-    found = bench.trial(trial.inputs, zeros).found
-    return bool(found.any()) and (not bench.role.writes_layout or len(np.unique(found)) > 2)  # zero, and an xor
-
-
-def stale_weight(bench: Bench, trial: Trial, rerun: Trial) -> Diagnosis | None:
-    """An ordinary case fails for a stale cache too, when the cache is keyed by shape or by object identity."""
-    if np.array_equal(rerun.found, trial.found, equal_nan=True):
-        other = fixture(bench.format.name, trial.given.shape, seed=1, contract=bench.contract).canonical
-        if not np.array_equal(bench.trial(trial.inputs, bench.give(other)).found, trial.found):
-            return None  # the answer depends on this weight and on nothing else
-    learnt = bench.learnt
-    if not learnt.has_run_series:
-        try:
-            wrong_answers = [run_series(bench, series) for series in all_series(bench)]
-        except SubjectError:
-            wrong_answers = []
-        repeats = (repeated_answer(wrong) for wrong in wrong_answers if wrong and wrong.repeats is not None)
-        learnt.has_run_series, learnt.stale_weight = True, next(repeats, None)
-    return learnt.stale_weight
-
-
-def repeated_answer(wrong: WrongInSeries) -> Diagnosis:
-    return Diagnosis(
-        "stale-weight", f"answers for weight {wrong.weight} of a series with the values of weight {wrong.repeats}"
-    )
-
-
-def series_fault(bench: Bench, wrong: WrongInSeries) -> Diagnosis | None:
-    """Why a weight in a series went wrong, if it is right by itself."""
-    if wrong.repeats is not None:
-        return repeated_answer(wrong)
-    inputs, given = wrong.trial.inputs, wrong.trial.given
-    with bench.hold(given) as use:
-        first, second = (bench.compare(inputs, given, run_calls(use, inputs)).holds for _ in range(2))
-    if not first:
+def added_constant(bench: Bench, trial: Trial) -> Diagnosis | None:
+    """The result is right once that for x = 0 is taken away."""
+    x, answer = trial.inputs.x, trial.answer
+    if x is None or answer.allowed is None:
         return None
-    if not second:
-        return Diagnosis(
-            "changed-by-use", "is right the first time that a prepared weight is used, and wrong the second"
-        )
-    again = run_series(bench, wrong.series)
-    at_once = again and max(again.weight, wrong.weight) <= 1  # both times, so not by chance
-    if at_once and not _returns_unset_memory(bench, wrong.trial):
-        return Diagnosis("stale-weight", "is right for a weight at a new address, and wrong for it at a reused one")
-    return Diagnosis(
-        "unknown", f"is right for a weight alone, but was wrong for it as weight {wrong.weight} of a series"
-    )
-
-
-def changed_by_use(bench: Bench, trial: Trial) -> Diagnosis | None:
-    index, alone = one_call(trial)
-    if index == 0 or not bench.trial(alone).holds:
+    at_zero = bench.trial(replace(trial.inputs, x=np.zeros_like(x))).found
+    allowed = answer.allowed + tolerance.tolerance("wide", bench.accuracy) * np.abs(at_zero)
+    if not at_zero.any() or tolerance.outside(trial.found - at_zero, answer.expected, allowed).any():
         return None
-    before = ", ".join(map(str, trial.inputs.calls[max(0, index - 3) : index]))
-    message = (
-        f"is right at batch {alone.calls[0]} on a freshly prepared weight, but wrong after calls at batch {before}"
-    )
-    return Diagnosis("changed-by-use", message)
+    example = at_zero.reshape(-1)[np.abs(at_zero).argmax()]
+    return Diagnosis("not-linear", f"adds something to the right product: x = 0 gives {example:.5g}")
 
 
-def not_linear(read: ReadBack) -> Diagnosis | None:
-    """A read-back shows the matrix only if the subject is a product with one."""
-    inputs = one_call(read.trial)[1]
-    if inputs.x is None or read.bench.accuracy.approximate:
+def applied_function(_bench: Bench, trial: Trial) -> Diagnosis | None:
+    """Taken in the order of the right results, the errors lie on a curve, and on no straight line."""
+    if trial.inputs.x is None or trial.found.size < _ENOUGH_RESULTS or not np.isfinite(trial.found).all():
         return None
-    plus, minus = (read.bench.trial(replace(inputs, x=x)) for x in (inputs.x, -inputs.x))
-    assert plus.answer.allowed is not None
-    slack = 2 * (plus.answer.allowed + read.rounding * np.abs(plus.found).max(axis=0))
-    if not (np.abs(plus.found + minus.found) > slack).any():
+    expected, found, wrong = (each.reshape(-1) for each in (trial.answer.expected, trial.found, trial.answer.wrong))
+    errors = found - expected
+    if np.abs(np.diff(errors[np.argsort(expected)])).sum() > np.abs(np.diff(errors)).sum() / 6:
         return None
-    return Diagnosis(
-        "unknown", "does not negate its result with x: look for unwritten output, a fused activation or a bias"
-    )
+    if np.linalg.norm(errors - expected * (errors @ expected) / (expected @ expected)) < np.linalg.norm(errors) / 8:
+        return None
+    limits = np.unique(np.abs(found[wrong]))
+    if len(limits) <= 2 and limits.min() >= _LARGEST_INT16:
+        return Diagnosis("overflow", f"saturates its results at {limits.max():g}")
+    worst = np.abs(errors).argmax()
+    message = f"applies a function to the right product: {expected[worst]:.5g} becomes {found[worst] + 0:.5g}"
+    return Diagnosis("not-linear", message)
 
 
 def batch_rows(bench: Bench, trial: Trial) -> Diagnosis | None:
@@ -136,7 +78,7 @@ def batch_rows(bench: Bench, trial: Trial) -> Diagnosis | None:
     varies = (
         np.isfinite(same.found).all() and tolerance.outside(same.found, call.found[row], 2 * same.answer.allowed).any()
     )
-    if (wrong.all() and not varies) or _returns_unset_memory(bench, call):
+    if (wrong.all() and not varies) or returns_unset_memory(bench, call):
         return None  # the batched path has a fault of its own, whatever is in the batch
     message = f"mixes up the rows of a batch of {batch}: row {row} depends on the others, and is right alone"
     return Diagnosis("batch-rows", message)

@@ -7,7 +7,8 @@ from typing import Any
 
 from ..trial.case import Diagnosis
 from ..trial.read_back import ReadBack
-from . import block_order, calls, codes, gaps, scales, variations
+from . import block_order, codes, gaps, places, scales, variations, wiring
+from .samples import of_blocks
 
 # The first sentence of each rule on the normative page.
 RULES = {
@@ -42,6 +43,12 @@ _SMALL, _MEDIUM, _ANY = 1 << 16, 1 << 19, math.inf
 # Explanations are tried in this order. After the gaps, which nothing else resembles, those that predict every value
 # come before those that only fit a pattern.
 FAULTS = {
+    "subnormal-scale": Fault(
+        "Subnormal or zero scales are flushed or misread.",
+        "An fp16 with exponent 0 is mantissa · 2^-24. Also look for flush-to-zero, which -ffast-math turns on.",
+        8,
+        {scales.subnormal_scale: _ANY},
+    ),
     "unwritten-rows": Fault(
         "Some rows of the weight give no output.",
         "Handle the rows that remain after the last whole tile or thread share, and count rows in a wide integer.",
@@ -76,7 +83,7 @@ FAULTS = {
         "A weight or scale is widened as the wrong 16-bit float.",
         "fp16 has 5 exponent bits and needs a real conversion. Only bf16 is a shift by 16.",
         8,
-        {variations.float_codec: _MEDIUM},
+        {variations.float_codec: _MEDIUM, of_blocks(variations.float_codec): _ANY},
     ),
     "wrong-format": Fault(
         "The bytes are decoded as another format.",
@@ -94,57 +101,114 @@ FAULTS = {
         "A field is read from the wrong bytes of the block.",
         f"Check the struct's order and padding against {_EXPLAIN}.",
         8,
-        {variations.field_offset: _MEDIUM},
+        {variations.field_offset: _MEDIUM, of_blocks(variations.field_offset): _ANY},
+    ),
+    "misplaced-rows": Fault(
+        "A row of the weight gets the result of another: rows are exchanged, shifted or repeated.",
+        "Check the row's index in a tile or a thread's share, and the width of the integer that holds it.",
+        5,
+        {places.row_sources: _ANY},
+    ),
+    "double-counted": Fault(
+        "Part of a row is added in more than once.",
+        "Make the parts of a split row, or the unrolled loop and its tail, meet without overlap.",
+        5,
+        {places.column_counts: _ANY},
+    ),
+    "misplaced-blocks": Fault(
+        "Blocks or their codes come from the wrong place, or meet the wrong part of `x`, in no known layout.",
+        "Check the strides between blocks and between rows, and that the weight and `x` advance together.",
+        4,
+        {
+            places.block_sources: _MEDIUM,
+            variations.block_stride: _SMALL,
+            places.borrowed_part: _MEDIUM,
+            places.column_sources: _MEDIUM,
+        },
     ),
     "scale-sign": Fault(
         "A negative scale, min or sub-scale loses its sign.",
         "Keep fp16's sign bit, and read int8 as signed.",
         8,
-        {scales.scale_sign: _MEDIUM},
-    ),
-    "unknown": Fault(
-        "The result is wrong, and no known fault explains it.",
-        f"Start from where it is wrong. {_EXPLAIN} shows the bytes, and --layout-repro DIR saves the inputs.",
-        None,
-        {variations.block_stride: _SMALL, calls.not_linear: _MEDIUM, block_order.other_permutation: _MEDIUM},
+        {scales.scale_sign: _ANY},
     ),
     "code-order": Fault(
         "The right codes end up at the wrong elements of their block.",
         f"A byte's codes belong to elements a run apart, seldom to neighbours. See {_EXPLAIN}.",
         8,
-        {codes.code_fault: _MEDIUM},
+        {codes.element_sources: _ANY},
+    ),
+    "ignored-bits": Fault(
+        "Some stored bits of a block have no effect on the result.",
+        f"Check the masks, the shifts and the loop over a block's bytes against {_EXPLAIN}.",
+        8,
+        {wiring.wrong_reach: _ANY},
     ),
     "high-bits": Fault(
         "The low bits of each code are right, and the high bits are not.",
         f"The high plane has a width and run of its own. See {_EXPLAIN}.",
         8,
-        {codes.code_fault: _MEDIUM},
+        {wiring.wrong_reach: _ANY, wiring.wrong_high_steps: _ANY},
+    ),
+    "wrong-offset": Fault(
+        "What is added to the scaled codes is wrong or missing: a min, a bias, or the sum of `x` that it multiplies.",
+        f"Check the bias and the min's sign against {_EXPLAIN}, and the type and range of each block's sum of `x`.",
+        8,
+        {scales.wrong_bias: _ANY},
     ),
     "codebook": Fault(
         "Entries of the value table are wrong.",
         "Generate the table instead of retyping it.",
         8,
-        {codes.code_fault: _MEDIUM},
+        {codes.value_map: _ANY, codes.codebook_entries: _MEDIUM},
+    ),
+    "code-values": Fault(
+        "A code stands for the wrong number, wherever it occurs.",
+        f"Check whether the codes are signed, and how they are widened, against {_EXPLAIN}.",
+        8,
+        {codes.value_map: _ANY},
+    ),
+    "wrong-scale": Fault(
+        "The codes are right, and the scale that multiplies them is not.",
+        "Load each block's own scale, and check its conversion for every exponent.",
+        8,
+        {scales.block_factors: _ANY},
     ),
     "sub-scales": Fault(
         "The codes and the block's scale are right, and a sub-block's scale or min is not.",
         f"Check the top bits, the bias and the later sub-blocks against {_EXPLAIN}.",
         8,
-        {scales.sub_scales: _MEDIUM},
+        {scales.sub_scales: _ANY},
+    ),
+    "miswired-bits": Fault(
+        "Some stored bits move other elements than the format says, or move them by another amount.",
+        f"Hold the indices, masks and shifts of those bits against {_EXPLAIN}.",
+        8,
+        {wiring.wrong_steps: _ANY},
     ),
     "layout-mismatch": Fault(
         "Two declarations disagree: a converter and what it feeds, or a subject and its interface.",
         "Make the converter write what the other side reads. If an interface changed, its contract needs a major bump.",
         4,
     ),
-    "subnormal-scale": Fault(
-        "Subnormal or zero scales are flushed or misread.",
-        "An fp16 with exponent 0 is mantissa · 2^-24. Also look for flush-to-zero, which -ffast-math turns on.",
-        8,
-    ),
     "batch-rows": Fault(
         "A row of `x` that is right alone is wrong inside a batch.",
         "Check the strides between batch rows, and the rows that remain after the last whole group.",
+        5,
+    ),
+    "activation-scale": Fault(
+        "A block of activations gets the wrong int8 scale: another block's, or one that does not fit its peak.",
+        "Take the peak of `abs(x)` over the whole block, and multiply each block's sum by its own scale.",
+        5,
+    ),
+    "activation-rounding": Fault(
+        "Activations are not rounded to the nearest int8 code, but down, toward zero or more coarsely.",
+        "Round to the nearest. A cast cuts toward zero, and adding 0.5 first is wrong for negative values.",
+        5,
+    ),
+    "activation-values": Fault(
+        "The weights are read right, and are multiplied by other activations than the kernel was given.",
+        "Check how `x` is converted: its sign, its clamp, and any test that skips some of it.",
         5,
     ),
     "activation-range": Fault(
@@ -152,19 +216,55 @@ FAULTS = {
         "Look for a scale, a block's sum or an accumulator kept in fp16, or a guard against zero that is too wide.",
         5,
     ),
-    "reserved-code": Fault(
-        "A quantizer writes a code that the contract reserves, on which kernels disagree.",
-        f"Scale and clamp to the other codes, such as -127 to 127. See {_EXPLAIN}.",
-        8,
+    "overflow": Fault(
+        "A product or a sum overflows or saturates its type: small terms are right, and large ones are not.",
+        "Widen sooner. Two products of 8-bit codes can fill an int16, and fp16 ends at 65,504.",
+        5,
     ),
-    "out-of-bounds": Fault(
-        "The subject writes outside its output, or misapplies an offset.",
-        "Store only the valid rows of a partial tile, and apply the offsets.",
+    "nan-from-zeros": Fault(
+        "Zeros, or values so small that they underflow, give NaN or infinity.",
+        "Guard the division by a block's peak or scale, and test the divisor itself.",
+        5,
+    ),
+    "not-finite": Fault(
+        "Some results are NaN or infinite, though the inputs and the right results are finite.",
+        "Look for a division by zero, a scale read from the wrong bytes, or a NaN that marks output as not yet set.",
+        5,
+    ),
+    "not-linear": Fault(
+        "The result is no plain product: something is added to it, or a function is applied to it.",
+        "Turn off the fused bias, clamp or activation, and start each sum from zero.",
+        5,
+    ),
+    "undeclared-rounding": Fault(
+        "The subject rounds its weights, activations or results more coarsely than it declares.",
+        "Keep that step in float32. If one declaration would cover every failure, the summary of a whole run says so.",
+        5,
+    ),
+    "stale-activations": Fault(
+        "The result depends on the activations of an earlier call.",
+        "An address does not identify `x`. Convert it in every call, and clear any scratch that is only partly filled.",
         5,
     ),
     "accumulates": Fault(
         "Results are added to what the output, or an accumulator, held before.",
         "Assign to the output, and start each sum from zero.",
+        5,
+        {places.carried_rows: _ANY},
+    ),
+    "unwritten-memory": Fault(
+        "Part of the result comes from memory that this call never set.",
+        "Write every element of the output, and clear scratch buffers before adding to them.",
+        5,
+    ),
+    "reads-past-end": Fault(
+        "The result depends on bytes outside the weight or the activations.",
+        "Stop at the last block. Padding with zeros does not help, since zero times NaN is NaN.",
+        5,
+    ),
+    "out-of-bounds": Fault(
+        "The subject writes outside its output, or misapplies an offset.",
+        "Store only the valid rows of a partial tile, and apply the offsets.",
         5,
     ),
     "altered-input": Fault("The subject changes the activations or values that it is given.", "Work on a copy.", 5),
@@ -181,6 +281,26 @@ FAULTS = {
         "Check that `in` is whole blocks and that the buffer holds them all. Refuse otherwise (ValueError).",
         1,
     ),
+    "quantizer-scale": Fault(
+        "A quantizer stores a scale or min that does not fit its block, or not the one that it made the codes with.",
+        "Take the extremes of the whole block and of no other, and make the codes with the scale that is stored.",
+        8,
+    ),
+    "clipping": Fault(
+        "A quantizer gets a block's extreme values wrong: it clamps them too soon, or lets their codes wrap round.",
+        f"Clamp to the format's first and last code. See {_EXPLAIN}.",
+        8,
+    ),
+    "quantizer-rounding": Fault(
+        "A quantizer takes a neighbour of the nearest code.",
+        "Round to the nearest. A cast cuts toward zero, and adding 0.5 first is wrong for negative values.",
+        8,
+    ),
+    "reserved-code": Fault(
+        "A quantizer writes a code that the contract reserves, on which kernels disagree.",
+        f"Scale and clamp to the other codes, such as -127 to 127. See {_EXPLAIN}.",
+        8,
+    ),
     "orientation": Fault(
         "A loader gives a tensor's axes in the wrong order.",
         "Reverse `ne` once, always. Never guess from the shape.",
@@ -195,6 +315,19 @@ FAULTS = {
         "A loader reads an expert of a 3-D tensor from another expert's bytes.",
         "Expert `e` starts `e · out · row bytes` into the tensor.",
         2,
+    ),
+    "wrong-tensor": Fault(
+        "A loader returns another tensor of the file.", "Compare whole names, not a prefix or a part of one.", None
+    ),
+    "metadata": Fault(
+        "A key of the file's metadata makes a loader fail, though the tensor does not depend on it.",
+        "Step over a value of every GGUF type by its real size. An array may hold strings or arrays.",
+        None,
+    ),
+    "unknown": Fault(
+        "The result is wrong, and no known fault explains it.",
+        f"Start from where it is wrong. {_EXPLAIN} shows the bytes, and --layout-repro DIR saves the inputs.",
+        None,
     ),
 }
 

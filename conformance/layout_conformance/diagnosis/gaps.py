@@ -6,6 +6,7 @@ from contract_fixtures import PackedWeight
 from contract_fixtures.arrays import Array
 from contract_fixtures.formats.layout import ROW_MAJOR
 
+from ..subjects.memory import POISON
 from ..trial.bench import Bench, Trial
 from ..trial.case import Diagnosis
 from ..trial.read_back import ReadBack
@@ -13,10 +14,12 @@ from .location import listing
 
 
 def _blank_rows(read: ReadBack) -> Array:
-    """Rows that are wrong and hold one value throughout: zero, NaN or a caller's filler."""
+    """Rows that are wrong and hold one value throughout: zero, or a caller's filler. Any other NaN was written."""
     found = read.found
     same = (found == found[:, :1]).all(axis=1) if found.shape[1] > 1 else found[:, 0] == 0
-    blank: Array = same | np.isnan(found).all(axis=1)
+    answer = read.trial.found
+    is_filler = read.trial.answer.allowed is None or (answer[np.isnan(answer)].view(np.uint8) == POISON).all()
+    blank: Array = (same & np.isfinite(found[:, 0])) | (np.isnan(found).all(axis=1) & is_filler)
     return blank
 
 

@@ -3,7 +3,8 @@
 import numpy as np
 
 from contract_fixtures.arrays import Array
-from contract_fixtures.formats.blocks import codec
+from contract_fixtures.formats.anatomy import Part
+from contract_fixtures.formats.protocol import Format
 
 from ..trial.bench import Trial
 from ..trial.read_back import ReadBack
@@ -20,6 +21,11 @@ def listing(chosen: Array) -> str:
     return f"{'s' if len(places) > 1 else ''} {', '.join(words)}{more}"
 
 
+def of_part(format: Format, *parts: Part) -> Array:
+    """A mask of a block's bits."""
+    return np.array([bit.part in parts for bit in format.block_bits], bool)
+
+
 def _some(noun: str, chosen: Array) -> str:
     return f"every {noun}" if chosen.all() else f"{noun}{listing(chosen)}"
 
@@ -32,22 +38,12 @@ def locate_read_back(read: ReadBack) -> str:
     parts = [_some("row", np.any(wrong, axis=1)), _some("column" if format.is_float else "block", np.any(grid, axis=1))]
     elements = np.any(grid, axis=0)
     if read.is_complete and not elements.all():
-        sub_blocks = codec.terms(format, read.blocks[:1]).multipliers.shape[1]
+        sub_blocks = format.elements // read.terms.run
         if sub_blocks > 1:
             parts.append(_some("sub-block", np.any(elements.reshape(sub_blocks, -1), axis=1)))
-        parts.append(f"{_some('element', elements)} of a block, whose codes come from {_feeding_bytes(read, elements)}")
+        parts.append(f"{_some('element', elements)} of a block")
     sampled = "" if read.is_complete else f" at {len(read.columns)} columns"
     return f"in a read-back of {format.name} [{out}, {in_}]{sampled}, the errors are in {'; '.join(parts)}"
-
-
-def _feeding_bytes(read: ReadBack, elements: Array) -> str:
-    """Invert each byte of a block in turn, and see which change the values of these elements."""
-    format, block = read.format, read.blocks[:1]
-    with np.errstate(all="ignore"):
-        changed = codec.terms(format, block ^ np.eye(format.bytes, dtype=np.uint8) * np.uint8(0xFF)).values
-        feeds = np.any((np.abs(changed - codec.terms(format, block).values) > 0)[:, elements], axis=1)
-    fields = (field for field in format.fields if field.of(feeds).any())
-    return " and ".join(f"byte{listing(field.of(feeds))} of `{field.name}`" for field in fields) or "no one byte"
 
 
 def locate_trial(trial: Trial) -> str:

@@ -1,14 +1,15 @@
-"""Faults in what the codes are multiplied by."""
+"""Faults in what the codes are multiplied by, and in what is added to them."""
 
 import numpy as np
 
 from contract_fixtures.arrays import Array
+from contract_fixtures.formats.anatomy import Part
 from contract_fixtures.suite import tolerance
 
 from ..trial.case import Diagnosis
 from ..trial.read_back import ReadBack
-from .factors import factors
-from .location import listing
+from .location import listing, of_part
+from .samples import Sample, of_blocks
 
 # Two sets of blocks are the same by more than chance when each has this many members and as many outside it.
 _CONVINCING = 4
@@ -44,7 +45,7 @@ def subnormal_scale(read: ReadBack) -> Diagnosis | None:
     for scale in format.scales if kind.mantissa_bits else ():
         patterns = scale.patterns(blocks).astype(np.int64)
         scale.write(blocks, np.where(patterns & ~kind.sign_bit < smallest_normal, patterns | smallest_normal, patterns))
-    if np.array_equal(blocks, read.blocks) or not read.again(blocks).trial.holds:
+    if np.array_equal(blocks, read.blocks) or not read.again(read.weight_of(blocks)).trial.holds:
         return None
     found, expected = read.found[read.wrong], read.expected[read.wrong]
     how = "misreads"
@@ -58,17 +59,14 @@ def subnormal_scale(read: ReadBack) -> Diagnosis | None:
     )
 
 
-def scale_sign(read: ReadBack) -> Diagnosis | None:
+@of_blocks
+def scale_sign(read: Sample) -> Diagnosis | None:
     """Exactly the sub-blocks with a negative factor are wrong."""
-    if not read.is_complete:
-        return None
-    format, blocks, terms = read.format, read.blocks, factors(read)
+    format, blocks, terms = read.format, read.blocks, read.terms
     negative = {name: scale.read(blocks) < 0 for name, scale in zip(("scale", "min"), format.scales, strict=False)}
     if format.min:
         negative["scale or min"] = negative["scale"] | negative["min"]
-    wrong, shows = (
-        np.any(each.reshape(len(blocks), terms.sub_blocks, -1), axis=2) for each in (read.wrong, terms.values != 0)
-    )
+    wrong, shows = (np.any(_by_run(read, each), axis=2) for each in (read.wrong, terms.values != 0))
     flipped = not tolerance.outside(-read.found, read.expected, read.allowed)[read.wrong].any()
     if format.is_float and not flipped:
         return None  # a kernel that clamps its result is also wrong for just the negative weights
@@ -83,74 +81,114 @@ def scale_sign(read: ReadBack) -> Diagnosis | None:
     return None
 
 
-def sub_scales(read: ReadBack) -> Diagnosis | None:
-    """The codes are right if some scale and min fit them: one pair for each block, or else for each sub-block."""
-    format = read.format
-    if format.is_float or not read.is_complete or not np.isfinite(read.found).all():
+def _by_run(sample: Sample, values: Array) -> Array:
+    """`[blocks, sub-blocks, elements]`."""
+    return values.reshape(len(values), -1, sample.terms.run)
+
+
+@of_blocks
+def wrong_bias(sample: Sample) -> Diagnosis | None:
+    """Within each sub-block, every value is off by the same amount."""
+    terms, name = sample.terms, sample.format.name
+    if terms.run < _CONVINCING or _fit(sample, sample.found - sample.expected, [np.ones_like(terms.values)]) is None:
         return None
-    terms, count = factors(read), len(read.blocks)
-    if fit := _fit(read, terms.multipliers * terms.values, terms.offsets, 1):
-        return _block_factors(read, *fit)
-    if terms.sub_blocks == 1 or not read.is_systematic:
+    wrong = np.any(_by_run(sample, sample.wrong), axis=2)
+    errors, multipliers, offsets = (
+        _by_run(sample, each).mean(axis=2)
+        for each in (sample.found - sample.expected, terms.multipliers, terms.offsets)
+    )
+    for term in (offsets, multipliers):
+        factor = np.median((errors / term)[wrong])
+        if np.linalg.norm(errors - factor * term) < np.linalg.norm(errors) / 16:
+            if term is offsets:
+                return Diagnosis("wrong-offset", f"adds {round(1 + factor, 4) + 0:g} times {name}'s min, not once")
+            return Diagnosis("wrong-offset", f"takes every {name} code for {factor:+.4g} more than it stands for")
+    if (
+        wrong.shape[1] > 1
+        and offsets.any()
+        and _fit(sample, sample.found - sample.expected, [terms.offsets], whole_blocks=True) is None
+        and sample.with_bits(sample.bits & ~of_part(sample.format, Part.MIN)).trial.holds
+    ):
+        return Diagnosis("sub-scales", f"misreads the {name} sub-mins of {_sub_blocks(wrong)}")
+    return Diagnosis("wrong-offset", f"scales {name}'s codes right, and adds a wrong amount to them")
+
+
+def _sub_blocks(wrong: Array) -> str:
+    return f"sub-block{listing(np.any(wrong, axis=0))} of {wrong.shape[1]}"
+
+
+@of_blocks
+def block_factors(sample: Sample) -> Diagnosis | None:
+    """The codes are right if one other scale and min fit all those of a block."""
+    terms = sample.terms
+    if sample.format.is_float:
         return None
-    fit = _fit(read, terms.values, np.full_like(terms.values, bool(format.min)), terms.sub_blocks)
+    fit = _fit(sample, sample.found, [terms.multipliers * terms.values, terms.offsets], whole_blocks=True)
+    if fit is None:
+        return _cured_by_another_scale(sample)
+    ratios = fit[sample.wrong_blocks, 0, 0]
+    low, high = (f"{value + 0:.4g}" for value in (ratios.min().round(6), ratios.max().round(6)))
+    factor, some = low if low == high else f"{low} to {high}", "" if sample.wrong_blocks.all() else " in some blocks"
+    message = f"reads {sample.format.name}'s codes right, but{some} uses {factor} times the scale"
+    return Diagnosis("wrong-scale", message + _scales_that_fail(sample))
+
+
+def _scales_that_fail(sample: Sample) -> str:
+    sizes = np.abs(sample.format.scale.read(sample.blocks)).max(axis=1)
+    wrong, right = sizes[sample.wrong_blocks], sizes[~sample.wrong_blocks]
+    if len(right) < _CONVINCING or ((right >= wrong.min()) & (right <= wrong.max())).any():
+        return ""
+    return f"; those scales are from {wrong.min():.4g} to {wrong.max():.4g} in size"
+
+
+def _cured_by_another_scale(sample: Sample) -> Diagnosis | None:
+    """Nothing can be fitted to NaN. But the fault may go with the scale, from one block to another."""
+    wrong, is_scale = sample.wrong_blocks, of_part(sample.format, Part.SCALE)
+    if wrong.all() or np.isfinite(sample.found[wrong]).all(axis=1).any():
+        return None
+    if not sample.with_bits(np.where(is_scale, sample.bits[wrong.argmin()], sample.bits)).trial.holds:
+        return None
+    message = (
+        f"turns some {sample.format.name} scales into NaN or infinity, and reads the same codes right under others"
+    )
+    return Diagnosis("wrong-scale", message + _scales_that_fail(sample))
+
+
+@of_blocks
+def sub_scales(sample: Sample) -> Diagnosis | None:
+    """The codes are right if some scale and min fit those of each sub-block."""
+    terms = sample.terms
+    if terms.run == sample.format.elements:
+        return None
+    fit = _fit(sample, sample.found, [terms.values, np.full_like(terms.values, terms.offsets.any())])
     if fit is None:
         return None
-    multipliers = terms.multipliers.reshape(count, terms.sub_blocks, -1)[:, :, 0]
-    wrong = np.any(read.wrong.reshape(count, terms.sub_blocks, -1), axis=2)
-    where = f"sub-block{listing(np.any(wrong, axis=0))} of {terms.sub_blocks}"
-    if format.sub_scales is None:  # each sub-block has a float of its own, so a wrong one must be a neighbour's
-        borrowed = np.any(np.isclose(fit[0][:, :, None], multipliers[:, None], rtol=4 * read.rounding, atol=0), axis=2)
-        return (
-            Diagnosis("sub-scales", f"gives {format.name} {where} another one's scale")
-            if borrowed[wrong].all()
-            else None
-        )
-    with np.errstate(all="ignore"):
-        used, meant = (each / format.scale.read(read.blocks) for each in (fit[0], multipliers))
-    if not (np.abs(used - used.round()) <= 1e-3 + 4 * read.rounding * np.abs(used).max())[wrong].all():
-        return None  # a misread integer is still an integer
-    if not (differs := wrong & (np.abs(used - meant) > 0.5)).any():
-        return _sub_mins(read, where)
-    at = np.unravel_index(differs.argmax(), differs.shape)
-    example = f"sub-scale {at[1]} of one block is {meant[at]:.0f}, and it used {used[at] + 0:.0f}"
-    return Diagnosis("sub-scales", f"misreads the {format.name} sub-scales of {where}: {example}")
+    wrong, ratios = (
+        np.any(_by_run(sample, sample.wrong), axis=2),
+        fit[..., 0] / _by_run(sample, terms.multipliers)[..., 0],
+    )
+    at = np.unravel_index((wrong & np.isfinite(ratios)).argmax(), wrong.shape)
+    example = f"sub-block {at[1]} of one block gets {ratios[at] + 0:.4g} times its scale"
+    return Diagnosis("sub-scales", f"misreads the {sample.format.name} sub-scales of {_sub_blocks(wrong)}: {example}")
 
 
-def _sub_mins(read: ReadBack, where: str) -> Diagnosis | None:
-    """What is added to each sub-block is wrong. It is the sub-min only if the error goes with the min."""
-    format, blocks = read.format, read.blocks.copy()
-    if format.min is None:
+def _fit(sample: Sample, target: Array, terms: list[Array], whole_blocks: bool = False) -> Array | None:
+    """Factors `[blocks, parts, terms]` that make `target` from the terms, in each sub-block or each whole block."""
+    if not np.isfinite(target).all():
         return None
-    format.min.write(blocks, 0)
-    if not read.again(blocks).trial.holds:
-        return None
-    return Diagnosis("sub-scales", f"misreads the {format.name} sub-mins of {where}")
-
-
-def _fit(read: ReadBack, first: Array, second: Array, parts: int) -> tuple[Array, Array] | None:
-    """`a` and `b`, each `[blocks, parts]`, such that `found = a · first + b · second` within each part."""
-    count = len(read.blocks)
-    basis = np.nan_to_num(np.stack([first, second], axis=-1)).reshape(count, parts, -1, 2)
-    found = read.found.reshape(count, parts, -1, 1)
-    solution = np.linalg.pinv(basis, 1e-10) @ found
-    size = (np.abs(basis) @ np.abs(solution)).max(axis=2, keepdims=True)
-    floor = 2 * tolerance.FP16_STEP if read.bench.accuracy.has_f16 else 0
+    parts = (len(target), -1, sample.format.elements if whole_blocks else sample.terms.run)
+    basis = np.nan_to_num(np.stack([term.reshape(parts) for term in terms], axis=-1))
+    solution = np.linalg.pinv(basis, 1e-10) @ target.reshape(parts)[..., None]
+    residual = np.abs((basis @ solution)[..., 0] - target.reshape(parts))
+    size, error, allowed = (
+        np.abs(each).reshape(parts).max(axis=2, keepdims=True)
+        for each in (sample.found, sample.found - sample.expected, sample.allowed)
+    )
+    floor = 2 * tolerance.FP16_STEP if sample.bench.accuracy.has_f16 else 0
     # A narrow weight shows errors far below a low precision's rounding, and those must not be fitted away.
-    residual = np.abs(basis @ solution - found)
-    error = np.abs(found - read.expected.reshape(found.shape)).max(axis=2, keepdims=True)
-    wrong = np.any(read.wrong.reshape(found.shape), axis=2, keepdims=True)
-    if (residual > read.rounding * size + floor).any() or (wrong & (residual > error / 2 + floor)).any():
+    wrong = np.any(sample.wrong.reshape(parts), axis=2, keepdims=True)
+    if (residual > 2 * sample.rounding * size + allowed + floor).any() or (
+        wrong & (residual > error / 2 + floor)
+    ).any():
         return None
-    return solution[:, :, 0, 0], solution[:, :, 1, 0]
-
-
-def _block_factors(read: ReadBack, scales: Array, mins: Array) -> Diagnosis:
-    format = read.format
-    wrong = np.any(read.by_block(read.wrong), axis=1)
-    name, ratios = ("scale", scales[wrong])
-    if format.min and np.abs(mins[wrong] - 1).max() > np.abs(ratios - 1).max():
-        name, ratios = "min", mins[wrong]
-    low, high = (f"{value + 0:.4g}" for value in (ratios.min().round(6), ratios.max().round(6)))
-    factor = low if low == high else f"{low} to {high}"
-    return Diagnosis("unknown", f"reads {format.name}'s codes right, but its {name} is {factor} times the true one")
+    return np.asarray(solution[..., 0])

@@ -6,6 +6,7 @@ from itertools import combinations, permutations
 
 import numpy as np
 
+from contract_fixtures import fixture
 from contract_fixtures.arrays import Array, Bytes, spread
 from contract_fixtures.formats.blocks import codec
 from contract_fixtures.formats.blocks.format import BlockFormat
@@ -13,7 +14,7 @@ from contract_fixtures.formats.floats import FLOAT_TYPES
 from contract_fixtures.suite import tolerance
 
 from ..trial.case import Diagnosis
-from ..trial.read_back import ReadBack, read_fixture
+from ..trial.read_back import ReadBack
 
 _OTHER_CODEC = {"f16": "bf16", "bf16": "f16"}
 # Stand-ins for bytes outside the block or buffer. They differ in every bit, and make finite scales.
@@ -38,7 +39,8 @@ def float_codec(read: ReadBack) -> Diagnosis | None:
     for scale in format.scales:
         scale.write(swapped, scale.patterns(swapped).byteswap())
     if read.is_weight(read.weight_of(swapped)):
-        return Diagnosis("unknown", f"reads {format.name}'s {kind.name} numbers big-endian; they are little-endian")
+        fault = "miswired-bits" if format.is_float else "wrong-scale"
+        return Diagnosis(fault, f"reads {format.name}'s {kind.name} numbers big-endian; they are little-endian")
     return None
 
 
@@ -97,7 +99,8 @@ def block_stride(read: ReadBack) -> Diagnosis | None:
         data = (_resized(given.data[None], int(places.max()) + 1, filler)[0, places] for filler in _FILLERS)
         if read.is_weight(*(read.weight_of(each, given.layout) for each in data)):
             return Diagnosis(
-                "unknown", f"steps {stride} bytes from block to block, but a {format.name} block is {format.bytes}"
+                "misplaced-blocks",
+                f"steps {stride} bytes from block to block, but a {format.name} block is {format.bytes}",
             )
     return None
 
@@ -119,7 +122,7 @@ def field_offset(read: ReadBack) -> Diagnosis | None:
     if not likely.any():
         return None
     # A narrow scale's low byte is always zero, so read it by mistake looks the same as read nothing.
-    wide = read_fixture(read.bench, read.weight.shape, read.batch, "wide")
+    wide = read.again(fixture(format.name, read.weight.shape, contract=read.bench.contract).canonical, "wide")
     for index in np.flatnonzero(likely):
         if all(
             each.is_weight(*(each.weight_of(blocks[:, sources[index]]) for blocks in _padded(each)))

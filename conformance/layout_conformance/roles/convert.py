@@ -22,11 +22,11 @@ def _expect(bench: Bench, inputs: Inputs, found: Array) -> SameBytes:
     return SameBytes(inputs.weight.to_layout(bench.spec.layout).data, found)
 
 
-def _read_back(bench: Bench, weight: PackedWeight, _batch: int | None, grade: str) -> ReadBack:
+def _read_back(bench: Bench, weight: PackedWeight, _batch: int | None, grade: str, columns: Array | None) -> ReadBack:
     trial = bench.trial(Inputs(weight, grade))
     data = trial.found if trial.answer.is_whole else np.resize(trial.found, weight.data.size)
     written = PackedWeight(weight.format, bench.spec.layout, weight.shape, data, contract=bench.contract)
-    return keep_columns(bench, trial, written.decode())
+    return keep_columns(bench, trial, written.decode(), columns)
 
 
 def _check_tensor(bench: Bench, _model: Checkpoint, tensor: Tensor, every_expert: bool) -> Verdict:

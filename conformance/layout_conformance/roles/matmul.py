@@ -3,7 +3,7 @@
 import numpy as np
 
 from contract_fixtures import PackedWeight
-from contract_fixtures.arrays import round_up
+from contract_fixtures.arrays import Array, round_up
 from contract_fixtures.suite.activations import NEARLY_ONE, one_hot
 from contract_fixtures.suite.probes import Inputs
 from contract_fixtures.suite.real_weights import real_product, without_disputed_blocks
@@ -29,11 +29,12 @@ def _cases(bench: Bench) -> Cases:
     return Cases([*usual.cases, *range_cases(bench)], usual.unfitted)
 
 
-def _read_back(bench: Bench, weight: PackedWeight, batch: int | None, grade: str) -> ReadBack:
+def _read_back(bench: Bench, weight: PackedWeight, batch: int | None, grade: str, columns: Array | None) -> ReadBack:
     """A one-hot row of `x` picks out one column."""
     assert batch is not None
     (out, in_), accuracy = weight.shape, bench.accuracy
-    columns = sample_columns(bench.format, in_, min(_COLUMNS, batch * max(2, _WORK // (4 * out * in_))))
+    if columns is None:
+        columns = sample_columns(bench.format, in_, min(_COLUMNS, batch * max(2, _WORK // (4 * out * in_))))
     # An int8 kernel gives 1.0 back inexactly, and a low precision gives 127/128 back inexactly.
     value = 1.0 if grade == "narrow" and (not accuracy.is_f32 or accuracy.approximate) else NEARLY_ONE
     x = one_hot(np.resize(columns, round_up(len(columns), batch)), in_, value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from contract_fixtures import PackedWeight, fixture
 from contract_fixtures.arrays import Array, Shape
 from contract_fixtures.formats.blocks.format import BlockFormat
+from contract_fixtures.formats.layout import ROW_MAJOR
 from contract_fixtures.spec.contract import Contract
 from contract_fixtures.suite.accuracy import Accuracy
 from contract_fixtures.suite.probes import Inputs, InputsMaker, Probe, make_inputs
@@ -19,7 +20,7 @@ from contract_fixtures.suite.scope import Limits, Scope
 
 from ..subjects.base import Subject, Weight
 from ..subjects.spec import SubjectSpec
-from .case import Case, Diagnosis, Verdict
+from .case import Case, Diagnosis, Rounding, Verdict
 from .expectations import SameBytes, WithinBound
 
 if TYPE_CHECKING:
@@ -48,14 +49,14 @@ class Trial:
 
 @dataclass
 class Learnt:
-    """What diagnosis has already found out about one subject and format. None is no fault."""
+    """What diagnosis has already found out about one subject and format."""
 
-    fault_on_small_weights: dict[int | None, Diagnosis | None] = field(default_factory=dict)  # by batch
-    fault_at_shape: dict[tuple[Shape, int | None], Diagnosis | None] = field(default_factory=dict)  # and batch
-    fault_of_matrix: dict[tuple[str, bytes], Diagnosis] = field(default_factory=dict)  # by grade and values
-    right_at_batch: dict[int, bool] = field(default_factory=dict)
+    fails: dict[Probe, bool | None] = field(default_factory=dict)  # None if the subject gave no answer
+    diagnoses: dict[Probe, Diagnosis | Rounding] = field(default_factory=dict)
     has_run_series: bool = False
     stale_weight: Diagnosis | None = None
+    unsteady: Diagnosis | None = None  # a fault that makes answers depend on earlier calls
+    wider: dict[Accuracy, Bench] = field(default_factory=dict)  # the same subject under other declarations
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +68,7 @@ class Bench:
     scope: Scope
     make_inputs: InputsMaker = make_inputs  # a pinned bundle has its own
     learnt: Learnt = field(default_factory=Learnt)
+    among_zeros: bool = False  # whether zeros surround the inputs, and not NaN
 
     @property
     def spec(self) -> SubjectSpec:
@@ -94,7 +96,17 @@ class Bench:
     def give(self, weight: PackedWeight) -> Weight:
         """The weight in the layout that the subject says it reads."""
         layout = self.role.layout_read_by(self.spec)
-        return Weight.of(weight.format, layout, weight.shape, weight.to_layout(layout).arrays)
+        given = Weight.of(weight.format, layout, weight.shape, weight.to_layout(layout).arrays)
+        return replace(given, among_zeros=True) if self.among_zeros else given
+
+    def weight_of_bits(self, bits: Array, shape: Shape) -> PackedWeight:
+        arrays = self.format.from_bits(bits.reshape(shape[0], -1, bits.shape[-1]))
+        return PackedWeight(self.format.name, ROW_MAJOR, shape, arrays, contract=self.contract)
+
+    def answer(self, weight: PackedWeight, x: Array | None) -> Array:
+        """Of one call, with nothing to compare it with."""
+        with self.hold(self.give(weight)) as use:
+            return use(x)
 
     def hold(self, given: Weight, *, recycle: bool = False) -> AbstractContextManager[Use]:
         return self.role.hold(self, given, recycle)

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 from contract_fixtures.arrays import Array
+from contract_fixtures.suite.accuracy import Accuracy
 
 from ..subjects.base import Skipped, SubjectError, Unsupported, Violation
 
@@ -24,6 +25,15 @@ class Diagnosis:
     fault: str
     message: str
     details: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """One that explains a failure, with the stage that it is in and the declaration that would allow for it."""
+
+    diagnosis: Diagnosis
+    accuracy: Accuracy
+    stage: str
 
 
 @dataclass(frozen=True)

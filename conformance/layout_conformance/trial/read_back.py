@@ -8,6 +8,7 @@ import numpy as np
 
 from contract_fixtures import PackedWeight, fixture
 from contract_fixtures.arrays import Array, Bytes, Shape, round_up
+from contract_fixtures.formats.anatomy import Terms
 from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.formats.layout import ROW_MAJOR
 from contract_fixtures.stream import Stream
@@ -48,6 +49,19 @@ class ReadBack:
     def is_complete(self) -> bool:
         return len(self.columns) == self.weight.shape[1]
 
+    @property
+    def grade(self) -> str:
+        return self.trial.inputs.grade
+
+    @cached_property
+    def bits(self) -> Array:
+        """Bool `[blocks, the bits of a block]`."""
+        return self.format.bits(self.weight.arrays, self.weight.shape).reshape(-1, len(self.format.block_bits))
+
+    @cached_property
+    def terms(self) -> Terms:
+        return self.format.terms(self.weight.arrays, self.weight.shape)
+
     @cached_property
     def expected(self) -> Array:
         return self.weight.decode()[:, self.columns].astype(np.float64)
@@ -56,7 +70,7 @@ class ReadBack:
     def allowed(self) -> Array:
         if self.trial.answer.allowed is None:
             return np.zeros_like(self.expected)
-        return self.bounds(self.weight, self.trial.inputs.grade)[:, self.columns]
+        return self.bounds(self.weight, self.grade)[:, self.columns]
 
     @cached_property
     def wrong(self) -> Array:
@@ -83,14 +97,17 @@ class ReadBack:
         flat = np.ascontiguousarray(data)
         return PackedWeight(format or self.format.name, layout, self.weight.shape, flat, contract=self.bench.contract)
 
-    def again(self, blocks: Bytes) -> "ReadBack":
-        """The same read-back of other blocks."""
-        return read_back(self.bench, self.weight_of(blocks), self.batch, self.trial.inputs.grade)
+    def again(self, weight: PackedWeight, grade: str = "") -> "ReadBack":
+        """The same read-back of another weight."""
+        return read_back(self.bench, weight, self.batch, grade or self.grade, self.columns)
+
+    def with_bits(self, bits: Array) -> "ReadBack":
+        return self.again(self.bench.weight_of_bits(bits, self.weight.shape))
 
     @cached_property
     def leftovers(self) -> Array:
         """Where the result is not zero for a weight of zero bytes: memory that the subject never wrote."""
-        return np.asarray(self.again(np.zeros_like(self.blocks)).found != 0)
+        return np.asarray(self.with_bits(np.zeros_like(self.bits)).found != 0)
 
     def is_weight(self, guess: PackedWeight, twin: PackedWeight | None = None) -> bool:
         """Whether the subject used `guess`. Where its `twin` differs, it depends on bytes that the kit cannot know."""
@@ -120,19 +137,23 @@ class ReadBack:
         return bool(convinces and not (tolerance.outside(self.found, values, allowed) & usable).any())
 
 
-def read_back(bench: Bench, weight: PackedWeight, batch: int | None, grade: str = "wide") -> ReadBack:
-    return bench.role.read_back(bench, weight, batch, grade)
+def read_back(
+    bench: Bench, weight: PackedWeight, batch: int | None, grade: str = "wide", columns: Array | None = None
+) -> ReadBack:
+    """Without `columns`, as many as can be afforded."""
+    return bench.role.read_back(bench, weight, batch, grade, columns)
 
 
-def read_values(bench: Bench, weight: PackedWeight, _batch: int | None, grade: str) -> ReadBack:
+def read_values(bench: Bench, weight: PackedWeight, _batch: int | None, grade: str, columns: Array | None) -> ReadBack:
     """For a subject that answers with the matrix itself."""
     trial = bench.trial(Inputs(weight, grade))
-    return keep_columns(bench, trial, trial.found)
+    return keep_columns(bench, trial, trial.found, columns)
 
 
-def keep_columns(bench: Bench, trial: Trial, matrix: Array) -> ReadBack:
+def keep_columns(bench: Bench, trial: Trial, matrix: Array, columns: Array | None) -> ReadBack:
     out, in_ = matrix.shape
-    columns = sample_columns(bench.format, in_, max(8, _VALUES // out))
+    if columns is None:
+        columns = sample_columns(bench.format, in_, max(8, _VALUES // out))
     with np.errstate(all="ignore"):
         return ReadBack(bench, trial, columns, matrix[:, columns].astype(np.float64))
 

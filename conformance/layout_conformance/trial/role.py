@@ -48,8 +48,8 @@ class Role:
     # How the subject comes by a weight, and whether at a recycled address.
     hold: Callable[[Bench, Weight, bool], AbstractContextManager[Use]] = hold_weight
     expect: Callable[[Bench, Inputs, Array], SameBytes | WithinBound] = expect_reference
-    # The matrix that the subject takes a weight for, at a batch and a grade.
-    read_back: Callable[[Bench, PackedWeight, int | None, str], ReadBack] = read_values
+    # The matrix that the subject takes a weight for, at a batch, a grade and some columns.
+    read_back: Callable[[Bench, PackedWeight, int | None, str, Array | None], ReadBack] = read_values
     call_once: Callable[[Bench], object] = use_standard_weight  # for `smoke`
     # For --layout-gguf: judge a tensor of a model, in every expert or not.
     check_tensor: Callable[[Bench, Checkpoint, Tensor, bool], Verdict] | None = None

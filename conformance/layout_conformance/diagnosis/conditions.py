@@ -1,0 +1,232 @@
+"""Find what a failure needs, by changing one thing at a time: the kind of input, the batch, `in`, `out`, and `x`."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from contract_fixtures.arrays import Array
+from contract_fixtures.suite.plan import READ_BACK_BATCH, fit
+from contract_fixtures.suite.probes import Probe, make_inputs
+
+from ..subjects.base import SubjectError, Violation
+from ..trial.bench import Bench, Trial
+from ..trial.case import Diagnosis
+from ..trial.read_back import exam_shape
+from .history import one_call
+
+_LARGE = 1 << 21  # numbers in a weight, in `x` or in a result
+_MOST_ERRORS = 2  # each may cost a restart, or a timeout
+
+# The sizes that are tried: those at which kernels change path, and their neighbours. `in` counts blocks.
+_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 32, 33, 64, 65)
+_RUNGS = {"batch": _COUNTS, "in": (*_COUNTS, 128, 129), "out": (*_COUNTS, 128, 129, 256, 257, 511, 512, 513)}
+
+_ORDINARY_KINDS = ("dense", "shape", "narrow", "wide", "thin", "codebook", "sampled", "tail")
+_INPUTS_OF_KIND = {
+    "subnormal": "scales are subnormal or zero",
+    **dict.fromkeys(("extreme", "half-range", "patterns"), "scales are very large or very small"),
+    "reuse": "the batch changes from call to call",
+    "uneven": "the blocks of x differ in size",
+    "zeros": "x has blocks or rows of zeros",
+    "one-signed": "x has one sign",
+    "outliers": "one activation is far larger than its neighbours",
+    **dict.fromkeys(("between", "natural"), "activations fall between int8 codes"),
+    "saturated": "the largest codes meet the largest activations",
+}
+
+
+def trial_of(bench: Bench, probe: Probe) -> Trial:
+    return bench.trial(make_inputs(probe, bench.contract))
+
+
+def fails(bench: Bench, probe: Probe) -> bool | None:
+    """None if that is not known, since the subject need not answer for inputs that no case has."""
+    known = bench.learnt.fails
+    if probe not in known:
+        if sum(outcome is None for outcome in known.values()) >= _MOST_ERRORS:
+            return None
+        try:
+            known[probe] = not trial_of(bench, probe).holds
+        except (SubjectError, Violation):
+            known[probe] = None
+    return known[probe]
+
+
+def _size(probe: Probe) -> int:
+    return max(math.prod(probe.shape), (probe.batch or 1) * max(probe.shape))
+
+
+def _value(probe: Probe, axis: str) -> int:
+    return {"out": probe.shape[0], "in": probe.shape[1], "batch": probe.batch or 0}[axis]
+
+
+def _moved(probe: Probe, axis: str, value: int) -> Probe:
+    sizes = {each: value if each == axis else _value(probe, each) for each in _RUNGS}
+    return replace(probe, shape=(sizes["out"], sizes["in"]), batch=sizes["batch"] or None)
+
+
+def _axes(probe: Probe) -> list[str]:
+    return [axis for axis in _RUNGS if _value(probe, axis)]
+
+
+def _ladder(bench: Bench, probe: Probe, axis: str) -> list[Probe]:
+    """The probe at each size of one axis, from the smallest."""
+    own, step = _value(probe, axis), bench.format.unit if axis == "in" else 1
+    values = {own, 1 << own.bit_length() - 1, *(rung * step for rung in _RUNGS[axis])}
+    fitted = {fit(_moved(probe, axis, value), bench.format, bench.limits) for value in values}
+    # A read-back takes a row of x for every column.
+    most = _LARGE // 16 if probe.is_identity and axis == "in" else _LARGE
+    affordable = (
+        each for each in fitted if each == probe or (_size(each) <= most and _value(each, axis) <= 8 * max(own, 128))
+    )
+    return sorted(affordable, key=lambda each: _value(each, axis))
+
+
+def ordinary_probes(bench: Bench) -> list[Probe]:
+    batch = bench.limits.batch(READ_BACK_BATCH) if bench.role.multiplies else None
+    kinds = ("dense", "wide", "narrow") if batch else ("shape", "narrow")
+    return [Probe(kind, bench.format.name, exam_shape(bench), batch) for kind in kinds]
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """An ordinary probe, but for what had to be kept of a failing one for it to fail too."""
+
+    probe: Probe
+    kept: tuple[str, ...] = ()
+
+
+def needs_content(reduction: Reduction) -> bool:
+    """Whether ordinary weights of this shape are right."""
+    return "kind" in reduction.kept and reduction.probe.kind != "thin"
+
+
+def reduced(bench: Bench, trial: Trial) -> Reduction | None:
+    """Many failing cases come to one probe, which is then examined once. None if it needs this very weight or `x`."""
+    ordinary = ordinary_probes(bench)
+    if failing := next((probe for probe in ordinary if fails(bench, probe)), None):
+        return Reduction(failing)
+    batch = next(iter(one_call(trial)[1].calls), None)
+    own = trial.inputs.probe or replace(ordinary[0], shape=trial.inputs.weight.shape, batch=batch)
+    for kept, probe in _between(ordinary[0], own, batch):
+        if probe == trial.inputs.probe or (_size(probe) <= _LARGE and fails(bench, probe)):
+            for axis in (each for each in _axes(probe) if each in kept):
+                probe = _nearest_to(bench, probe, axis, _value(ordinary[0], axis))
+            bench.learnt.fails[probe] = True
+            return Reduction(probe, kept)
+    return None
+
+
+def _between(ordinary: Probe, own: Probe, batch: int | None) -> Iterator[tuple[tuple[str, ...], Probe]]:
+    """Mixtures of two probes, those with least of the second first. `batch` is that of its first wrong call."""
+    coordinates = (*_axes(own), "kind")
+    for count in range(1, len(coordinates) + 1):
+        for kept in combinations(coordinates, count):
+            probe = replace(ordinary, kind=own.kind, seed=own.seed) if "kind" in kept else ordinary
+            for axis in (each for each in _axes(own) if each in kept):
+                probe = _moved(
+                    probe, axis, batch if batch and axis == "batch" and "kind" not in kept else _value(own, axis)
+                )
+            if _size(probe) > _LARGE:  # one long axis is affordable only beside short ones
+                for axis in (each for each in _axes(own) if each not in kept):
+                    probe = _moved(probe, axis, min(_value(probe, axis), _value(own, axis)))
+            yield kept, probe
+
+
+def _nearest_to(bench: Bench, probe: Probe, axis: str, usual: int) -> Probe:
+    """A larger size is taken first: with few rows or blocks, different faults look alike."""
+    ladder = sorted(
+        _ladder(bench, probe, axis), key=lambda each: (_value(each, axis) < usual, abs(_value(each, axis) - usual))
+    )
+    return next(each for each in ladder if each == probe or fails(bench, each))
+
+
+def with_conditions(bench: Bench, reduction: Reduction, trial: Trial, diagnosis: Diagnosis) -> Diagnosis:
+    probe = reduction.probe
+    needs, passing = [], []
+    for axis in _axes(probe):
+        outcomes = {_value(each, axis): fails(bench, each) for each in _ladder(bench, probe, axis)}
+        wrong, right = ([value for value, failed in outcomes.items() if failed is wanted] for wanted in (True, False))
+        if rule := _rule(axis, wrong, right, bench.format.unit if axis == "in" else 1, axis in reduction.kept):
+            needs.append(rule)
+            passing.append(f"{axis} = {min(right, key=lambda value: abs(value - _value(probe, axis)))}")
+    if "kind" in reduction.kept and probe.kind not in _ORDINARY_KINDS:
+        needs.append(_INPUTS_OF_KIND.get(probe.kind, f"the inputs are those of `{probe.kind}`"))
+    needs += _needs_of_x(bench, trial)
+    conditions: dict[str, Any] = {"needs": needs, **_smallest(bench, reduction)}
+    right_at = f"; right at {' or '.join(passing)}" if passing else ""
+    note = f" (only when {' and '.join(needs)}{right_at})" if needs else ""
+    return Diagnosis(diagnosis.fault, diagnosis.message + note, {**diagnosis.details, "conditions": conditions})
+
+
+def _rule(axis: str, wrong: list[int], right: list[int], step: int, is_kept: bool) -> str | None:
+    """What all the sizes that failed have in common, and none that passed."""
+    if not wrong or not right:
+        return None
+    below, above = [value for value in right if value < wrong[0]], [value for value in right if value > wrong[-1]]
+    among = [value for value in right if value > wrong[0]]
+    # Nearly every fault needs a second row or block, which is not worth saying.
+    is_bounded = bool(below) and (is_kept or axis == "batch")
+    bound = f"{axis} is above {below[-1]}" if is_bounded else None
+    if not among:
+        return bound
+    for multiple in (step * each for each in (2, 3, 4, 8, 16, 32, 64)):
+        if all(value % multiple for value in wrong) and not any(value % multiple for value in among):
+            is_bounded = is_bounded and any(value % multiple for value in below)
+            return f"{f'{bound} and' if is_bounded else f'{axis} is'} no multiple of {multiple}"
+        if len(wrong) > 2 and not any(value % multiple for value in wrong) and all(value % multiple for value in among):
+            is_bounded = is_bounded and not all(value % multiple for value in below)
+            return f"{f'{bound} and' if is_bounded else f'{axis} is'} a multiple of {multiple}"
+    if above == among and (is_kept or len(above) > 2):
+        if wrong[0] == wrong[-1]:
+            return f"{axis} is {wrong[0]}"
+        return f"{f'{bound} and' if is_bounded else f'{axis} is'} below {above[0]}"
+    return f"{axis} has certain sizes, such as {', '.join(map(str, wrong[:4]))}" if is_kept else None
+
+
+def _needs_of_x(bench: Bench, trial: Trial) -> list[str]:
+    x = trial.inputs.x
+    if x is None or _size_of(trial) > _LARGE // 4:
+        return []
+    variants: dict[str, Array] = {
+        "x has negative values": np.abs(x),
+        "x has positive values": -np.abs(x),
+        "x has zeros": np.where(x == 0, np.abs(x).max(), x),
+        "x is not 256 times smaller": x / 256,
+        "x is not 256 times larger": x * 256,
+    }
+    needs = []
+    for need, other in variants.items():
+        try:
+            changed = not np.array_equal(other, x) and bench.trial(replace(trial.inputs, x=other))
+        except (SubjectError, Violation):
+            break
+        # A pass shows nothing if the bound has grown to cover the error.
+        if changed and changed.holds and (changed.answer.share or 0) < 0.5 * min(1, (trial.answer.share or 0) / 16):
+            needs.append(need)
+    return needs
+
+
+def _size_of(trial: Trial) -> int:
+    return math.prod(trial.inputs.weight.shape) * max(1, len(trial.inputs.calls))
+
+
+def _smallest(bench: Bench, reduction: Reduction) -> dict[str, Any]:
+    """The smallest probe that fails, and the one that passes and is most like it."""
+    smallest = reduction.probe
+    for axis in _axes(smallest):
+        smallest = next(each for each in _ladder(bench, smallest, axis) if each == smallest or fails(bench, each))
+    neighbours = []
+    for axis in _axes(smallest):
+        ladder = _ladder(bench, smallest, axis)
+        at = ladder.index(smallest)
+        neighbours += [(abs(index - at), axis not in reduction.kept, index, each) for index, each in enumerate(ladder)]
+    nearest = [each[-1] for each in sorted(neighbours, key=lambda each: each[:3]) if 0 < each[0] <= 3]
+    if "kind" in reduction.kept:
+        nearest.insert(0, replace(smallest, kind=ordinary_probes(bench)[0].kind, seed=0))
+    passing = next((each for each in nearest if fails(bench, each) is False), None)
+    return {"smallest_failing": smallest.name, "nearest_passing": passing and passing.name}

@@ -1,0 +1,78 @@
+"""Hold each explanation in turn against the matrix that a subject used."""
+
+import math
+
+import numpy as np
+
+from contract_fixtures.stream import Stream
+from contract_fixtures.suite.activations import NEARLY_ONE
+from contract_fixtures.suite.probes import Inputs
+
+from ..trial.case import Diagnosis
+from ..trial.read_back import ReadBack, read_fixture
+from . import gaps
+from .faults import EXPLANATIONS
+from .location import locate_read_back
+
+_GAPS = (gaps.unwritten_rows, gaps.dropped_blocks)
+_LARGE = 1 << 22  # elements
+
+
+def is_the_matrix(read: ReadBack) -> bool:
+    """Whether a kernel's read-back also predicts its result for a full x.
+
+    A one-hot row leaves most blocks of x at zero. A kernel that mixes up their scales then seems to lose weights.
+    """
+    if read.batch is None:
+        return True
+    signs = Stream("flat").choice(np.array([-1, 1], np.float32), read.batch * len(read.columns))
+    x = np.zeros((read.batch, read.weight.shape[1]), np.float32)
+    x[:, read.columns] = signs.reshape(read.batch, -1) * NEARLY_ONE / 16
+    flat, predicted = (
+        read.bench.trial(Inputs(read.weight, "levels", x, (read.batch,))),
+        x[:, read.columns] @ read.found.T,
+    )
+    finite = np.isfinite(predicted)
+    if (finite != np.isfinite(flat.found)).mean() > 0.1:
+        return False
+    assert flat.answer.allowed is not None
+    missed, error = np.abs(flat.found - predicted), np.abs(predicted - flat.answer.expected)
+    slack = flat.answer.allowed + read.rounding * np.abs(x[:, read.columns]) @ np.abs(read.found).T
+    return bool((missed <= slack + error.max(axis=0) / 8)[finite & np.isfinite(flat.found)].all())
+
+
+def explain(read: ReadBack, content_matters: bool = False) -> Diagnosis | None:
+    """With `content_matters`, other weights of this shape are right, so no part of the work is simply left out."""
+    if gaps.is_blank(read) and not content_matters:
+        return _without_any_output(read)
+    for explanation, largest in EXPLANATIONS.items():
+        if math.prod(read.weight.shape) > largest or (content_matters and explanation in _GAPS):
+            continue
+        if found := explanation(read):
+            return found
+    return None
+
+
+def unexplained(read: ReadBack) -> Diagnosis:
+    wrong = read.found[read.wrong]
+    if not np.isfinite(wrong).all():
+        return Diagnosis("not-finite", f"returns NaN or infinity: {locate_read_back(read)}")
+    return Diagnosis("unknown", f"{'is wrong' if wrong.any() else 'returns zeros'}: {locate_read_back(read)}")
+
+
+def _without_any_output(read: ReadBack) -> Diagnosis | None:
+    """That may be a remainder of rows, of blocks or of the batch. More of each shows which."""
+    bench, (out, in_) = read.bench, read.weight.shape
+    for shape in ((out + 129, in_), (out, in_ + 8 * bench.format.unit)):
+        if math.prod(shape) > _LARGE:
+            continue
+        larger = read_fixture(bench, bench.limits.shape(bench.format, shape), read.batch)
+        if larger.wrong.any() and (found := gaps.unwritten_rows(larger) or gaps.dropped_blocks(larger)):
+            return found
+    if read.batch and read.batch > 1 and read_fixture(bench, (out, in_), 1).trial.holds:
+        return Diagnosis("batch-rows", f"gives no output for a batch of {read.batch}")
+    # A misread scale may be zero too, but not in every weight.
+    other = read_fixture(bench, (out, in_), read.batch, "extreme") if out * in_ <= _LARGE // 16 else read
+    if not gaps.is_blank(other):
+        return explain(other)
+    return Diagnosis("unwritten-rows", f"gives no output at all for [{out}, {in_}]")
