@@ -17,7 +17,7 @@ from .config.model import Options
 from .errors import ConfigError
 from .reports.escaping import printable
 from .reports.records import Record, case_record, run_report
-from .reports.text import failure_text, representatives, summary_lines
+from .reports.text import failure_text, headline, representatives, summary_lines
 from .runner import Suite
 from .trial.case import Case, Verdict
 
@@ -85,7 +85,7 @@ class Conformance:
             report.layout_record = item.record  # xdist sends a report's attributes to the controller
             if item.record and (crash := getattr(report.longrepr, "reprcrash", None)) and report.failed:
                 # In CI, pytest's summary repeats all of this message.
-                crash.message = failure_text(item.record).partition("\n")[0]
+                crash.message = printable(headline(item.record)).partition("\n")[0]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         case = self.cases.get(report.nodeid)
@@ -188,12 +188,12 @@ class CaseItem(pytest.Item):
             pytest.fail(failure_text(self.record), pytrace=False)
 
     def _reproduce(self, folder: Path, verdict: Verdict, record: Record) -> None:
-        from .reports.reproduction import remove_reproduction, write_reproduction
+        from .reports.reproduction import evidence_of, remove_reproduction, write_reproduction
 
         suite = self.run.suite
         try:
-            if verdict.trial:
-                saved = write_reproduction(folder, self.case, verdict, suite.config.contract, suite.revision)
+            if evidence := evidence_of(self.case, verdict):
+                saved = write_reproduction(folder, self.case, verdict, evidence, suite.config.contract, suite.revision)
                 record["reproduction"] = str(saved)
             else:
                 remove_reproduction(folder, self.case)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from contract_fixtures.arrays import Shape
 from contract_fixtures.formats.blocks.arranging import segments_of
 from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.formats.layout import Layout, Segment
@@ -51,3 +52,12 @@ def _tile_variations(segments: tuple[Segment, ...]) -> Iterator[tuple[Segment, .
         yield from ((*before, each, *after) for each in changed if each != segment)
         if after:
             yield (*before, after[0], segment, *after[1:])
+
+
+def swapped_shapes(format: BlockFormat, layout: Layout, shape: Shape) -> Iterator[tuple[str, Shape]]:
+    """The shapes that a weight is taken for when its grid is swapped, each with words to follow "with"."""
+    (out, in_), elements = shape, format.elements
+    shapes = {"rows and blocks per row exchanged": (in_ // elements, out * elements)}
+    if out % elements == 0 and elements > 1:
+        shapes["the grid of GGUF's unreversed ne, [in, out]"] = (in_, out)
+    return ((how, other) for how, other in shapes.items() if layout.holds(format, other[0]))

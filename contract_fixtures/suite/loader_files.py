@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -66,6 +67,7 @@ class LoaderFile:
     # The first revision's files lack a key that GGUF asks for, and have two names that MLX takes for one.
     is_first_revision: bool = False
     since: int = 1
+    left_out: frozenset[str] = frozenset()  # keys and neighbours, to find which of them a loader fails on
 
     @property
     def name(self) -> str:
@@ -88,7 +90,23 @@ class LoaderFile:
             tensor(f"{TENSOR_NAME}_a{suffix}", self.neighbour, seed=1),
             tensor("blk.11.weight", self.neighbour, seed=2),
         ]
-        return [*before, wanted, tensor(f"{TENSOR_NAME}_b{suffix}", (4 * self.neighbour[0], self.shape[-1]), seed=3)]
+        after = tensor(f"{TENSOR_NAME}_b{suffix}", (4 * self.neighbour[0], self.shape[-1]), seed=3)
+        return [each for each in (*before, wanted, after) if each.name not in self.left_out]
+
+    def metadata(self) -> dict[str, tuple[int, Any]]:
+        """The type and the value of each, in file order."""
+        keys: dict[str, tuple[int, Any]] = {"general.architecture": (STRING, _ARCHITECTURE)}
+        if not self.is_first_revision:
+            keys["general.quantization_version"] = (UINT32, _QUANTIZATION_VERSION)
+        if self.nested_array:
+            keys["fixture.nested"] = (ARRAY, (ARRAY, [(UINT32, [1, 2]), (UINT32, [3])]))
+            keys["fixture.nested_strings"] = (ARRAY, (ARRAY, [(STRING, ["a", "bc"])]))
+        if self.alignment:
+            keys[ALIGNMENT_KEY] = (UINT32, self.alignment)
+        for type_id, value in _VALUES.items() if self.every_value_type else ():
+            keys[f"fixture.value{type_id}"] = (type_id, value)
+            keys[f"fixture.array{type_id}"] = (ARRAY, (type_id, [value] * _ARRAY_LENGTH))
+        return {name: typed for name, typed in keys.items() if name not in self.left_out}
 
 
 def loader_files(format: BlockFormat, scope: Scope) -> list[LoaderFile]:
@@ -142,18 +160,7 @@ def _placements(format: BlockFormat, level: str, limits: Limits) -> Iterator[Loa
 
 def file_contents(file: LoaderFile, tensors: list[FileTensor]) -> tuple[Bytes, dict[str, int]]:
     """The bytes of a file that holds `tensors`, and where each tensor's begin."""
-    keys = [key_value("general.architecture", STRING, _ARCHITECTURE)]
-    if not file.is_first_revision:
-        keys.append(key_value("general.quantization_version", UINT32, _QUANTIZATION_VERSION))
-    if file.nested_array:
-        keys.append(key_value("fixture.nested", ARRAY, (ARRAY, [(UINT32, [1, 2]), (UINT32, [3])])))
-        keys.append(key_value("fixture.nested_strings", ARRAY, (ARRAY, [(STRING, ["a", "bc"])])))
-    if file.alignment:
-        keys.append(key_value(ALIGNMENT_KEY, UINT32, file.alignment))
-    if file.every_value_type:
-        for type_id, value in _VALUES.items():
-            keys.append(key_value(f"fixture.value{type_id}", type_id, value))
-            keys.append(key_value(f"fixture.array{type_id}", ARRAY, (type_id, [value] * _ARRAY_LENGTH)))
+    keys = [key_value(name, *typed) for name, typed in file.metadata().items()]
     entries = [_entry(tensor) for tensor in tensors]
 
     def with_filler(length: int) -> Header:

@@ -84,7 +84,7 @@ def quantizer_plan(format: BlockFormat, scope: Scope) -> list[QuantizerProbe]:
 
 
 def _input_kinds(format: BlockFormat) -> list[str]:
-    ladder = _ladder(format.codes) if format.codes else np.zeros(1)
+    ladder = code_ladder(format.codes) if format.codes else np.zeros(1)
     applies = {
         "levels": format.codes is not None,
         "mirrored": format.min is None and len(ladder) > _FEW_LEVELS and ladder[0] < -ladder[-1] < 0,
@@ -160,7 +160,7 @@ def _multipliers(format: BlockFormat, scales: Array, stream: Stream) -> Array:
 
 def _levels(format: BlockFormat, codes: Integers, kind: str, runs: int, width: int, stream: Stream) -> Array:
     """`[runs, width]` in units of the multiplier. Both ends of the range occur in every run."""
-    ladder = _ladder(codes)
+    ladder = code_ladder(codes)
     top, count = len(ladder) - 1, runs * width
     if kind == "levels" or top < _FEW_LEVELS:
         rungs = np.unique(np.linspace(0, top, _FEW_LEVELS).round())
@@ -185,7 +185,8 @@ def _sub_block_count(format: BlockFormat) -> int:
     return subs.packing.count // (2 if subs.with_mins else 1) if subs else format.scale.count
 
 
-def _ladder(codes: Integers) -> Array:
+def code_ladder(codes: Integers) -> Array:
+    """The values that any quantizer may use, from the least."""
     return np.unique(codes.meanings[np.setdiff1d(codes.allowed, codes.optional)]).astype(np.float64)
 
 
@@ -196,7 +197,10 @@ def quantizer_bounds(format: BlockFormat, values: Array, revision: int) -> Array
         exponents = np.maximum(np.frexp(values)[1] - 1, 1 - kind.bias)
         unit: Array = np.ldexp(1 - 2.0**-20, exponents - kind.mantissa_bits) * (values != 0)
         return unit
-    ladder, runs = _ladder(format.codes), values.reshape(-1, format.elements // format.scale.count).astype(np.float64)
+    ladder, runs = (
+        code_ladder(format.codes),
+        values.reshape(-1, format.elements // format.scale.count).astype(np.float64),
+    )
     peaks = np.abs(runs).max(axis=1, keepdims=True)
     # A block of zeros is held to the smallest of the others' bounds.
     peaks = np.where(peaks > 0, peaks, peaks[peaks > 0].min(initial=peaks.max()))
@@ -219,7 +223,7 @@ def quantizer_bounds(format: BlockFormat, values: Array, revision: int) -> Array
 def rms_bounds(format: BlockFormat, values: Array, revision: int) -> Array:
     """Each row's RMS error allowed, from that of the nearest codes under the plainest scale for each sub-block."""
     assert format.codes is not None
-    ladder = _ladder(format.codes)
+    ladder = code_ladder(format.codes)
     runs = values.reshape(-1, format.elements // _sub_block_count(format)).astype(np.float64)
     if format.min:
         lowest = np.minimum(runs.min(axis=1, keepdims=True), 0)

@@ -138,4 +138,4 @@ def _check(bench: Bench, case: Case, examples: int, seed: int) -> Verdict:
         f"This is the smallest failure that seed {seed} led to. To replay it, in the config file's folder:",
         f"layout-conformance replay {shlex.quote(found.id)}",
     ]
-    return replace(verdict, message="\n".join(filter(None, lines)))
+    return replace(verdict, message="\n".join(filter(None, lines)), evidence=verdict.evidence or found.evidence)

@@ -51,7 +51,13 @@ def pair_cases(converter: Bench, consumer: Bench, kind: str) -> list[Case]:
     by_name = {case_name(kind, probe.shape, probe.batch): probe for probe in probes}
     purpose = f"runs the converter's real output through {consumer.spec.name!r}"
     return [
-        converter.case(name, purpose, partial(_check, converter, consumer, probe), probe_case(consumer, probe).given)
+        replace(
+            probe_case(consumer, probe),
+            subject=converter.spec.name,
+            name=name,
+            purpose=purpose,
+            check=partial(_check, converter, consumer, probe),
+        )
         for name, probe in by_name.items()
     ]
 

@@ -16,9 +16,8 @@ from ..trial.case import PASSED, Case, Cases, Diagnosis, Verdict
 def judge(bench: Bench, trial: Trial, examine: Callable[[], Diagnosis] | None = None) -> Verdict:
     if trial.holds:
         return Verdict("passed", share=trial.answer.share)
-    return Verdict(
-        "failed", trial.answer.summary(), trial=trial, examine=examine or partial(examine_trial, bench, trial)
-    )
+    examine = examine or partial(examine_trial, bench, trial)
+    return Verdict("failed", trial.answer.summary(), trial=trial, examine=examine, evidence=trial.evidence)
 
 
 def probe_cases(bench: Bench) -> Cases:
@@ -33,7 +32,13 @@ def probe_cases(bench: Bench) -> Cases:
 
 
 def probe_case(bench: Bench, probe: Probe) -> Case:
-    return bench.case(probe.name, probe.purpose, partial(_check, bench, probe), lambda: bench.inputs(probe).given())
+    return bench.case(
+        probe.name,
+        probe.purpose,
+        partial(_check, bench, probe),
+        lambda: bench.inputs(probe).given(),
+        lambda: bench.evidence(bench.inputs(probe)),
+    )
 
 
 def _check(bench: Bench, probe: Probe) -> Verdict:

@@ -8,7 +8,7 @@ from contract_fixtures.arrays import DATA
 from contract_fixtures.formats.layout import ROW_MAJOR, Layout
 from contract_fixtures.spec.contract import Contract
 
-from ..wrong_layout import declared_text, find_layout
+from ..wrong_layout import declared_text, find_layout, swapped_shapes
 from .comparison import Comparison, Damage
 from .matrices import Progress, no_progress
 from .placement import Placement
@@ -23,6 +23,7 @@ STATUSES = {
     "extra": "holds",
     "wrong-layout": "violation",
     "permuted-twice": "violation",
+    "swapped-grid": "violation",
     "corrupt": "violation",
     "mislabelled": "violation",
     "missing": "violation",
@@ -132,8 +133,13 @@ def _another_order(comparison: Comparison, declared: Layout, damage: Damage, con
         if ROW_MAJOR in real.names and declared.rows is None and declared.keeps_blocks_whole and out == width:
             message += "; on this square grid, moving it twice gives the same"
         return Finding("wrong-layout", message, {"found_layout": real.names[0]} if real.names else {})
-    # A second move misplaces most blocks. Testing for it takes a scratch copy, which a few bad ones are not worth.
-    if declared.is_canonical or 8 * damage.blocks < len(damage.experts) * out * width:
+    # A wrong move misplaces most blocks. Testing for one takes another pass, which a few bad ones are not worth.
+    if 8 * damage.blocks < len(damage.experts) * out * width:
+        return None
+    for how, shape in swapped_shapes(format, declared, source.matrix_shape):
+        if comparison.source_layout.holds(format, shape[0]) and comparison.is_moved_as(declared, shape, damage.experts):
+            return Finding("swapped-grid", f"{which} moved with {how}")
+    if declared.is_canonical:
         return None
     if comparison.is_moved_twice(declared, damage.experts):
         return Finding("permuted-twice", f"{which} moved to {declared.name} twice")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from contract_fixtures.arrays import Array, Bytes
+from contract_fixtures.arrays import Array, Bytes, Shape
 from contract_fixtures.formats.blocks import arranging
 from contract_fixtures.formats.layout import ROW_MAJOR, Layout
 
@@ -75,6 +75,11 @@ class Comparison:
 
     def is_in(self, layout: Layout, experts: Iterable[int | None]) -> bool:
         return all(_agree(*self._matrices(layout, expert)) for expert in experts)
+
+    def is_moved_as(self, layout: Layout, shape: Shape, experts: Iterable[int]) -> bool:
+        """Whether each matrix was moved as if it had another shape."""
+        pairs = (self._matrices(layout, expert) for expert in experts)
+        return all(_agree(replace(source, shape=shape), replace(converted, shape=shape)) for source, converted in pairs)
 
     def is_moved_twice(self, layout: Layout, experts: Iterable[int]) -> bool:
         """Whether the converted bytes are what comes of taking bytes already in `layout` for canonical ones."""

@@ -128,6 +128,10 @@ def _under_other_peaks(meter: _Meter, x: Array, used: Array, example: str) -> Di
             return Diagnosis(
                 "activation-values", f"skips some activations, such as column{listing(changed[row])}: {example}"
             )
-    how = "another block's scale" if gains is not None else "a scale that does not fit its peak"
+    how = (
+        "another block's scale"
+        if gains is not None and gains.min() > 2.0**-12
+        else "a scale that does not fit its peak"
+    )
     message = f"gives a block of activations {how}, and is right when all have the same peak in both signs: {example}"
     return Diagnosis("activation-scale", message)

@@ -14,7 +14,7 @@ from contract_fixtures.suite import tolerance
 from ..subjects.base import SubjectError
 from ..trial.case import Diagnosis
 from ..trial.read_back import ReadBack, read_fixture
-from ..wrong_layout import RealLayout, declared_text, find_layout
+from ..wrong_layout import RealLayout, declared_text, find_layout, swapped_shapes
 
 _RULE_OF_LAYOUT = {ROW_MAJOR: 2, INPUT_BLOCK_MAJOR: 3}
 _VARIED_ELEMENTS = 1 << 16  # the most that variations of a tile are tried on
@@ -67,14 +67,6 @@ def misapplied_move(read: ReadBack) -> Diagnosis | None:
     return None
 
 
-def _swapped_shapes(read: ReadBack, layout: Layout) -> Iterator[tuple[str, Shape]]:
-    (out, in_), elements = read.weight.shape, read.format.elements
-    shapes = {"rows and blocks per row exchanged": (in_ // elements, out * elements)}
-    if out % elements == 0 and elements > 1:
-        shapes["the grid of GGUF's unreversed ne, [in, out]"] = (in_, out)
-    return ((how, shape) for how, shape in shapes.items() if layout.holds(read.format, shape[0]))
-
-
 def _moving_layout(read: ReadBack, *names: str) -> Layout:
     """The first of the declared layouts that moves anything. Failing that, the one that code usually moves to."""
     candidates = map(read.bench.contract.layout, (*names, INPUT_BLOCK_MAJOR))
@@ -85,7 +77,7 @@ def _converter_guesses(read: ReadBack) -> Iterator[tuple[str, str, Bytes]]:
     format, spec, shape = read.format, read.bench.spec, read.weight.shape
     before, target = (read.bench.contract.layout(name) for name in (spec.source_layout, spec.layout))
     layout = _moving_layout(read, spec.layout, spec.source_layout)
-    for how, swapped in _swapped_shapes(read, layout):
+    for how, swapped in swapped_shapes(format, layout, shape):
         if before.holds(format, swapped[0]) and not before.is_canonical:
             data = arranging.arrange(
                 format, target, swapped, arranging.restore(format, before, swapped, read.trial.given.data)
@@ -104,7 +96,7 @@ def _converter_guesses(read: ReadBack) -> Iterator[tuple[str, str, Bytes]]:
 def _reader_guesses(read: ReadBack) -> Iterator[tuple[str, str, Bytes]]:
     format, shape, given = read.format, read.weight.shape, read.trial.given.data
     layout = _moving_layout(read, read.bench.spec.layout)
-    for how, swapped in _swapped_shapes(read, layout):
+    for how, swapped in swapped_shapes(format, layout, shape):
         yield "swapped-grid", f"reads {layout.name} with {how}", arranging.restore(format, layout, swapped, given)
     twice = arranging.restore(format, layout, shape, arranging.restore(format, layout, shape, given))
     yield "permuted-twice", f"undoes {layout.name} twice", twice

@@ -35,7 +35,9 @@ def applied_function(_bench: Bench, trial: Trial) -> Diagnosis | None:
         return None
     expected, found, wrong = (each.reshape(-1) for each in (trial.answer.expected, trial.found, trial.answer.wrong))
     errors = found - expected
-    if np.abs(np.diff(errors[np.argsort(expected)])).sum() > np.abs(np.diff(errors)).sum() / 6:
+    curve = errors[np.argsort(expected)]
+    spikes = np.abs(curve[1:-1] - np.median([curve[:-2], curve[1:-1], curve[2:]], axis=0))
+    if np.abs(np.diff(curve)).sum() > np.abs(np.diff(errors)).sum() / 6 or spikes.max() > np.abs(errors).max() / 10:
         return None
     if np.linalg.norm(errors - expected * (errors @ expected) / (expected @ expected)) < np.linalg.norm(errors) / 8:
         return None

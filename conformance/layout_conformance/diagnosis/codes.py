@@ -39,7 +39,7 @@ def element_sources(sample: Sample) -> Diagnosis | None:
         moved = np.flatnonzero(~matches.diagonal())
         if len(moved) and np.any(matches, axis=1).all() and is_permutation(sources):
             these, those = (", ".join(map(str, each[:6])) for each in (moved, sources[moved]))
-            message = f"gives elements {these} of a {sample.format.name} block the codes of elements {those}"
+            message = f"gives elements {these} of {sample.format.name}'s block the codes of elements {those}"
             details = {"element_sources": sources.tolist(), **drawing(sample)}
             return Diagnosis("code-order", f"{message}, and so on" if len(moved) > 6 else message, details)
     return None

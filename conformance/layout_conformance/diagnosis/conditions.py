@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import combinations
+from dataclasses import replace
+from itertools import combinations, islice
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,20 @@ from contract_fixtures.suite.probes import Probe, make_inputs
 
 from ..subjects.base import SubjectError, Violation
 from ..trial.bench import Bench, Trial
-from ..trial.case import Diagnosis
+from ..trial.case import Diagnosis, Reduction
 from ..trial.read_back import exam_shape
 from .history import one_call
 
 _LARGE = 1 << 21  # numbers in a weight, in `x` or in a result
+_RUNG_WORK = 1 << 21
+_OWN_PASSES = 2  # what it costs the kit to make and judge a probe, in calls of the subject
 _MOST_ERRORS = 2  # each may cost a restart, or a timeout
 
 # The sizes that are tried: those at which kernels change path, and their neighbours. `in` counts blocks.
 _COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 32, 33, 64, 65)
 _RUNGS = {"batch": _COUNTS, "in": (*_COUNTS, 128, 129), "out": (*_COUNTS, 128, 129, 256, 257, 511, 512, 513)}
+
+_MULTIPLES = (2, 3, 4, 8, 16, 32, 64)
 
 _ORDINARY_KINDS = ("dense", "shape", "narrow", "wide", "thin", "codebook", "sampled", "tail")
 _INPUTS_OF_KIND = {
@@ -60,6 +64,13 @@ def _size(probe: Probe) -> int:
     return max(math.prod(probe.shape), (probe.batch or 1) * max(probe.shape))
 
 
+def _work(probe: Probe) -> int:
+    """Roughly, in elements decoded. A read-back takes a row of x for every column."""
+    rows = probe.shape[1] if probe.is_identity else probe.batch or 0
+    calls = math.ceil(rows / probe.batch) if probe.batch else 1
+    return (calls + _OWN_PASSES) * math.prod(probe.shape) + rows * max(probe.shape)
+
+
 def _value(probe: Probe, axis: str) -> int:
     return {"out": probe.shape[0], "in": probe.shape[1], "batch": probe.batch or 0}[axis]
 
@@ -73,16 +84,17 @@ def _axes(probe: Probe) -> list[str]:
     return [axis for axis in _RUNGS if _value(probe, axis)]
 
 
+def _step(bench: Bench, probe: Probe, axis: str) -> int:
+    """A row of floats may end anywhere."""
+    return bench.format.unit if axis == "in" and probe.shape[1] % bench.format.unit == 0 else 1
+
+
 def _ladder(bench: Bench, probe: Probe, axis: str) -> list[Probe]:
     """The probe at each size of one axis, from the smallest."""
-    own, step = _value(probe, axis), bench.format.unit if axis == "in" else 1
+    own, step = _value(probe, axis), _step(bench, probe, axis)
     values = {own, 1 << own.bit_length() - 1, *(rung * step for rung in _RUNGS[axis])}
     fitted = {fit(_moved(probe, axis, value), bench.format, bench.limits) for value in values}
-    # A read-back takes a row of x for every column.
-    most = _LARGE // 16 if probe.is_identity and axis == "in" else _LARGE
-    affordable = (
-        each for each in fitted if each == probe or (_size(each) <= most and _value(each, axis) <= 8 * max(own, 128))
-    )
+    affordable = (each for each in fitted if each == probe or _work(each) <= max(_RUNG_WORK, _work(probe)))
     return sorted(affordable, key=lambda each: _value(each, axis))
 
 
@@ -90,14 +102,6 @@ def ordinary_probes(bench: Bench) -> list[Probe]:
     batch = bench.limits.batch(READ_BACK_BATCH) if bench.role.multiplies else None
     kinds = ("dense", "wide", "narrow") if batch else ("shape", "narrow")
     return [Probe(kind, bench.format.name, exam_shape(bench), batch) for kind in kinds]
-
-
-@dataclass(frozen=True)
-class Reduction:
-    """An ordinary probe, but for what had to be kept of a failing one for it to fail too."""
-
-    probe: Probe
-    kept: tuple[str, ...] = ()
 
 
 def needs_content(reduction: Reduction) -> bool:
@@ -121,6 +125,16 @@ def reduced(bench: Bench, trial: Trial) -> Reduction | None:
     return None
 
 
+def needs_the_same(bench: Bench, trial: Trial, earlier: Reduction) -> bool:
+    """Whether the failure goes when what an earlier one needed is made ordinary."""
+    probe, ordinary = trial.inputs.probe, ordinary_probes(bench)[0]
+    if probe is None or not earlier.kept or "kind" in earlier.kept:
+        return False
+    for axis in earlier.kept:
+        probe = _moved(probe, axis, _value(ordinary, axis))
+    return _size(probe) <= _LARGE and fails(bench, probe) is False
+
+
 def _between(ordinary: Probe, own: Probe, batch: int | None) -> Iterator[tuple[tuple[str, ...], Probe]]:
     """Mixtures of two probes, those with least of the second first. `batch` is that of its first wrong call."""
     coordinates = (*_axes(own), "kind")
@@ -138,11 +152,11 @@ def _between(ordinary: Probe, own: Probe, batch: int | None) -> Iterator[tuple[t
 
 
 def _nearest_to(bench: Bench, probe: Probe, axis: str, usual: int) -> Probe:
-    """A larger size is taken first: with few rows or blocks, different faults look alike."""
+    """With few rows or blocks, different faults look alike. So larger sizes come first, and the second is taken."""
     ladder = sorted(
         _ladder(bench, probe, axis), key=lambda each: (_value(each, axis) < usual, abs(_value(each, axis) - usual))
     )
-    return next(each for each in ladder if each == probe or fails(bench, each))
+    return list(islice((each for each in ladder if each == probe or fails(bench, each)), 2))[-1]
 
 
 def with_conditions(bench: Bench, reduction: Reduction, trial: Trial, diagnosis: Diagnosis) -> Diagnosis:
@@ -151,15 +165,18 @@ def with_conditions(bench: Bench, reduction: Reduction, trial: Trial, diagnosis:
     for axis in _axes(probe):
         outcomes = {_value(each, axis): fails(bench, each) for each in _ladder(bench, probe, axis)}
         wrong, right = ([value for value, failed in outcomes.items() if failed is wanted] for wanted in (True, False))
-        if rule := _rule(axis, wrong, right, bench.format.unit if axis == "in" else 1, axis in reduction.kept):
+        if rule := _rule(axis, wrong, right, _step(bench, probe, axis), axis in reduction.kept):
             needs.append(rule)
             passing.append(f"{axis} = {min(right, key=lambda value: abs(value - _value(probe, axis)))}")
+    notes = [f"only when {' and '.join(needs)}", f"right at {' or '.join(passing)}"] if needs else []
     if "kind" in reduction.kept and probe.kind not in _ORDINARY_KINDS:
         needs.append(_INPUTS_OF_KIND.get(probe.kind, f"the inputs are those of `{probe.kind}`"))
-    needs += _needs_of_x(bench, trial)
-    conditions: dict[str, Any] = {"needs": needs, **_smallest(bench, reduction)}
-    right_at = f"; right at {' or '.join(passing)}" if passing else ""
-    note = f" (only when {' and '.join(needs)}{right_at})" if needs else ""
+        notes += [f"when {needs[-1]}", "ordinary inputs pass"]
+    if cures := _cures_in_x(bench, trial):
+        needs += cures
+        notes.append(f"{probe.name} passes once x {' or '.join(cures.values())}")
+    conditions: dict[str, Any] = {"needs": needs, "measured_on": probe.name, **_smallest(bench, reduction)}
+    note = f" ({'; '.join(notes)})" if notes else ""
     return Diagnosis(diagnosis.fault, diagnosis.message + note, {**diagnosis.details, "conditions": conditions})
 
 
@@ -174,11 +191,12 @@ def _rule(axis: str, wrong: list[int], right: list[int], step: int, is_kept: boo
     bound = f"{axis} is above {below[-1]}" if is_bounded else None
     if not among:
         return bound
-    for multiple in (step * each for each in (2, 3, 4, 8, 16, 32, 64)):
+    for multiple in (step * each for each in _MULTIPLES if len(among) > 1):
         if all(value % multiple for value in wrong) and not any(value % multiple for value in among):
             is_bounded = is_bounded and any(value % multiple for value in below)
             return f"{f'{bound} and' if is_bounded else f'{axis} is'} no multiple of {multiple}"
-        if len(wrong) > 2 and not any(value % multiple for value in wrong) and all(value % multiple for value in among):
+    for multiple in (step * each for each in reversed(_MULTIPLES) if len(wrong) > 2):
+        if not any(value % multiple for value in wrong) and all(value % multiple for value in among):
             is_bounded = is_bounded and not all(value % multiple for value in below)
             return f"{f'{bound} and' if is_bounded else f'{axis} is'} a multiple of {multiple}"
     if above == among and (is_kept or len(above) > 2):
@@ -188,27 +206,28 @@ def _rule(axis: str, wrong: list[int], right: list[int], step: int, is_kept: boo
     return f"{axis} has certain sizes, such as {', '.join(map(str, wrong[:4]))}" if is_kept else None
 
 
-def _needs_of_x(bench: Bench, trial: Trial) -> list[str]:
+def _cures_in_x(bench: Bench, trial: Trial) -> dict[str, str]:
+    """What the failure needs of `x`, each with the change that showed it."""
     x = trial.inputs.x
     if x is None or _size_of(trial) > _LARGE // 4:
-        return []
-    variants: dict[str, Array] = {
-        "x has negative values": np.abs(x),
-        "x has positive values": -np.abs(x),
-        "x has zeros": np.where(x == 0, np.abs(x).max(), x),
-        "x is not 256 times smaller": x / 256,
-        "x is not 256 times larger": x * 256,
-    }
-    needs = []
-    for need, other in variants.items():
+        return {}
+    variants: list[tuple[str, str, Array]] = [
+        ("x has negative values", "is made positive", np.abs(x)),
+        ("x has positive values", "is made negative", -np.abs(x)),
+        ("x has zeros", "has no zeros", np.where(x == 0, np.abs(x).max(), x)),
+        ("x is large enough", "is 256 times smaller", x / 256),
+        ("x is small enough", "is 256 times larger", x * 256),
+    ]
+    cures = {}
+    for need, cure, other in variants:
         try:
             changed = not np.array_equal(other, x) and bench.trial(replace(trial.inputs, x=other))
         except (SubjectError, Violation):
             break
         # A pass shows nothing if the bound has grown to cover the error.
         if changed and changed.holds and (changed.answer.share or 0) < 0.5 * min(1, (trial.answer.share or 0) / 16):
-            needs.append(need)
-    return needs
+            cures[need] = cure
+    return cures
 
 
 def _size_of(trial: Trial) -> int:
@@ -229,4 +248,4 @@ def _smallest(bench: Bench, reduction: Reduction) -> dict[str, Any]:
     if "kind" in reduction.kept:
         nearest.insert(0, replace(smallest, kind=ordinary_probes(bench)[0].kind, seed=0))
     passing = next((each for each in nearest if fails(bench, each) is False), None)
-    return {"smallest_failing": smallest.name, "nearest_passing": passing and passing.name}
+    return {"smallest_failing": smallest.name, "nearest_passing": passing.name if passing else None}

@@ -37,6 +37,7 @@ _AFTER_READING: tuple[Check, ...] = (
 )
 # With one of these, any probe may fail or pass by what came before it.
 _UNSTEADY = ("stale-weight", "stale-activations", "accumulates", "unwritten-memory")
+_EXAMINED_IN_FULL = 2
 
 
 def diagnosed(verdict: Verdict) -> Verdict:
@@ -61,20 +62,7 @@ def examine_trial(bench: Bench, trial: Trial) -> Diagnosis:
     learnt = bench.learnt
     if learnt.unsteady:
         return learnt.unsteady
-    reduction = conditions.reduced(bench, trial)
-    if reduction is None:
-        found = _examine(bench, trial, content_matters=True)
-    elif (known := learnt.diagnoses.get(reduction.probe)) is not None:
-        found = known
-    else:
-        shown = trial if reduction.probe == trial.inputs.probe else conditions.trial_of(bench, reduction.probe)
-        if shown.holds or not shown.answer.is_whole:
-            found = _examine(bench, trial, content_matters=False)
-        else:
-            found = _with_conditions(
-                bench, reduction, shown, _examine(bench, shown, conditions.needs_content(reduction))
-            )
-            learnt.diagnoses[reduction.probe] = found
+    found = _known_cause(bench, trial) or _new_cause(bench, trial)
     if isinstance(found, Rounding):
         return _if_declared(bench, trial, found)
     if found.fault in _UNSTEADY:
@@ -82,12 +70,28 @@ def examine_trial(bench: Bench, trial: Trial) -> Diagnosis:
     return found
 
 
-def _with_conditions(
-    bench: Bench, reduction: conditions.Reduction, trial: Trial, found: Diagnosis | Rounding
-) -> Diagnosis | Rounding:
-    if isinstance(found, Rounding) or found.fault in _UNSTEADY:
-        return found
-    return conditions.with_conditions(bench, reduction, trial, found)
+def _known_cause(bench: Bench, trial: Trial) -> Diagnosis | None:
+    """One fault can need several sizes at once, and so come to many probes. Only the first few are examined."""
+    causes = bench.learnt.causes
+    if len(causes) < _EXAMINED_IN_FULL:
+        return None
+    return next((found for each, found in causes.items() if conditions.needs_the_same(bench, trial, each)), None)
+
+
+def _new_cause(bench: Bench, trial: Trial) -> Diagnosis | Rounding:
+    reduction, learnt = conditions.reduced(bench, trial), bench.learnt
+    if reduction is None:
+        return _examine(bench, trial, content_matters=True)
+    if reduction.probe not in learnt.diagnoses:
+        shown = trial if reduction.probe == trial.inputs.probe else conditions.trial_of(bench, reduction.probe)
+        if shown.holds or not shown.answer.is_whole:
+            return _examine(bench, trial, content_matters=False)
+        found = _examine(bench, shown, conditions.needs_content(reduction))
+        if isinstance(found, Diagnosis) and found.fault not in _UNSTEADY:
+            learnt.causes[reduction] = replace(found, message=f"{found.message} (measured on {reduction.probe.name})")
+            found = conditions.with_conditions(bench, reduction, shown, found)
+        learnt.diagnoses[reduction.probe] = found
+    return learnt.diagnoses[reduction.probe]
 
 
 def _examine(bench: Bench, trial: Trial, content_matters: bool) -> Diagnosis | Rounding:

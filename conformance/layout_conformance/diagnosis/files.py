@@ -1,5 +1,7 @@
 """Name the faults that only a loader can have: wrong axes, and bytes from the wrong place in the file."""
 
+import math
+from collections.abc import Callable
 from itertools import permutations
 
 import numpy as np
@@ -9,6 +11,7 @@ from contract_fixtures.arrays import Array, Bytes, spread
 from contract_fixtures.formats.blocks import codec
 from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.suite import tolerance
+from contract_fixtures.suite.loader_files import TENSOR_NAME, FileTensor
 
 from ..trial.bench import Bench, Trial
 from ..trial.case import Diagnosis
@@ -18,6 +21,29 @@ _REACH = 1 << 12  # bytes searched on either side of the tensor
 _SEARCHED_BYTES = 1 << 15
 _CANDIDATES = 64
 _CLOSE = 2.0**-5  # of the envelope. Any precision gets this near, and no other bytes do.
+
+
+def diagnose_neighbours(found: Array, tensors: list[FileTensor]) -> Diagnosis | None:
+    """Is it another tensor of the file?"""
+    for tensor in tensors:
+        if tensor.name != TENSOR_NAME and found.size == math.prod(tensor.shape):
+            weight = tensor.weight
+            if _explains(weight.contract.format(weight.format), found.reshape(-1), weight.data):
+                return Diagnosis("wrong-tensor", f"returns the tensor `{tensor.name}` when asked for `{TENSOR_NAME}`")
+    return None
+
+
+def diagnose_type(found: Array, tensors: list[FileTensor], own_bytes: Bytes) -> Diagnosis | None:
+    """Are the tensor's bytes, and those after them, decoded by the type of another tensor?"""
+    own = next(tensor.weight.format for tensor in tensors if tensor.name == TENSOR_NAME)
+    for weight in (tensor.weight for tensor in tensors if tensor.weight.format != own):
+        format = weight.contract.format(weight.format)
+        data = own_bytes[: found.size // format.elements * format.bytes]
+        if _explains(format, found.reshape(-1)[: 2 * (data.size // format.bytes) * format.elements], data):
+            return Diagnosis(
+                "wrong-format", f"decodes a {own} tensor as {format.name}, the type of another in the file"
+            )
+    return None
 
 
 def diagnose_shape(found: tuple[int, ...], shape: tuple[int, ...]) -> Diagnosis:
@@ -75,9 +101,11 @@ def diagnose_place(
     return None
 
 
-def diagnose_values(bench: Bench, trial: Trial) -> Diagnosis:
+def diagnose_values(bench: Bench, trial: Trial, narrow: Callable[[], Diagnosis] | None = None) -> Diagnosis:
     """Examine the loader as a decoder, if it also gets this weight wrong as the only matrix in a plain file."""
     alone = bench.trial(trial.inputs)
+    if alone.holds and narrow:
+        return narrow()
     if alone.holds:
         seen = trial.answer.summary()
         return Diagnosis("unknown", f"loads these bytes right as a file's only matrix, but here {seen}")

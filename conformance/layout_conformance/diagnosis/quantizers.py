@@ -1,214 +1,166 @@
-"""Name a quantizer's fault. A name needs a repair that puts both the failed output and a larger one right."""
+"""Name a quantizer's fault, and find the input that it needs."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import permutations
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from contract_fixtures.arrays import Array, spread
-from contract_fixtures.formats.blocks import arranging, codec
-from contract_fixtures.formats.blocks.format import BlockFormat
-from contract_fixtures.formats.blocks.packing import Planes
-from contract_fixtures.formats.blocks.parts import Integers
-from contract_fixtures.formats.field import Field
-from contract_fixtures.formats.floats import FLOAT_TYPES
-from contract_fixtures.formats.layout import ROW_MAJOR, Layout
-from contract_fixtures.spec.contract import Contract
+from contract_fixtures.arrays import Array
 from contract_fixtures.suite import tolerance
-from contract_fixtures.suite.quantizer_inputs import quantizer_input
+from contract_fixtures.suite.quantizer_inputs import QuantizerProbe, quantizer_input
 
+from ..subjects.base import SubjectError, Violation
 from ..trial.bench import Bench
 from ..trial.case import Diagnosis
 from ..trial.expectations import DecodesTo, DecodesToOnAverage
-from ..wrong_layout import find_layout
+from .code_choice import wrong_choice
+from .location import listing
+from .repairs import repaired_fault
+
+Quantize = Callable[[Array], DecodesTo]
 
 _SAMPLE_GRID = (24, 5)  # enough blocks that no repair fits by chance
+_SMALLER_GRIDS = ((1, 1), (1, 2), (2, 1), (2, 2), (4, 3), (1, 5), (7, 1), _SAMPLE_GRID)
 _LIFT = 2.0**8  # takes a subnormal fp16 scale of the `small` input into the normal range
-_MOST_FIELDS = 5
+_MOST_MATCHED = 32
+_LONGEST_SEARCHED = 1 << 20  # values
+
+_INPUTS_OF_KIND = {
+    "mirrored": "a block has its extreme in both signs",
+    "one-sided": "a block's values have one sign",
+    "zeros": "a block is all zeros",
+    "small": "a block's scale is subnormal",
+    "peaks": "a block's peak has certain sizes",
+    "constant": "a block's values are all alike",
+    "tiny": "a block is too small for any scale",
+}
 
 
-@dataclass(frozen=True)
-class _Suspect:
-    fault: str
-    message: str
-    repaired_by: Callable[[DecodesTo], bool]
-    layout: str | None = None
+def examine_quantizer(bench: Bench, probe: QuantizerProbe, failed: DecodesTo, quantize: Quantize) -> Diagnosis:
+    sample = quantize(quantizer_input(bench.format, "steps", _probe(bench, "steps", _SAMPLE_GRID).shape))
+    diagnosis = _fault(bench, failed, sample, quantize)
+    needs = [_INPUTS_OF_KIND[probe.kind]] if sample.holds and probe.kind in _INPUTS_OF_KIND else []
+    conditions = {"needs": needs, **_smallest(bench, probe, quantize)}
+    note = f" (when {needs[0]}; ordinary inputs pass)" if needs else ""
+    return Diagnosis(diagnosis.fault, diagnosis.message + note, {**diagnosis.details, "conditions": conditions})
 
 
-def examine_quantizer(bench: Bench, failed: DecodesTo, quantize: Callable[[Array], DecodesTo]) -> Diagnosis:
+def _probe(bench: Bench, kind: str, grid: tuple[int, int]) -> QuantizerProbe:
+    return QuantizerProbe(kind, bench.limits.shape(bench.format, (grid[0], grid[1] * bench.format.unit)))
+
+
+def _smallest(bench: Bench, failed: QuantizerProbe, quantize: Quantize) -> dict[str, str | None]:
+    def passes(probe: QuantizerProbe) -> bool:
+        return quantize(quantizer_input(bench.format, probe.kind, probe.shape)).holds
+
+    smallest, passing = failed, None
+    try:
+        # An average over a few values says nothing.
+        for grid in _SMALLER_GRIDS if failed.kind != "natural" else ():
+            probe = _probe(bench, failed.kind, grid)
+            if np.prod(probe.shape) >= np.prod(failed.shape):
+                break
+            if not passes(probe):
+                smallest = probe
+                break
+            passing = probe
+        if smallest.kind != "steps" and passes(replace(smallest, kind="steps")):
+            passing = replace(smallest, kind="steps")
+    except (SubjectError, Violation):  # it need not answer for inputs that no case has
+        pass
+    return {"smallest_failing": smallest.name, "nearest_passing": passing.name if passing else None}
+
+
+def _fault(bench: Bench, failed: DecodesTo, sample: DecodesTo, quantize: Quantize) -> Diagnosis:
     format = bench.format
     if failed.is_near and format.codes:
         code = format.codes.packing.read(failed.blocks)[failed.reserved][0]
-        return Diagnosis(
-            "reserved-code",
-            f"writes {format.name}'s reserved code {code}, which stands for {format.codes.meanings[code]:g}",
-        )
-    shape = bench.limits.shape(format, (_SAMPLE_GRID[0], _SAMPLE_GRID[1] * format.unit))
-    sample = quantize(quantizer_input(format, "steps", shape))
+        meaning = format.codes.meanings[code]
+        return Diagnosis("reserved-code", f"writes {format.name}'s reserved code {code}, which stands for {meaning:g}")
+    unknown = Diagnosis("unknown", f"quantizes wrong: {failed.summary()}")
     if not sample.is_near:
-        if isinstance(failed, DecodesToOnAverage):  # a repair is judged element by element
-            failed = sample
-        for suspect in _suspects(bench.contract, failed, sample):
-            if suspect.repaired_by(failed) and suspect.repaired_by(sample):
-                return Diagnosis(suspect.fault, suspect.message, {"layout": suspect.layout} if suspect.layout else {})
-    elif _has_subnormal_scales(failed) and quantize(failed.values * _LIFT).is_near:
-        return Diagnosis("subnormal-scale", f"loses small values, and gets them right when {_LIFT:.0f} times as large")
-    return _left_out(failed) or Diagnosis("unknown", f"quantizes wrong: {failed.summary()}")
+        # A repair is judged element by element.
+        if found := repaired_fault(
+            bench.contract, sample if isinstance(failed, DecodesToOnAverage) else failed, sample
+        ):
+            return found
+        failed = sample  # the fault that ordinary values show comes first
+    if not failed.is_whole:
+        return unknown
+    return (
+        _not_finite(failed, quantize)
+        or _lost_small_values(failed, quantize)
+        or _left_out(failed)
+        or _misplaced(failed)
+        or wrong_choice(failed)
+        or unknown
+    )
 
 
-def _has_subnormal_scales(answer: DecodesTo) -> bool:
-    """Whether all the values that are wrong are small enough for one, within a factor of two."""
-    format = answer.format
+def _not_finite(failed: DecodesTo, quantize: Quantize) -> Diagnosis | None:
+    values = failed.values.reshape(-1, failed.format.elements)
+    spoilt = ~np.isfinite(failed.decoded).reshape(values.shape).all(axis=1)
+    if not spoilt.any():
+        return None
+
+    def is_finite(others: Array) -> bool:
+        return bool(np.isfinite(quantize(others.astype(np.float32).reshape(failed.values.shape)).decoded).all())
+
+    # A sub-block of zeros is enough, and so is one whose values are all alike, since its range is zero.
+    runs = values.reshape(-1, min(16, values.shape[1]))
+    is_flat = np.ptp(runs, axis=1) < tolerance.FP16_STEP
+    ramp = np.linspace(-1, 1, runs.shape[1])
+    if not failed.format.is_float and is_flat.any() and is_finite(np.where(is_flat[:, None], ramp, runs)):
+        is_zero = (np.abs(values[spoilt]).min(axis=1) < tolerance.FP16_STEP).all()
+        what = "zeros or tiny values" if is_zero else "one value, whose range is zero"
+        return Diagnosis("nan-from-zeros", f"writes NaN or infinity for a block of {what}, and not for other values")
+    if is_finite(values / _LIFT):
+        peak = np.abs(values[spoilt]).max(axis=1).min()
+        return Diagnosis("overflow", f"writes NaN or infinity for a peak of {peak:.5g}, and not for smaller values")
+    return Diagnosis("not-finite", f"writes {spoilt.sum()} of {len(spoilt)} blocks that decode to NaN or infinity")
+
+
+def _lost_small_values(failed: DecodesTo, quantize: Quantize) -> Diagnosis | None:
+    """All the values that are wrong are small enough for a subnormal scale, within a factor of two."""
+    format = failed.format
     peak = (format.codes.peak if format.codes else 1) * (format.sub_scales.peak if format.sub_scales else 1)
-    if format.scale.type.name != "f16" or not answer.is_whole or not answer.wrong.any():
-        return False
-    return bool(np.abs(answer.values[answer.wrong]).max() <= 2.0**-13 * peak)
+    sizes = np.abs(failed.values[failed.wrong])
+    if format.scale.type.name != "f16" or not sizes.any() or sizes.max() > 2.0**-13 * peak:
+        return None
+    if not quantize(failed.values * _LIFT).is_near:
+        return None
+    return Diagnosis("subnormal-scale", f"loses small values, and gets them right when {_LIFT:.0f} times as large")
+
+
+def _wrong_blocks(failed: DecodesTo) -> Array:
+    return np.asarray(np.any(failed.wrong.reshape(len(failed.values), -1, failed.format.elements), axis=2))
 
 
 def _left_out(failed: DecodesTo) -> Diagnosis | None:
-    """The last rows, or the last blocks of each row, are zero bytes, and all the others are right."""
-    if not failed.is_whole:
+    """Whole rows, or the same blocks of each row, are zero bytes, and all the others are right."""
+    wrong = _wrong_blocks(failed)
+    blank = ~np.any(failed.data.reshape(*wrong.shape, -1), axis=2)
+    rows, blocks = (np.asarray(np.any(wrong, axis=axis)) for axis in (1, 0))
+    if not wrong.any():
         return None
-    out = len(failed.values)
-    wrong: Any = failed.wrong.reshape(out, -1, failed.format.elements).any(axis=2)
-    row, block = (int(wrong.any(axis=axis).argmax()) for axis in (1, 0))
-    if failed.data.reshape(*wrong.shape, -1)[row:, block:].any() or bool(row) == bool(block):
+    if blank[rows].all() and not rows.all():
+        return Diagnosis("unwritten-rows", f"leaves row{listing(rows)} of {len(rows)} as zero bytes")
+    if blank[:, blocks].all() and not blocks.all():
+        return Diagnosis("dropped-blocks", f"leaves block{listing(blocks)} of each row of {len(blocks)} as zero bytes")
+    return None
+
+
+def _misplaced(failed: DecodesTo) -> Diagnosis | None:
+    """Each wrong row, or else each wrong block, is the right encoding of another one."""
+    in_, unit = failed.values.shape[1], failed.format.unit
+    if failed.values.size > _LONGEST_SEARCHED or in_ % unit:
         return None
-    if row:
-        return Diagnosis("unwritten-rows", f"leaves the last {out - row} of {out} rows as zero bytes")
-    return Diagnosis("dropped-blocks", f"leaves each row as zero bytes from block {block} of {wrong.shape[1]} on")
-
-
-def _suspects(contract: Contract, failed: DecodesTo, sample: DecodesTo) -> Iterator[_Suspect]:
-    """Those with the fewest free choices come first."""
-    format = sample.format
-    others = [other for other in contract.formats.values() if other is not format and not other.codebook]
-    for other in others:
-        fault = "wrong-float-codec" if format.is_float and other.bytes == format.bytes else "wrong-format"
-        yield _Suspect(fault, f"writes {other.name}, not {format.name}", partial(_in_format, other))
-    if not (failed.is_whole and sample.is_whole):
-        return
-    real = find_layout(
-        contract, format, len(sample.values), contract.layout(ROW_MAJOR), lambda layout: _in_layout(layout, sample)
-    )
-    if real:
-        message = f"writes the blocks in {real.text}; a quantizer's output is ROW_MAJOR"
-        yield _Suspect("wrong-layout", message, partial(_in_layout, contract.layout(real.names[0])), real.names[0])
-    for order in list(permutations(format.fields))[1:] if len(format.fields) <= _MOST_FIELDS else ():
-        message = f"writes a block's fields in the order {', '.join(field.name for field in order)}"
-        yield _Suspect("field-offset", message, partial(_in_field_order, order))
-    if format.codes and format.scale.type.name == "f16":
-        yield _Suspect("wrong-float-codec", "writes its scales as bf16, not fp16", _with_bf16_scales)
-    factor = float(np.sum(sample.decoded * sample.values, dtype=float) / np.sum(sample.values**2, dtype=float))
-    if abs(factor - 1) > 0.01 and factor:
-        message = f"writes values that are all about {factor:.3g} times the input"
-        yield _Suspect("constant-factor", message, lambda e: _fits(e, e.decoded / factor))
-    if format.codes is None:
-        return
-    yield _Suspect("scale-sign", "writes a scale, sub-scale or min with the wrong sign", _with_other_signs)
-    yield from _code_suspects(format.codes, sample)
-    if format.sub_scales and not _with_refitted(sample, whole_blocks=True):
-        yield _Suspect("sub-scales", "writes the right codes under wrong sub-scales", _with_refitted)
-
-
-def _fits(answer: DecodesTo, decoded: Array, slack: float = 1) -> bool:
-    return not tolerance.outside(decoded.reshape(answer.values.shape), answer.values, slack * answer.allowed).any()
-
-
-def _in_format(format: BlockFormat, answer: DecodesTo) -> bool:
-    return DecodesTo(format, answer.values, answer.data, answer.revision).is_near
-
-
-def _in_layout(layout: Layout, answer: DecodesTo) -> bool:
-    out, in_ = answer.values.shape
-    if not layout.holds(answer.format, out):
-        return False
-    return replace(answer, data=arranging.restore(answer.format, layout, (out, in_), answer.data)).is_near
-
-
-def _in_field_order(order: tuple[Field, ...], answer: DecodesTo) -> bool:
-    blocks, start = np.empty_like(answer.blocks), 0
-    for field in order:
-        field.of(blocks)[...] = answer.blocks[:, start : start + field.bytes]
-        start += field.bytes
-    return _fits(answer, codec.decode(answer.format, blocks))
-
-
-def _with_bf16_scales(answer: DecodesTo) -> bool:
-    format, bf16 = answer.format, FLOAT_TYPES["bf16"]
-    format = replace(format, scale=replace(format.scale, type=bf16), min=format.min and replace(format.min, type=bf16))
-    return _fits(answer, codec.decode(format, answer.blocks), slack=2)  # bf16's own rounding may cost another step
-
-
-def _terms(answer: DecodesTo) -> tuple[Array, Array, Array]:
-    """The multiplier, the code's value and the offset of every element, each `[blocks, elements]`."""
-    multipliers, values, offsets = codec.terms(answer.format, answer.blocks)
-    offsets = np.zeros_like(multipliers) if offsets is None else offsets
-    return spread(multipliers, values.shape[1]), values, spread(offsets, values.shape[1])
-
-
-def _with_other_signs(answer: DecodesTo) -> bool:
-    multipliers, values, offsets = _terms(answer)
-    runs = codec.terms(answer.format, answer.blocks[:1]).multipliers.size * len(values)
-    wanted, allowed = answer.values.reshape(values.shape), answer.allowed.reshape(values.shape)
-    signed = (a * multipliers * values + b * offsets for a in (1, -1) for b in (1, -1))
-    wrong = [tolerance.outside(each, wanted, allowed).reshape(runs, -1).any(axis=1) for each in signed]
-    return not np.all(wrong, axis=0).any()
-
-
-def _code_suspects(codes: Integers, sample: DecodesTo) -> Iterator[_Suspect]:
-    limit = codes.packing.limit
-    planes = codes.packing.planes if isinstance(codes.packing, Planes) else ()
-    low = 1 << planes[0].width if planes else limit
-
-    def read(answer: DecodesTo) -> Array:
-        return codes.packing.read(answer.blocks).astype(np.intp)
-
-    def decoded_with(answer: DecodesTo, others: Array) -> Array:
-        multipliers, _, offsets = _terms(answer)
-        decoded: Array = multipliers * codes.meanings[others] + offsets
-        return decoded.reshape(answer.values.shape)
-
-    def with_moved(modulus: int, answer: DecodesTo) -> bool:
-        found = read(answer)
-        return _fits(answer, decoded_with(answer, found - found % modulus + found[:, places] % modulus))
-
-    def with_best_high_bits(answer: DecodesTo) -> bool:
-        choices = np.array([decoded_with(answer, read(answer) % low + high) for high in range(0, limit, low)])
-        return bool((np.abs(choices - answer.values).min(axis=0) <= answer.allowed).all())
-
-    # For each element, the place whose low bits most often equal those of the code that the element should have.
-    multipliers, _, offsets = _terms(sample)
-    ideal = (sample.values.reshape(multipliers.shape) - offsets) / multipliers
-    wanted = np.abs(ideal[..., None] - codes.meanings).argmin(axis=-1) % low
-    found = read(sample) % low
-    agreements = [(wanted == code).T.astype(np.float32) @ (found == code) for code in range(low)]
-    places = np.sum(agreements, axis=0).argmax(axis=1)
-    moved = np.flatnonzero(places != np.arange(len(places)))
-    if moved.size and len(set(places)) == len(places):
-        message = f"stores the code of element {moved[0]} in the place of element {places[moved[0]]}, and so on"
-        for modulus in (limit, low):  # whole codes, or their low plane alone
-            yield _Suspect("code-order", message, partial(with_moved, modulus))
-    if len(planes) > 1:
-        yield _Suspect("high-bits", "writes the right low bits of each code, and wrong high bits", with_best_high_bits)
-
-
-def _with_refitted(answer: DecodesTo, whole_blocks: bool = False) -> bool:
-    """Whether the codes are right under the best scale and min for each sub-block, or just for each block."""
-    format = answer.format
-    assert format.sub_scales is not None
-    multipliers, values, _ = codec.terms(format, answer.blocks)
-    columns = [values, np.ones_like(values)]
-    if whole_blocks:  # keep the sub-scales; the last column takes up a wrong bias in the codes
-        subs = np.split(format.sub_scales.read(answer.blocks), 2 if format.sub_scales.with_mins else 1, axis=1)
-        scales, mins = (spread(each.astype(float), format.elements) for each in (subs[0], subs[-1]))
-        columns = [scales * values, mins, scales]
-    elif format.min is None:
-        columns = [values]
-    design = np.stack(columns, axis=-1).astype(float)
-    design = design.reshape(len(values) if whole_blocks else multipliers.size, -1, len(columns))
-    fitted = design @ (np.linalg.pinv(design) @ answer.values.reshape(len(design), -1, 1))
-    return _fits(answer, fitted, slack=2 if whole_blocks else 1)  # a near miss there is doubt enough
+    for fault, noun, width in (("misplaced-rows", "row", in_), ("misplaced-blocks", "block", unit)):
+        found, values, allowed, wrong = (
+            each.reshape(-1, width) for each in (failed.decoded, failed.values, failed.allowed, failed.wrong)
+        )
+        places = np.flatnonzero(np.any(wrong, axis=1) & (np.ptp(found, axis=1) > 0))[:_MOST_MATCHED]
+        matches = [~np.any(tolerance.outside(found[at], values, allowed), axis=1) for at in places]
+        if matches and all(each.any() for each in matches):
+            return Diagnosis(fault, f"writes {noun} {matches[0].argmax()} where {noun} {places[0]} belongs, and so on")
+    return None

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -29,12 +30,15 @@ def rounded(values: Array, name: str) -> Array:
     return np.asarray(values.astype(np.float32).astype(LOW_FLOATS[name]).astype(np.float64))
 
 
-def declaration(rounding: Rounding) -> dict[str, str]:
-    """A diagnosis's `declaration`: a line of the config, and what a pass under it no longer shows."""
-    stages = rounding.accuracy.stages
-    low = ", ".join(f'{stage} = "{name}"' for stage, name in vars(stages).items() if name != "f32")
-    line = 'activations = "approximate"' if rounding.stage == "activations" else f"precision = {{ {low} }}"
-    return {"line": line, "hides": _CANNOT_SEE[rounding.stage].format(getattr(stages, rounding.stage))}
+def declaration(rounding: Rounding) -> dict[str, Any]:
+    """A diagnosis's `declaration`: the config's keys that allow for it, and what a pass under them no longer shows."""
+    accuracy, keys = rounding.accuracy, {}
+    for stage, name in vars(accuracy.stages).items():
+        if name != "f32":
+            keys[f"precision.{stage}"] = name
+    if accuracy.approximate:
+        keys["activations"] = "approximate"
+    return {"keys": keys, "hides": _CANNOT_SEE[rounding.stage].format(getattr(accuracy.stages, rounding.stage))}
 
 
 def _wider(accuracy: Accuracy, **stages: str) -> Accuracy:

@@ -29,6 +29,7 @@ FEWEST_BLOCKS = 24  # that do not agree with a guess by chance
 _BLOCKS = 128
 _COLUMNS_OF_BLOCKS = 4
 _WORK = 1 << 24  # the elements that the subject may have to decode for one sample
+_OWN_PASSES = 24  # what it costs the kit to make and judge a weight, in calls of the subject
 _CALL = 1 << 13  # what any call costs, in elements
 
 R = TypeVar("R", bound=ReadBack)
@@ -74,7 +75,7 @@ class Site:
     def affordable(self) -> int:
         """How many blocks one sample may have."""
         calls = math.ceil(len(np.unique(self._columns)) / self.batch) if self.batch else 1
-        return len(self.rows) * (_WORK // (calls * (math.prod(self.shape) + _CALL)))
+        return len(self.rows) * (_WORK // ((calls + _OWN_PASSES) * (math.prod(self.shape) + _CALL)))
 
     def read(self, weight: PackedWeight, grade: str) -> "Sample":
         bench, columns, parts = self.bench, np.unique(self._columns), []

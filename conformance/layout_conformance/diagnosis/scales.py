@@ -90,8 +90,10 @@ def _by_run(sample: Sample, values: Array) -> Array:
 def wrong_bias(sample: Sample) -> Diagnosis | None:
     """Within each sub-block, every value is off by the same amount."""
     terms, name = sample.terms, sample.format.name
-    if terms.run < _CONVINCING or _fit(sample, sample.found - sample.expected, [np.ones_like(terms.values)]) is None:
+    if terms.run < _CONVINCING:
         return None
+    if _fit(sample, sample.found - sample.expected, [np.ones_like(terms.values)]) is None:
+        return _bias_of_some_elements(sample)
     wrong = np.any(_by_run(sample, sample.wrong), axis=2)
     errors, multipliers, offsets = (
         _by_run(sample, each).mean(axis=2)
@@ -111,6 +113,19 @@ def wrong_bias(sample: Sample) -> Diagnosis | None:
     ):
         return Diagnosis("sub-scales", f"misreads the {name} sub-mins of {_sub_blocks(wrong)}")
     return Diagnosis("wrong-offset", f"scales {name}'s codes right, and adds a wrong amount to them")
+
+
+def _bias_of_some_elements(sample: Sample) -> Diagnosis | None:
+    """At each place in a block, the error is one multiple of the scale or of the min, whatever the code is."""
+    errors = sample.found - sample.expected
+    for what, term in (("scale", sample.terms.multipliers), ("min", sample.terms.offsets)):
+        factors = np.nan_to_num((errors * term).sum(axis=0) / (term * term).sum(axis=0))
+        slack = 2 * sample.allowed + sample.rounding * np.abs(errors)
+        if np.abs(factors).max() > 0.25 and not tolerance.outside(errors, factors * term, slack).any():
+            chosen, factor = np.abs(factors) > 0.25, factors[np.abs(factors).argmax()]
+            message = f"adds {factor:.4g} times the {what} to element{listing(chosen)} of {sample.format.name}'s block"
+            return Diagnosis("wrong-offset", message)
+    return None
 
 
 def _sub_blocks(wrong: Array) -> str:

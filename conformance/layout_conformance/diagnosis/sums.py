@@ -64,14 +64,16 @@ def integer_overflow(bench: Bench, trial: Trial) -> Diagnosis | None:
         return None
     is_peak = np.arange(x.shape[1]) % _RUN == Stream("peaks").below(_RUN, len(x))[:, None]
     signs = Stream("signs").choice(np.array([-1, 1]), x.size).reshape(x.shape)
-    if not all(
-        _with_x(bench, trial, np.where(is_peak, each, largest / 127)).holds for each in (largest, largest * signs)
-    ):
-        return None
+    for peaks in (largest, largest * signs):  # now and then, the peaks alone are too much
+        if (
+            _with_x(bench, trial, np.where(is_peak, peaks, largest / 127)).answer.wrong.sum()
+            > full.answer.wrong.sum() / 8
+        ):
+            return None
     at = np.unravel_index(full.answer.shares.argmax(), full.found.shape)
     message = (
         f"overflows or saturates on large terms: when every activation is at its block's peak it gives "
-        f"{full.found[at]:.5g} for {full.answer.expected[at]:.5g}, and it is right when most are small"
+        f"{full.found[at]:.5g} for {full.answer.expected[at]:.5g}, and the errors go when most are small"
     )
     return Diagnosis("overflow", message)
 

@@ -158,7 +158,7 @@ def _ignored_text(sample: Sample, traced: Trace) -> str:
         return ""
     elements = np.any(traced.may_move[traced.ignored], axis=0)
     where = "" if elements.all() else f", which should move element{listing(elements)}"
-    return f"ignores {_bits_text(traced, traced.ignored)} in a {sample.format.name} block{where}"
+    return f"ignores {_bits_text(traced, traced.ignored)} in {sample.format.name}'s block{where}"
 
 
 def _bits_text(traced: Trace, chosen: Array) -> str:
@@ -190,7 +190,7 @@ def _stray_text(sample: Sample, traced: Trace) -> str:
     at = int(traced.stray.argmax())
     should = f"element{listing(traced.may_move[at])}" if traced.may_move[at].any() else "nothing"
     return (
-        f"sends {_bits_text(traced, traced.stray)} to other elements of a {sample.format.name} block: "
+        f"sends {_bits_text(traced, traced.stray)} to other elements of {sample.format.name}'s block: "
         f"{_name(traced.bits[at])} should move {should}, and moves element{listing(traced.moves[at])}"
     )
 
@@ -199,7 +199,7 @@ def _step_text(sample: Sample, traced: Trace, chosen: Array) -> str:
     at = int(chosen.argmax())
     element = int(np.abs(traced.measured[at] - traced.step[at]).argmax())
     return (
-        f"gives {_bits_text(traced, chosen)} in a {sample.format.name} block the wrong effect: "
+        f"gives {_bits_text(traced, chosen)} in {sample.format.name}'s block the wrong effect: "
         f"{_name(traced.bits[at])} should move element {element} by {traced.step[at, element]:.4g}, and moves it by "
         f"{traced.measured[at, element]:.4g}"
     )

@@ -11,7 +11,19 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from ..diagnosis.faults import FAULTS, RULES
 from .escaping import without_controls
 from .records import Record
-from .text import VERDICTS, cell_text, culprit, fault_of, not_checked_lines, range_lines, representatives, revision_line
+from .text import (
+    BIT_MARKS,
+    VERDICTS,
+    advice_lines,
+    cell_text,
+    culprit,
+    fault_of,
+    inputs_text,
+    not_checked_lines,
+    range_lines,
+    representatives,
+    revision_line,
+)
 
 # However many cases fail, the page stays small. The JSON report has them all.
 _SECTIONS_SHOWN = 40
@@ -72,9 +84,13 @@ def render_html(report: Record) -> str:
         excused=_grouped((record for record in cases if record["outcome"] == "xfailed"), "subject", "reason"),
         revision=revision_line(report),
         ranges=list(range_lines(report)),
+        advice=list(advice_lines(report)),
+        bit_marks=BIT_MARKS,
+        inputs_text=inputs_text,
         fault_of=fault_of,
         culprit=culprit,
         strokes=_strokes,
+        bit_strokes=_bit_strokes,
         faults=FAULTS,
         rules=RULES,
         shade_labels=_SHADE_LABELS,
@@ -109,6 +125,15 @@ def _strokes(cells: Sequence[Sequence[float]]) -> dict[int, list[tuple[int, int,
             runs[shade].append((column, row, length))
             column += length
     return dict(sorted(runs.items()))
+
+
+def _bit_strokes(bytes_: Sequence[str]) -> dict[str, list[tuple[int, int]]]:
+    """For each mark, the bits that have it, as (byte, place from the top)."""
+    bits = defaultdict(list)
+    for byte, marks in enumerate(bytes_):
+        for place, mark in enumerate(marks):
+            bits[mark].append((byte, place))
+    return dict(bits)
 
 
 def _as_text(value: object) -> object:

@@ -11,6 +11,7 @@ from ..diagnosis.faults import diagnosis_json
 from ..runner import Suite
 from ..trial.bench import Trial
 from ..trial.case import Case, Verdict
+from .advice import advice
 from .conclusion import conclude
 
 Record = dict[str, Any]
@@ -82,6 +83,7 @@ def run_report(suite: Suite, records: Iterable[Record], *, interrupted: bool = F
         "unfitted": {name: len(ids) for name, ids in suite.unfitted.items() if ids},
         "not_checked": [asdict(gap) for gap in conclusion.gaps],
         "activation_ranges": _activation_ranges(in_order),
+        "advice": list(advice(suite, by_id)),
         "warnings": list(suite.config.warnings),
         "errors": conclusion.errors,
         "cases": in_order,

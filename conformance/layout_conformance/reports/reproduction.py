@@ -4,53 +4,66 @@ import math
 import re
 import shutil
 from pathlib import Path
+from typing import Any
 
 from contract_fixtures import ContractError
 from contract_fixtures.bundles.building import Files, weight_entry
 from contract_fixtures.bundles.bundle import MAX_FILE_BYTES, check_target, write_bundle
 from contract_fixtures.bundles.documents import new_document, sha256
 from contract_fixtures.spec.contract import Contract
+from contract_fixtures.suite.probes import Inputs
 
 from ..diagnosis.faults import diagnosis_json
-from ..trial.case import Case, Verdict
+from ..trial.case import Case, Evidence, Verdict
 
 _NAME_LENGTH = 80
 
 
-def write_reproduction(folder: Path, case: Case, verdict: Verdict, contract: Contract, revision: int) -> Path:
+def evidence_of(case: Case, verdict: Verdict) -> Evidence | None:
+    if verdict.outcome in ("passed", "skipped"):
+        return None
+    if gather := verdict.evidence or case.evidence:
+        return gather()
+    return case.given and Evidence({f"input{index}.bin": array for index, array in enumerate(case.given())})
+
+
+def write_reproduction(
+    folder: Path, case: Case, verdict: Verdict, evidence: Evidence, contract: Contract, revision: int
+) -> Path:
     """Each case has a folder of its own, so workers never meet, and a second run replaces the first's."""
-    trial, files = verdict.trial, Files()
-    assert trial is not None
-    inputs = trial.inputs
-    if max(4 * math.prod(inputs.weight.shape), 8 * trial.found.size) > MAX_FILE_BYTES:
+    files, inputs = Files(), evidence.inputs
+    arrays = {name: array for name, array in evidence.arrays.items() if array is not None}
+    decoded_bytes = 4 * math.prod(inputs.weight.shape) if inputs else 0
+    if max([decoded_bytes, *(array.nbytes for array in arrays.values())]) > MAX_FILE_BYTES:
         raise ContractError(f"its values would pass the limit of {MAX_FILE_BYTES:,} bytes for a file")
-    stem = f"{inputs.weight.format}/weight"
-    entry = {"id": case.id, "purpose": case.purpose, **weight_entry(inputs.weight, stem, files)}
-    if inputs.x is not None:
-        entry["activations"] = files.add(f"{inputs.weight.format}/activations.bin", inputs.x.astype("<f4"))
-        entry["calls"] = list(inputs.calls or [len(inputs.x)])
-    arrays = {
-        "given": trial.given.data,
-        "expected": trial.answer.expected,
-        "actual": trial.found,
-        "bounds": trial.answer.allowed,
-    }
+    cases = [_case_entry(case, inputs, files)] if inputs else []
     failure = {
         "case": case.id,
         "outcome": verdict.outcome,
         "message": verdict.message,
         "diagnosis": diagnosis_json(verdict.diagnosis),
-        "layout": trial.given.layout,
+        "layout": evidence.layout,
         "arrays": {
-            name: {"path": files.add(f"failure/{name}.bin", array), "dtype": array.dtype.name, "shape": [*array.shape]}
+            Path(name).stem: {
+                "path": files.add(f"failure/{name}", array),
+                "dtype": array.dtype.name,
+                "shape": [*array.shape],
+            }
             for name, array in arrays.items()
-            if array is not None
         },
     }
-    manifest = new_document("manifest", contract, revision, [inputs.weight.format], [trial.given.layout])
-    manifest |= {"failure": failure, "cases": [entry], "files": files.listing()}
+    manifest = new_document("manifest", contract, revision, [case.format], [evidence.layout])
+    manifest |= {"failure": failure, "cases": cases, "files": files.listing()}
     write_bundle(_folder_of(folder, case), manifest, files.data)
     return _folder_of(folder, case)
+
+
+def _case_entry(case: Case, inputs: Inputs, files: Files) -> dict[str, Any]:
+    entry = {"id": case.id, "purpose": case.purpose, **weight_entry(inputs.weight, f"{case.format}/weight", files)}
+    if inputs.x is not None:
+        entry["activations"] = files.add(f"{case.format}/activations.bin", inputs.x.astype("<f4"))
+        entry["calls"] = list(inputs.calls or [len(inputs.x)])
+    return entry
 
 
 def remove_reproduction(folder: Path, case: Case) -> None:

@@ -13,10 +13,13 @@ from .records import Record
 
 _WIDTH = 110
 _LOG_LINES = 20
+_BYTES_SHOWN = 8
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 _UNNAMED_SHOWN = 3
 _GAPS_SHOWN, _NAMES_SHOWN = 12, 4
 _GAP_WORDS = {"unfitted": "could not be fitted", "no-subject": "promised by an interface, with no subject"}
+
+BIT_MARKS = {"i": "ignored", "m": "moves other elements", "s": "moves them by a wrong amount", "?": "not traced"}
 
 # For each outcome of a run, the words that follow "the layout contract".
 VERDICTS = {"holds": "holds", "violation": "is violated", "incomplete": "could not be checked in full"}
@@ -39,6 +42,10 @@ def failure_text(record: Record) -> str:
     rows = [("case", f"{record['id']}: {record['purpose']}")]
     if diagnosis and "message" in record:
         rows.append(("seen", record["message"]))
+    if inputs := inputs_text(diagnosis):
+        rows.append(("inputs", inputs))
+    if "block_bits" in diagnosis:
+        rows.append(("bits", "\n".join(block_bits_lines(diagnosis["block_bits"]))))
     if "block_map" in diagnosis:
         rows.append(("blocks", "\n".join(block_map_lines(diagnosis["block_map"]))))
     if diagnosis.get("rule"):
@@ -51,15 +58,44 @@ def failure_text(record: Record) -> str:
         rows.append(("log", "\n".join(record["log"].splitlines()[-_LOG_LINES:])))
     if "reproduction" in record:
         rows.append(("saved", record["reproduction"]))
-    lines = [headline(record), ""]
+    first, *others = headline(record).split("\n")
+    lines = [*wrapped(first), *others, ""]
     for label, text in rows:
-        parts = (
-            text.splitlines()
-            if "\n" in text
-            else textwrap.wrap(text, _WIDTH - 10, break_long_words=False, break_on_hyphens=False)
-        )
+        parts = text.splitlines() if "\n" in text else wrapped(text, _WIDTH - 10, "")
         lines += [f"  {'' if index else label:8}{part}".rstrip() for index, part in enumerate(parts)]
     return printable("\n".join(lines))
+
+
+def wrapped(text: str, width: int = _WIDTH, indent: str = "  ") -> list[str]:
+    return textwrap.wrap(text, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+
+
+def inputs_text(diagnosis: Record) -> str:
+    conditions = diagnosis.get("conditions", {})
+    words = {"measured_on": "measured on", "smallest_failing": "the smallest that fails is"}
+    words["nearest_passing"] = "the nearest that passes is"
+    return "; ".join(f"{text} {conditions[key]}" for key, text in words.items() if conditions.get(key))
+
+
+def block_bits_lines(block_bits: Record) -> Iterator[str]:
+    """The first bytes that have a mark, in each field."""
+    marks = {mark for field in block_bits["fields"] for byte in field["bytes"] for mark in byte}
+    yield "bit 7 first; " + ", ".join(f"{mark} {text}" for mark, text in BIT_MARKS.items() if mark in marks)
+    for field in block_bits["fields"]:
+        marked = [index for index, byte in enumerate(field["bytes"]) if byte.strip(".?")]
+        if marked:
+            first, stop = marked[0], marked[0] + _BYTES_SHOWN
+            more = " …" if marked[-1] >= stop else ""
+            yield f"{field['name']}[{first}:]  {' '.join(field['bytes'][first:stop])}{more}"
+
+
+def advice_lines(report: Record) -> Iterator[str]:
+    for each in report["advice"]:
+        keys = " and ".join(f'`{key} = "{value}"`' for key, value in each["keys"].items())
+        yield (
+            f"{each['subject']} {', and '.join(each['roundings'])}. If that is meant, declare {keys}, under which all "
+            f"its failures go. A pass then no longer rules out {', or '.join(each['hides'])}."
+        )
 
 
 def block_map_lines(block_map: Record) -> list[str]:
@@ -152,6 +188,7 @@ def summary_lines(report: Record) -> Iterator[str]:
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         yield from ("   ".join(map(str.ljust, row, widths)).rstrip() for row in table)
     yield from range_lines(report)
+    yield from (part for line in advice_lines(report) for part in wrapped(line))
     engine = f", {report['engine']['name']} {report['engine']['version']}" if report["engine"] else ""
     ran = f"ran {len(report['cases'])} of {report['collected']} cases"
     yield f"config {report['config']}"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,15 +26,24 @@ from ..cases.model import DECODED_SLAB, first_failure, slabs
 from ..cases.probes import judge
 from ..checkpoints.matrices import expert_of
 from ..checkpoints.tensors import Checkpoint, Tensor
-from ..diagnosis.files import diagnose_axes, diagnose_place, diagnose_shape, diagnose_values
+from ..diagnosis.file_parts import failing_part
+from ..diagnosis.files import (
+    diagnose_axes,
+    diagnose_neighbours,
+    diagnose_place,
+    diagnose_shape,
+    diagnose_type,
+    diagnose_values,
+)
 from ..errors import ConfigError
 from ..subjects.base import Call, Refused, Signature, SubjectError, Unavailable, Unsupported, Violation, Weight
 from ..trial.bench import Bench, Trial, Use
-from ..trial.case import PASSED, Case, Cases, Diagnosis, Verdict
+from ..trial.case import PASSED, Case, Cases, Diagnosis, Evidence, Verdict
 from ..trial.role import Role
 
 # A loader returns a whole tensor, which the kit must then hold twice.
 MAX_LOADED = 1 << 25
+_FILE = "file.gguf"  # in a reproduction
 
 
 def _cases(bench: Bench) -> Cases:
@@ -52,6 +62,7 @@ def _case(bench: Bench, file: LoaderFile) -> Case:
         file.purpose,
         lambda: _check_planned(bench, file, tensors()),
         lambda: file_contents(file, tensors())[:1],
+        lambda: Evidence({_FILE: file_contents(file, tensors())[0]}),
     )
 
 
@@ -100,17 +111,24 @@ def _check_planned(bench: Bench, file: LoaderFile, tensors: list[FileTensor]) ->
     except SubjectError as error:
         if file.kind == "tail" and isinstance(error, Refused):
             return PASSED
-        if not (file.nested_array or file.neighbour_format):
+        wanted = next(tensor for tensor in tensors if tensor.name == TENSOR_NAME)
+        if _fails_on(bench, *plain_file(wanted.weight, bench.scope.revision)):
             raise
-        # An exception is how these two faults show. As a failure, and not an error, an `xfail` can excuse it.
-        return Verdict("failed", str(error), examine=partial(_examine_unopened, bench, file, tensors))
+        # It can load this tensor, so the adapter works. As a failure, and not an error, an `xfail` can excuse it.
+        return Verdict("failed", str(error), examine=partial(_narrow, bench, file, tensors, must_raise=True))
 
 
-def _examine_unopened(bench: Bench, file: LoaderFile, tensors: list[FileTensor]) -> Diagnosis:
-    wanted = next(tensor for tensor in tensors if tensor.name == TENSOR_NAME)
-    bench.trial(Inputs(wanted.weight, file.grade))
-    what = "an array of arrays in its metadata" if file.nested_array else f"{file.neighbour_format} tensors too"
-    return Diagnosis("unknown", f"loads this tensor from a plain file, but not from one with {what}", {"fix": ""})
+def _fails_on(bench: Bench, file: LoaderFile, tensors: list[FileTensor], must_raise: bool = True) -> bool:
+    try:
+        return _check_file(bench, file, tensors).outcome != "passed" and not must_raise
+    except (Unavailable, Unsupported):
+        raise
+    except SubjectError:
+        return True
+
+
+def _narrow(bench: Bench, file: LoaderFile, tensors: list[FileTensor], must_raise: bool = False) -> Diagnosis:
+    return failing_part(file, tensors, lambda other: _fails_on(bench, other, other.tensors(bench.contract), must_raise))
 
 
 def _check_file(bench: Bench, file: LoaderFile, tensors: list[FileTensor]) -> Verdict:
@@ -122,18 +140,24 @@ def _check_file(bench: Bench, file: LoaderFile, tensors: list[FileTensor]) -> Ve
         if path.is_file() and path.read_bytes() != contents.tobytes():
             raise Violation("changed-by-use", "altered the file that it was loading")
     if found.shape != wanted.shape:
-        return Verdict("failed", diagnosis=diagnose_shape(found.shape, wanted.shape))
-    weight = wanted.weight
+        diagnosis = diagnose_neighbours(found, tensors) or diagnose_shape(found.shape, wanted.shape)
+        return Verdict("failed", diagnosis=diagnosis, evidence=lambda: Evidence({_FILE: contents, "actual.bin": found}))
+    weight, start = wanted.weight, offsets[TENSOR_NAME]
     trial = bench.compare(Inputs(weight, file.grade), bench.give(weight), found.reshape(weight.shape))
 
     def examine() -> Diagnosis:
         return (
-            diagnose_axes(trial, wanted.shape)
-            or diagnose_place(trial, wanted.shape, contents, offsets[TENSOR_NAME], file.alignment)
-            or diagnose_values(bench, trial)
+            diagnose_neighbours(found, tensors)
+            or diagnose_axes(trial, wanted.shape)
+            or diagnose_place(trial, wanted.shape, contents, start, file.alignment)
+            or diagnose_type(found, tensors, contents[start:])
+            or diagnose_values(bench, trial, partial(_narrow, bench, file, tensors))
         )
 
-    return judge(bench, trial, examine)
+    def evidence() -> Evidence:
+        return replace(trial.evidence(), arrays={**trial.evidence().arrays, _FILE: contents})
+
+    return replace(judge(bench, trial, examine), evidence=evidence)
 
 
 def _check_tensor(bench: Bench, model: Checkpoint, tensor: Tensor, every_expert: bool) -> Verdict:

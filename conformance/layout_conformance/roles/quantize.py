@@ -12,7 +12,7 @@ from ..diagnosis.quantizers import examine_quantizer
 from ..errors import ConfigError
 from ..subjects.base import Call, Signature
 from ..trial.bench import Bench
-from ..trial.case import Case, Cases, Verdict
+from ..trial.case import Case, Cases, Evidence, Verdict
 from ..trial.expectations import DecodesTo, DecodesToOnAverage, expect_refusal
 from ..trial.role import Role
 
@@ -35,9 +35,12 @@ def _cases(bench: Bench) -> Cases:
 
 def _case(bench: Bench, probe: QuantizerProbe) -> Case:
     values = partial(quantizer_input, bench.format, probe.kind, probe.shape)
-    expectation = DecodesToOnAverage if probe.kind == "natural" else DecodesTo
     return bench.case(
-        probe.name, PURPOSES[probe.kind], lambda: _check(bench, values(), expectation), lambda: [values()]
+        probe.name,
+        PURPOSES[probe.kind],
+        lambda: _check(bench, probe, values()),
+        lambda: [values()],
+        lambda: Evidence({"values.bin": values()}),
     )
 
 
@@ -46,12 +49,22 @@ def _quantize(bench: Bench, values: Array, expectation: type[DecodesTo] = Decode
     return expectation(bench.format, values, data, bench.scope.revision)
 
 
-def _check(bench: Bench, values: Array, expectation: type[DecodesTo]) -> Verdict:
-    answer = _quantize(bench, values, expectation)
+def _check(bench: Bench, probe: QuantizerProbe, values: Array) -> Verdict:
+    answer = _quantize(bench, values, DecodesToOnAverage if probe.kind == "natural" else DecodesTo)
     if answer.holds:
         return Verdict("passed", share=answer.share)
-    return Verdict(
-        "failed", answer.summary(), examine=partial(examine_quantizer, bench, answer, partial(_quantize, bench))
+    examine = partial(examine_quantizer, bench, probe, answer, partial(_quantize, bench))
+    return Verdict("failed", answer.summary(), examine=examine, evidence=partial(_evidence, answer))
+
+
+def _evidence(answer: DecodesTo) -> Evidence:
+    return Evidence(
+        {
+            "values.bin": answer.values,
+            "actual.bin": answer.data,
+            "decoded.bin": answer.decoded if answer.is_whole else None,
+            "bounds.bin": None if isinstance(answer, DecodesToOnAverage) else answer.allowed,
+        }
     )
 
 

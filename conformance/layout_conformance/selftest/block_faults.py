@@ -124,6 +124,24 @@ def _element_negated(format: str, blocks: Bytes) -> Array:
     return values
 
 
+def _unsigned_codes(_format: str, blocks: Bytes) -> Array:
+    values: Array = fp16(blocks[:, :2].copy().view("<u2")) * blocks[:, 2:]
+    return values
+
+
+def _without_bias(format: str, blocks: Bytes) -> Array:
+    values: Array = decode(format, blocks) + fp16(blocks[:, :2].copy().view("<u2")) * (8 if format == "Q4_0" else 16)
+    return values
+
+
+def _first_scale(format: str, blocks: Bytes) -> None:
+    blocks[:, SCALE[format] : SCALE[format] + 2] = blocks[0, SCALE[format] : SCALE[format] + 2]
+
+
+def _doubled_if_odd(bits: Array) -> Array:
+    return np.where(bits & 0x0400, 2 * fp16(bits), fp16(bits))
+
+
 def _times(factor: float) -> Decode:
     return lambda format, blocks: decode(format, blocks) * np.float32(factor)
 
@@ -208,7 +226,25 @@ _DECODERS: dict[str, dict[str, tuple[Decode, Iterable[str]]]] = {
         "127 taken for 128": (_times(128 / 127), ("Q4_0", "Q8_0", "Q6_K", "MXFP4")),
     },
     "codebook": {"one entry 3% off": (_one_entry_off, ENTRIES)},
-    "unknown": {"one element of each block negated": (_element_negated, QUANTIZED)},
+    "miswired-bits": {"one element of each block negated": (_element_negated, QUANTIZED)},
+    "ignored-bits": {
+        "a mask one bit short": _masked({format: (LOW[format].span, 0x7F) for format in _PACKED}),
+        "the last code byte is never read": _masked(
+            {format: (slice(LOW[format].span.stop - 1, LOW[format].span.stop), 0) for format in LOW}
+        ),
+    },
+    "code-values": {"int8 codes read as unsigned": (_unsigned_codes, ["Q8_0"])},
+    "wrong-offset": {
+        "the min is left out": (partial(rescaled, scale=fp16, min=lambda bits: 0 * fp16(bits)), MIN),
+        "the bias is not taken off": (_without_bias, ("Q4_0", "Q5_0")),
+    },
+    "wrong-scale": {
+        "every block takes the first one's": (
+            _edited(_first_scale),
+            ("Q4_0", "Q5_1", "Q8_0", "Q4_K", "Q6_K", "IQ2_XS"),
+        ),
+        "doubled if its exponent is odd": (_widened(_doubled_if_odd), ("Q4_0", "Q5_0", "Q8_0", "IQ4_NL")),
+    },
 }
 
 # Each format, and the one that a wrong row in a table of type ids turns it into.

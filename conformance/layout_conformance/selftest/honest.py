@@ -16,6 +16,8 @@ from .order_faults import tiled
 from .specimen import HONEST, Specimen, calling, in_process
 from .state_faults import by_address
 
+_INEXACT_IN_FP16 = ("F32", "Q4_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ2_XS")
+
 Round = Callable[[Array], Array]
 
 
@@ -63,6 +65,14 @@ def _rounding_all(round: Round, values: Array, x: Array) -> Array:
 
 def _rounded(round: Round, weight: Weight) -> Array:
     return round(read(weight))
+
+
+def undeclared() -> Iterator[Specimen]:
+    """Some of the same roundings, with no declaration."""
+    fault = partial(Specimen, "undeclared-rounding", level="quick", shown_by="wide/|between/")
+    yield fault("weights pass through fp16", "matmul", calling(multiply, partial(_rounded, _fp16)), _INEXACT_IN_FP16)
+    yield fault("results are bf16", "matmul", calling(lambda values, x: _bf16(multiply(values, x)), read))
+    yield fault("activations are fp8", "matmul", calling(partial(_rounding_x, _fp8), read))
 
 
 def _cache_that_holds_its_keys(spec: SubjectSpec) -> Subject:

@@ -44,6 +44,16 @@ def _load(
     return finish(decode(format, data.reshape(-1, sizes(format)[1])).reshape(tensor.shape[::-1]))
 
 
+def _by_prefix(path: str, name: str) -> Array:
+    return _load(path, next(each.name for each in gguf.GGUFReader(path).tensors if each.name.startswith(name)))
+
+
+def _without_float64(path: str, name: str) -> Array:
+    if any(gguf.GGUFValueType.FLOAT64 in field.types for field in gguf.GGUFReader(path).fields.values()):
+        raise ValueError("unknown value type 12")
+    return _load(path, name)
+
+
 def _guessed(values: Array) -> Array:
     """Takes the longer side for `in`."""
     return values.T if values.ndim == 2 and len(values) > values.shape[1] else values
@@ -94,6 +104,8 @@ _FORMATS = [name for name in FORMATS if name in gguf.GGMLQuantizationType.__memb
 
 def specimens() -> Iterator[Specimen]:
     yield Specimen(HONEST, "GGUFReader", "load", calling(_load), _FORMATS, level="quick")
+    yield Specimen("wrong-tensor", "matches names by prefix", "load", calling(_by_prefix), _FORMATS, shown_by="align")
+    yield Specimen("metadata", "knows no float64", "load", calling(_without_float64), _FORMATS, shown_by="metadata/")
     for variant, start in _STARTS.items():
         yield Specimen("file-offset", variant, "load", calling(partial(_load, start=start)), _FORMATS, shown_by="align")
     for fault, (first, variants) in _FINISHES.items():

@@ -1,4 +1,4 @@
-"""Subjects whose loops over blocks, rows or batch rows miss some."""
+"""Subjects whose loops over blocks, rows or batch rows miss some, or repeat some."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -74,7 +74,7 @@ def _stored_transposed(y: Array) -> None:
     y[...] = y.T.copy().reshape(y.shape)
 
 
-def _never_cleared(y: Array) -> None:
+def _biased(y: Array) -> None:
     y += 0.25
 
 
@@ -91,7 +91,7 @@ _SPOILERS: dict[str, dict[str, Callable[[Array], None]]] = {
         "every row gets the first's result": _all_get_the_first,
         "stored as [out, batch]": _stored_transposed,
     },
-    "unknown": {"added to an output that is not cleared": _never_cleared, "a fused ReLU left on": _clipped_at_zero},
+    "not-linear": {"a bias left on": _biased, "a fused ReLU left on": _clipped_at_zero},
 }
 
 
@@ -99,6 +99,27 @@ def _spoilt(spoil: Callable[[Array], None], values: Array, x: Array) -> Array:
     y = multiply(values, x)
     spoil(y)
     return y
+
+
+def _overlapping_halves(weight: Weight) -> Array:
+    """A row of more than two blocks is split in two, and both parts take the middle block."""
+    values, unit = read(weight), 32 if weight.format in FLOATS else sizes(weight.format)[0]
+    middle = weight.shape[1] // unit // 2 * unit
+    values[:, middle : middle + unit] *= 2 if weight.shape[1] > 2 * unit else 1
+    return values
+
+
+def _sum_not_reset(weight: Weight) -> Array:
+    """Rows go in pairs, and the second starts from the first's sum."""
+    values = read(weight)
+    values[1::2] += values[: len(values) // 2 * 2 : 2]
+    return values
+
+
+def _nan_row(weight: Weight) -> Array:
+    values = read(weight)
+    values[2:3] = np.nan
+    return values
 
 
 def specimens() -> Iterator[Specimen]:
@@ -113,6 +134,11 @@ def specimens() -> Iterator[Specimen]:
     yield Specimen(
         "unwritten-rows", variant, "convert", calling(_convert_fours_of_rows), declares=_NATIVE, shown_by=first
     )
+    yield Specimen(
+        "double-counted", "the parts of a split row overlap", "matmul", calling(multiply, _overlapping_halves)
+    )
+    yield Specimen("accumulates", "a sum is not reset between two rows", "matmul", calling(multiply, _sum_not_reset))
+    yield from readers("not-finite", "a row is written as NaN", _nan_row)
     for fault, variants in _SPOILERS.items():
         for variant, spoil in variants.items():
             first = "/b(17|31|33)" if "leftovers" in variant else ""

@@ -17,6 +17,7 @@ from ..roles import ROLES
 from ..subjects.base import Subject, Weight
 from ..subjects.c_signature import block_facts
 from ..subjects.library import LibrarySubject
+from ..subjects.memory import POISON
 from ..subjects.spec import SubjectSpec
 from .engine import INPUT_BLOCK_MAJOR, convert, matmul, read
 from .specimen import HONEST, Specimen
@@ -28,6 +29,7 @@ _TILE = 8
 class _Habits:
     store: Callable[[Array], Array] = lambda result: result  # from the right result to what is written at `y`
     ignored: str = ""  # a buffer whose offset is not added
+    pads_x: bool = False  # whether it reads one activation too many, to multiply it by zero
 
 
 def _at(address: int, size: int) -> Bytes:
@@ -50,6 +52,8 @@ def _native(habits: _Habits, spec: SubjectSpec) -> Subject:
         if role.multiplies:
             x = _at(at["x"], 4 * given["batch"] * given["in"]).view(np.float32)
             result = matmul(weight, x.reshape(given["batch"], -1))
+            if habits.pads_x:
+                result[-1] += 0 * _at(at["x"] + x.nbytes, 4).view(np.float32)
         else:
             result = convert(weight) if role.writes_layout else read(weight)
         stored = habits.store(result).tobytes()
@@ -70,8 +74,8 @@ def _one_more(result: Array) -> Array:
 
 
 def _last_tile_untouched(y: Array) -> Array:
-    """The output comes filled with NaN, so storing NaN is storing nothing."""
-    y[:, y.shape[1] // _TILE * _TILE or y.shape[1] :] = np.nan
+    """Storing what the output comes filled with is storing nothing."""
+    y[:, y.shape[1] // _TILE * _TILE or y.shape[1] :].view(np.uint8)[...] = POISON
     return y
 
 
@@ -81,6 +85,7 @@ _SUBJECTS = (
     ("out-of-bounds", "stores one element too many", ("convert", "decode"), _Habits(_one_more)),
     ("out-of-bounds", "ignores the output's offset", ("matmul",), _Habits(ignored="y")),
     ("out-of-bounds", "ignores the weight's offset", ("matmul",), _Habits(ignored="w")),
+    ("reads-past-end", "pads the weights with a zero, but not x", ("matmul",), _Habits(pads_x=True)),
     ("unwritten-rows", "leaves a partial last tile untouched", ("matmul",), _Habits(_last_tile_untouched)),
 )
 

@@ -75,10 +75,10 @@ def _blocks_reversed(weight: Weight) -> Bytes:
     return convert(replace(weight, data=weight.data.reshape(*grid(weight), -1)[:, ::-1].reshape(-1)))
 
 
-def _bit_flipped(weight: Weight) -> Bytes:
-    data = convert(weight)
-    data[data.size // 2] ^= 4
-    return data
+def _tile_repeated(weight: Weight) -> Array:
+    values = read(weight)
+    values[8:16] = values[: len(values[8:16])]
+    return values
 
 
 def _wrong_layouts() -> Iterator[Specimen]:
@@ -136,6 +136,7 @@ def specimens() -> Iterator[Specimen]:
     yield from _wrong_layouts()
     yield from _pairs()
     yield from _swapped_grids()
-    yield from readers("unknown", "rows 1 and 2 exchanged", _rows_exchanged)
-    yield Specimen("unknown", "each row's blocks reversed", "convert", calling(_blocks_reversed), declares=_NATIVE)
-    yield Specimen("unknown", "one bit flipped", "convert", calling(_bit_flipped), declares=_NATIVE)
+    yield from readers("misplaced-rows", "rows 1 and 2 exchanged", _rows_exchanged)
+    yield from readers("misplaced-rows", "rows 8 to 15 repeat rows 0 to 7", _tile_repeated)
+    reverses = calling(_blocks_reversed)
+    yield Specimen("misplaced-blocks", "each row's blocks reversed", "convert", reverses, QUANTIZED, _NATIVE)

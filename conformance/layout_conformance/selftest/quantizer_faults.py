@@ -49,12 +49,29 @@ def _down_to_minus_128(_format: str, blocks: Bytes) -> None:
     blocks[:, 2:][blocks[:, 2:] == 0x81] = 0x80
 
 
+def _q8_0(peak: Callable[[Array], Array], code: Callable[[Array], Array], values: Array, _format: str) -> Bytes:
+    blocks = values.reshape(-1, 32)
+    scales = peak(blocks).max(axis=1, keepdims=True) / 127
+    codes = code(blocks / np.where(scales, scales, 1)).astype(np.int8)
+    return np.hstack([scales.astype(np.float16).view(np.uint8), codes.view(np.uint8)])
+
+
+def _nearest(ideal: Array) -> Array:
+    codes: Array = np.rint(ideal).clip(-127, 127)
+    return codes
+
+
+def _nan_for_zeros(format: str, blocks: Bytes) -> None:
+    _scale_stored(lambda bits: np.where(bits & 0x7FFF, bits, 0x7E00), format, blocks)
+
+
 def _kernel_order(values: Array, format: str) -> Bytes:
     return transposed(_quantize(values, format), len(values), values.shape[1] // sizes(format)[0])
 
 
 _EDITS: tuple[tuple[str, str, Callable[[str, Bytes], None], Iterable[str]], ...] = (
     ("code-order", "neighbours share a byte", _consecutive, ("Q4_0", "Q4_1", "TQ2_0", "MXFP4")),
+    ("nan-from-zeros", "a scale of 0 / 0", _nan_for_zeros, _FP16_SCALED),
     ("reserved-code", "writes -128", _down_to_minus_128, ("Q8_0",)),
     ("high-bits", "never written", _no_fifth_bits, ("Q5_0", "Q5_1")),
     ("field-offset", "scale and min exchanged", _min_first, ("Q4_1", "Q5_1")),
@@ -72,6 +89,13 @@ _EDITS: tuple[tuple[str, str, Callable[[str, Bytes], None], Iterable[str]], ...]
         ("F16", *_FP16_SCALED),
     ),
 )
+# The fault, the variant, what a Q8_0 block's peak is the largest of, and how a code is chosen.
+_CHOICES: tuple[tuple[str, str, Callable[[Array], Array], Callable[[Array], Array]], ...] = (
+    ("quantizer-scale", "the peak of half a block", lambda blocks: np.abs(blocks[:, :16]), _nearest),
+    ("quantizer-scale", "the peak without abs", np.asarray, _nearest),
+    ("clipping", "clamps at 120", np.abs, lambda ideal: _nearest(ideal).clip(-120, 120)),
+    ("quantizer-rounding", "cuts toward zero", np.abs, np.trunc),
+)
 
 
 def specimens() -> Iterator[Specimen]:
@@ -83,5 +107,7 @@ def specimens() -> Iterator[Specimen]:
     yield quantizer("wrong-format", "writes Q4_0", open=as_q4_0, formats=("IQ4_NL", "Q4_1", "Q5_0", "Q8_0", "MXFP4"))
     flat = calling(lambda values, format: _quantize(values.reshape(1, -1), format))
     yield quantizer("no-refusal", "lets blocks span rows", open=flat, formats=_QUANTIZED, declares={"guards": True})
+    for fault, variant, peak, code in _CHOICES:
+        yield quantizer(fault, variant, open=calling(partial(_q8_0, peak, code)), formats=["Q8_0"])
     for fault, variant, edit, formats in _EDITS:
         yield quantizer(fault, variant, open=calling(partial(_edited, edit)), formats=formats)

@@ -77,7 +77,7 @@ def library() -> list[Specimen]:
         quantizer_faults,
         honest,
     )
-    return [specimen for module in modules for specimen in module.specimens()]
+    return [*honest.undeclared(), *(specimen for module in modules for specimen in module.specimens())]
 
 
 def examine_format(format: str, faults: Collection[str], every_case: bool, every_role: bool) -> list[Finding]:

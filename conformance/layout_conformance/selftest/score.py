@@ -14,14 +14,23 @@ LEAST_NAMED = 0.95
 
 @dataclass(frozen=True)
 class Counts:
+    """A variant is one way to have a fault. With each of its formats and roles, it makes a subject."""
+
+    variants: int
     subjects: int
     caught: int
     rightly_named: int
     wrongly_named: int
 
+    @property
+    def hold(self) -> bool:
+        is_named = self.rightly_named >= LEAST_NAMED * self.subjects
+        return self.caught == self.subjects and is_named and not self.wrongly_named
+
 
 def _count(findings: Sequence[Finding]) -> Counts:
     return Counts(
+        len({(each.fault, each.variant) for each in findings}),
         len(findings),
         sum(each.caught for each in findings),
         sum(each.rightly_named for each in findings),
@@ -36,13 +45,9 @@ def _by_fault(findings: Sequence[Finding]) -> dict[str, Counts]:
 
 
 def holds(findings: Sequence[Finding]) -> bool:
-    total = _by_fault(findings)["total"]
-    return (
-        total.caught == total.subjects
-        and total.rightly_named >= LEAST_NAMED * total.subjects
-        and not total.wrongly_named
-        and not any(each.failures for each in findings if each.fault == HONEST)
-    )
+    """Each fault is held to the mark on its own, so that no common one can cover for a rare one."""
+    are_found = all(counts.hold for counts in _by_fault(findings).values())
+    return are_found and not any(each.failures for each in findings if each.fault == HONEST)
 
 
 def _shortfall(finding: Finding) -> tuple[str, str] | None:
@@ -69,16 +74,16 @@ def score_lines(findings: Sequence[Finding]) -> Iterator[str]:
             )
     for title, found in shortfalls.items():
         yield from (f"{title} on {', '.join(format for format, _ in found)}", f"    {found[0][1]}", "")
-    row = "{:20}{:>9}{:>8}{:>15}{:>15}".format
-    yield row("fault", "subjects", "caught", "rightly named", "wrongly named")
+    row = "{:20}{:>9}{:>10}{:>8}{:>15}{:>15}".format
+    yield row("fault", "variants", "subjects", "caught", "rightly named", "wrongly named")
     yield from (row(fault, *astuple(counts)) for fault, counts in _by_fault(findings).items())
     if honest := [each for each in findings if each.fault == HONEST]:
         passed, share = sum(not each.failures for each in honest), max(each.tolerance_used for each in honest)
         yield f"\n{passed} of {len(honest)} honest subjects passed, using at most {share:.0%} of a tolerance"
     if not holds(findings):
         yield (
-            f"\nFAILED: every fault must be caught, at least {LEAST_NAMED:.0%} rightly named and none wrongly, and "
-            "every honest subject must pass"
+            f"\nFAILED: of each fault's subjects, all must be caught, at least {LEAST_NAMED:.0%} rightly named and none "
+            "wrongly; and every honest subject must pass"
         )
 
 

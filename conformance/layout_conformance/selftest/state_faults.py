@@ -5,12 +5,14 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 
+import numpy as np
+
 from contract_fixtures.arrays import Array, Bytes
 
 from ..subjects.base import Subject, Weight
 from ..subjects.python import Function
 from ..subjects.spec import SubjectSpec
-from .engine import INPUT_BLOCK_MAJOR, QUANTIZED, convert, grid, guard, matmul, padded, read, sizes
+from .engine import INPUT_BLOCK_MAJOR, QUANTIZED, convert, grid, guard, matmul, multiply, padded, read, sizes
 from .specimen import Specimen, calling, in_process
 
 _NATIVE = {"layout": INPUT_BLOCK_MAJOR}
@@ -59,6 +61,36 @@ def _repacks_at_batch_one() -> Function:
     return kernel
 
 
+def _caches_x(spec: SubjectSpec) -> Subject:
+    cache: dict[Hashable, Array] = {}
+    return in_process(
+        spec, lambda values, x: multiply(values, cache.setdefault((x.ctypes.data, x.shape), x.copy())), read
+    )
+
+
+def _keeps_workspace(spec: SubjectSpec) -> Subject:
+    sums: dict[Hashable, Array] = {}
+
+    def kernel(values: Array, x: Array) -> Array:
+        y = multiply(values, x)
+        sums[y.shape] = sums.get(y.shape, 0) + y
+        return sums[y.shape]
+
+    return in_process(spec, kernel, read)
+
+
+def _reuses_buffer(spec: SubjectSpec) -> Subject:
+    earlier = np.zeros(1, np.float32)
+
+    def decode(weight: Weight) -> Array:
+        nonlocal earlier
+        values = read(weight)
+        values[:, -1], earlier = np.resize(earlier, len(values)), values.reshape(-1).copy()
+        return values
+
+    return in_process(spec, decode)
+
+
 def _converts_in_place(weight: Weight) -> Bytes:
     weight.data[:] = convert(weight)
     return weight.data
@@ -104,4 +136,7 @@ def specimens() -> Iterator[Specimen]:
         shown_by="reuse/",
     )
     yield changed("converts in place", "convert", calling(_converts_in_place), declares=_NATIVE)
-    yield Specimen("unknown", "scales x in place", "matmul", calling(_scribbles_on_x))
+    yield Specimen("altered-input", "scales x in place", "matmul", calling(_scribbles_on_x))
+    yield Specimen("stale-activations", "x is cached by address", "matmul", _caches_x)
+    yield Specimen("accumulates", "a workspace is cleared only when it is resized", "matmul", _keeps_workspace)
+    yield Specimen("unwritten-memory", "a reused buffer's last column is never set", "decode", _reuses_buffer)

@@ -20,7 +20,7 @@ from contract_fixtures.suite.scope import Limits, Scope
 
 from ..subjects.base import Subject, Weight
 from ..subjects.spec import SubjectSpec
-from .case import Case, Diagnosis, Rounding, Verdict
+from .case import Case, Diagnosis, Evidence, Reduction, Rounding, Verdict
 from .expectations import SameBytes, WithinBound
 
 if TYPE_CHECKING:
@@ -46,6 +46,16 @@ class Trial:
     def found(self) -> Array:
         return self.answer.found
 
+    def evidence(self) -> Evidence:
+        answer = self.answer
+        arrays = {
+            "given": self.given.data,
+            "expected": answer.expected,
+            "actual": answer.found,
+            "bounds": answer.allowed,
+        }
+        return Evidence({f"{name}.bin": array for name, array in arrays.items()}, self.inputs, self.given.layout)
+
 
 @dataclass
 class Learnt:
@@ -53,6 +63,7 @@ class Learnt:
 
     fails: dict[Probe, bool | None] = field(default_factory=dict)  # None if the subject gave no answer
     diagnoses: dict[Probe, Diagnosis | Rounding] = field(default_factory=dict)
+    causes: dict[Reduction, Diagnosis] = field(default_factory=dict)  # the same, without their conditions
     has_run_series: bool = False
     stale_weight: Diagnosis | None = None
     unsteady: Diagnosis | None = None  # a fault that makes answers depend on earlier calls
@@ -83,9 +94,19 @@ class Bench:
         return self.scope.accuracy
 
     def case(
-        self, name: str, purpose: str, check: Callable[[], Verdict], given: Callable[[], Iterable[Array]] | None = None
+        self,
+        name: str,
+        purpose: str,
+        check: Callable[[], Verdict],
+        given: Callable[[], Iterable[Array]] | None = None,
+        evidence: Callable[[], Evidence] | None = None,
     ) -> Case:
-        return Case(self.spec.name, self.format.name, name, purpose, check, given)
+        return Case(self.spec.name, self.format.name, name, purpose, check, given, evidence)
+
+    def evidence(self, inputs: Inputs) -> Evidence:
+        """Of inputs that got no answer."""
+        given = self.give(inputs.weight)
+        return Evidence({"given.bin": given.data}, inputs, given.layout)
 
     def inputs(self, probe: Probe) -> Inputs:
         return self.make_inputs(probe, self.contract)

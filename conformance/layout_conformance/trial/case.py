@@ -6,7 +6,9 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 from contract_fixtures.arrays import Array
+from contract_fixtures.formats.layout import ROW_MAJOR
 from contract_fixtures.suite.accuracy import Accuracy
+from contract_fixtures.suite.probes import Inputs, Probe
 
 from ..subjects.base import Skipped, SubjectError, Unsupported, Violation
 
@@ -18,8 +20,7 @@ if TYPE_CHECKING:
 class Diagnosis:
     """`message` reads on from the subject's name: "reads Q4_K as ROW_MAJOR, but ...".
 
-    `details` is JSON. Known keys: `layout`, the one really used; `rule`, if not the fault's own; and `block_map`,
-    `{"caption", "expected", "found"}`, with two grids of labels such as "1.2" (row 1, block 2) or "?".
+    `details` is JSON, with the keys that schemas/report.schema.json lists. `rule` and `fix` replace the fault's own.
     """
 
     fault: str
@@ -37,15 +38,33 @@ class Rounding:
 
 
 @dataclass(frozen=True)
+class Reduction:
+    """An ordinary probe, but for what had to be kept of a failing one for it to fail too."""
+
+    probe: Probe
+    kept: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a reproduction saves."""
+
+    arrays: Mapping[str, Array | None]  # by the name of its file
+    inputs: Inputs | None = None  # if the subject was handed a weight
+    layout: str = ROW_MAJOR
+
+
+@dataclass(frozen=True)
 class Verdict:
     """`failed` is a wrong implementation and has a diagnosis. `error` is an adapter that gave no answer."""
 
     outcome: str  # passed, failed, error, xfailed or skipped
     message: str = ""  # what was seen
     diagnosis: Diagnosis | None = None
-    trial: "Trial | None" = None  # of a failure, for heat maps and reproductions
+    trial: "Trial | None" = None  # of a failure, for heat maps
     # Finds the diagnosis. It may call the subject again, so it is left to the runner, which guards it.
     examine: Callable[[], Diagnosis] | None = None
+    evidence: Callable[[], Evidence] | None = None  # of a failure; if absent, the case's is saved
     share: float | None = None  # of the tolerance, at the worst element of a pass
     right_range: tuple[float, float] | None = None  # the least and greatest peak of x that were found right
     excusable: bool = True  # whether an xfail pattern may excuse this failure
@@ -65,6 +84,7 @@ class Case:
     purpose: str
     check: Callable[[], Verdict]  # may raise SubjectError or Violation
     given: Callable[[], Iterable[Array]] | None = None  # what `check` hands over, for the suite revision's record
+    evidence: Callable[[], Evidence] | None = None  # the same, for the reproduction of a call that gave no answer
     runs_code: bool = True  # or it only compares declarations
 
     @property
@@ -91,7 +111,7 @@ def run_check(case: Case) -> Verdict:
         return Verdict("failed", diagnosis=Diagnosis(violation.fault, str(violation), details))
     except Unsupported as error:
         message = f"declares {case.format}, but answers `unsupported`: {error}"
-        fix = f"Handle {case.format} in the adapter, or take it out of `formats`."
+        fix = f"Handle {case.format} in the adapter. Only if no interface promises it may it be taken out of `formats`."
         return Verdict("failed", diagnosis=Diagnosis("unknown", message, {"fix": fix}), excusable=False)
     except Skipped as error:
         return Verdict("skipped", str(error))
