@@ -1,7 +1,7 @@
 """Score the default level on mechanical mutants of kernels.c. It needs `cc` with `_Float16`, and POSIX.
 
 A mutant is kept if it is wrong on realistic input: Gaussian weights, and Gaussian activations with outlier channels.
-It is caught if any case of the default level does not pass.
+It is caught if any case of the default level does not pass. With --names, that case is diagnosed too.
 """
 
 import argparse
@@ -19,18 +19,20 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+from labels import true_names
 from mutations import Mutant, mutants
 from tqdm import tqdm
 
 from contract_fixtures import PackedWeight, load_contract
 from contract_fixtures.arrays import Array
 from layout_conformance.config.model import Config
+from layout_conformance.diagnosis.examiner import diagnosed
 from layout_conformance.roles import ROLES
 from layout_conformance.runner import Suite
 from layout_conformance.subjects.c_signature import block_facts
 from layout_conformance.subjects.library import LibrarySubject
 from layout_conformance.subjects.spec import SubjectSpec
-from layout_conformance.trial.case import run_check
+from layout_conformance.trial.case import Case, run_check
 
 SOURCE = Path(__file__).with_name("kernels.c").read_text(encoding="utf-8")
 # The role and the formats that each function serves.
@@ -117,15 +119,25 @@ def realistic_errors(library: Path, original: Path, role: str, formats: Formats)
     return errors
 
 
-def first_failure(library: Path, role: str, formats: Formats, revision: int | None) -> str | None:
-    """The id of the first case that does not pass. Failures are not diagnosed."""
+def cases_of(library: Path, role: str, formats: Formats, revision: int | None) -> list[Case]:
     contract = load_contract()
     spec = SubjectSpec(
         "it", role, formats, library=str(library), symbol=f"{role}_{{format}}", arguments=ARGUMENTS[role]
     )
     subject = LibrarySubject(spec, ROLES[role].signature, block_facts(spec, contract))
-    suite = Suite(Config(Path(), contract, {"it": spec}, revision=revision), subjects={"it": subject})
-    return next((case.id for case in suite.cases if run_check(case).outcome != "passed"), None)
+    return Suite(Config(Path(), contract, {"it": spec}, revision=revision), subjects={"it": subject}).cases
+
+
+def first_failure(library: Path, role: str, formats: Formats, revision: int | None) -> str | None:
+    """The id of the first case that does not pass. Failures are not diagnosed."""
+    cases = cases_of(library, role, formats, revision)
+    return next((case.id for case in cases if run_check(case).outcome != "passed"), None)
+
+
+def first_diagnosis(library: Path, role: str, formats: Formats, revision: int | None) -> tuple[str, str]:
+    verdicts = map(run_check, cases_of(library, role, formats, revision))
+    diagnosis = diagnosed(next(each for each in verdicts if each.outcome != "passed")).diagnosis
+    return (diagnosis.fault, diagnosis.message) if diagnosis else ("unknown", "")
 
 
 @cache
@@ -133,7 +145,7 @@ def original_errors(original: Path, role: str, formats: Formats) -> list[float]:
     return realistic_errors(original, original, role, formats)
 
 
-def fate(mutant: Mutant, original: Path, revision: int | None) -> dict[str, object]:
+def fate(mutant: Mutant, original: Path, revision: int | None, with_name: bool) -> dict[str, object]:
     role, formats = SERVES[mutant.function]
     result: dict[str, object] = {"role": role, "line": mutant.line, "text": mutant.text}
     honest = original_errors(original, role, formats)
@@ -150,13 +162,32 @@ def fate(mutant: Mutant, original: Path, revision: int | None) -> dict[str, obje
             ratio = float(np.max(np.nan_to_num(np.divide(errors, honest), nan=1e9, posinf=1e9)))
             result |= {"kind": "wrong" if ratio >= WORSE else "differs, but as good", "ratio": ratio}
         seconds = _SECONDS["realistic" if errors == _CRASHED else "suite"]
-        return result | {"caught by": in_child(seconds, partial(first_failure, library, role, formats, revision))}
+        result["caught by"] = in_child(seconds, partial(first_failure, library, role, formats, revision))
+        if with_name and result["kind"] == "wrong" and result["caught by"] not in (None, _CRASHED):
+            named = in_child(seconds, partial(first_diagnosis, library, role, formats, revision))
+            name, message = named if isinstance(named, tuple) else ("unknown", "it crashed on a further probe")
+            score = "unknown" if name == "unknown" else "right" if name in true_names(mutant.line) else "wrong"
+            result |= {"name": name, "message": message, "score": score}
+        return result
+
+
+def print_names(fates: list[dict[str, object]]) -> None:
+    named = [each for each in fates if "score" in each]
+    for each in named:
+        if each["score"] == "wrong":
+            print(f"wrongly named {each['name']}: line {each['line']}: {each['text']}")
+    for role in ARGUMENTS:
+        scores = Counter(each["score"] for each in named if each["role"] == role)
+        print(
+            f"{role:9} of {scores.total()} diagnosed: " + ", ".join(f"{n} {score}" for score, n in scores.most_common())
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", type=int, help="score an older suite revision")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="only every Nth mutant")
+    parser.add_argument("--names", action="store_true", help="also score the names that wrong answers are given")
     parser.add_argument("--json", type=Path, help="write each mutant's fate there")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -168,7 +199,7 @@ def main() -> None:
                 sys.exit(f"the original fails {failure}")
         chosen = list(mutants(SOURCE))[:: options.every]
         with ProcessPoolExecutor() as pool:
-            work = partial(fate, original=original, revision=options.suite)
+            work = partial(fate, original=original, revision=options.suite, with_name=options.names)
             fates = list(tqdm(pool.map(work, chosen), total=len(chosen), disable=None))
     if options.json:
         options.json.write_text(json.dumps(fates, indent=1), encoding="utf-8")
@@ -180,6 +211,8 @@ def main() -> None:
     for (role, kind), count in sorted(Counter((each["role"], each["kind"]) for each in fates).items()):
         tried = kind not in ("does not compile", "the same")
         print(f"{role:9} {kind:21} {count:5}" + (f", {caught[role, kind]} caught" if tried else ""))
+    if options.names:
+        print_names(fates)
     share = 1 - len(missed) / len(kept)
     print(f"caught {len(kept) - len(missed)} of the {len(kept)} that are kept: {share:.1%}")
     sys.exit(share < LEAST_CAUGHT)

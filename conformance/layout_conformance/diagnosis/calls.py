@@ -33,6 +33,8 @@ def applied_function(_bench: Bench, trial: Trial) -> Diagnosis | None:
     """Taken in the order of the right results, the errors lie on a curve, and on no straight line."""
     if trial.inputs.x is None or trial.found.size < _ENOUGH_RESULTS or not np.isfinite(trial.found).all():
         return None
+    if np.count_nonzero(trial.inputs.x, axis=1).max() < 2:
+        return None  # each result is one weight, so it may as well be a function of that
     expected, found, wrong = (each.reshape(-1) for each in (trial.answer.expected, trial.found, trial.answer.wrong))
     errors = found - expected
     curve = errors[np.argsort(expected)]
@@ -75,7 +77,10 @@ def batch_rows(bench: Bench, trial: Trial) -> Diagnosis | None:
     if not repeated(1).holds:
         return None
     approximate = inputs.bounds(replace(bench.accuracy, approximate=True))
-    if not tolerance.outside(call.found, call.answer.expected, approximate).any():
+    is_near = (
+        np.linalg.norm(call.found[row] - call.answer.expected[row]) < np.linalg.norm(call.answer.expected[row]) / 2
+    )
+    if is_near and not tolerance.outside(call.found, call.answer.expected, approximate).any():
         return None  # this may be no more than one int8 scale for the whole batch
     varies = (
         np.isfinite(same.found).all() and tolerance.outside(same.found, call.found[row], 2 * same.answer.allowed).any()

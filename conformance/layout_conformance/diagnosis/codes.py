@@ -4,8 +4,10 @@ import numpy as np
 
 from contract_fixtures.arrays import Array
 from contract_fixtures.suite import tolerance
+from contract_fixtures.suite.plan import CODEBOOK_ROWS
 
 from ..trial.case import Diagnosis
+from ..trial.read_back import ReadBack, read_fixture
 from .block_order import is_permutation
 from .samples import FEWEST_BLOCKS, Sample, of_blocks
 from .wiring import drawing
@@ -70,16 +72,19 @@ def value_map(sample: Sample) -> Diagnosis | None:
     return Diagnosis("codebook" if terms.has_table else "code-values", message)
 
 
-@of_blocks
-def codebook_entries(sample: Sample) -> Diagnosis | None:
+def codebook_entries(read: ReadBack) -> Diagnosis | None:
     """A few patterns of magnitudes account for everything wrong, wherever in a block they occur."""
-    size = sample.terms.entry
-    if size == 1:
+    bench, format = read.bench, read.format
+    if not format.has_codebook or read.wrong.mean() > 1 / 8 or not read.is_complete or read.terms.entry == 1:
+        return None
+    shape = bench.limits.shape(format, (CODEBOOK_ROWS, format.elements))  # in which every entry occurs often
+    sample = read if read.weight.shape == shape else read_fixture(bench, shape, read.batch)
+    size = read.terms.entry
+    if not sample.is_complete or not sample.wrong.any():
         return None
     entries = np.abs(np.nan_to_num(sample.terms.values)).reshape(-1, size)
     bad = np.any(sample.wrong.reshape(-1, size), axis=1)
-    _, first, ids = np.unique(entries, axis=0, return_index=True, return_inverse=True)
-    ids = ids.reshape(-1)
+    _, first, ids = np.unique(entries.view(f"V{entries.itemsize * size}")[:, 0], return_index=True, return_inverse=True)
     bad_ids, places = np.unique(ids[bad]), np.unique(np.flatnonzero(bad) % (sample.format.elements // size))
     if len(bad_ids) > min(len(first) / 8, bad.sum() / 2) or len(places) < 2 or bad[np.isin(ids, bad_ids)].mean() < 0.3:
         return None

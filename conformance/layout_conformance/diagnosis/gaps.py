@@ -32,7 +32,7 @@ def unwritten_rows(read: ReadBack) -> Diagnosis | None:
     blank = _blank_rows(read) & wrong
     if is_blank(read) or wrong.all():
         return None
-    garbled = ~blank & (read.wrong.mean(axis=1) > 0.5)
+    garbled = ~blank & (read.wrong.mean(axis=1) > 0.5) & ~np.isnan(read.found).all(axis=1)
     if garbled.sum() * in_ > read.format.elements:  # one damaged scale garbles one block, whatever the weight
         blank |= garbled & np.any(read.leftovers, axis=1)
     # A row index that wraps also writes over other rows, but over no more than it leaves out.

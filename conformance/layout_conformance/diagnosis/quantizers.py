@@ -117,7 +117,7 @@ def _not_finite(failed: DecodesTo, quantize: Quantize) -> Diagnosis | None:
     if is_finite(values / _LIFT):
         peak = np.abs(values[spoilt]).max(axis=1).min()
         return Diagnosis("overflow", f"writes NaN or infinity for a peak of {peak:.5g}, and not for smaller values")
-    return Diagnosis("not-finite", f"writes {spoilt.sum()} of {len(spoilt)} blocks that decode to NaN or infinity")
+    return Diagnosis("not-finite", f"writes {spoilt.sum()} of {len(values)} blocks that decode to NaN or infinity")
 
 
 def _lost_small_values(failed: DecodesTo, quantize: Quantize) -> Diagnosis | None:
@@ -140,7 +140,7 @@ def _left_out(failed: DecodesTo) -> Diagnosis | None:
     """Whole rows, or the same blocks of each row, are zero bytes, and all the others are right."""
     wrong = _wrong_blocks(failed)
     blank = ~np.any(failed.data.reshape(*wrong.shape, -1), axis=2)
-    rows, blocks = (np.asarray(np.any(wrong, axis=axis)) for axis in (1, 0))
+    rows, blocks = wrong.sum(axis=1) > 0, wrong.sum(axis=0) > 0
     if not wrong.any():
         return None
     if blank[rows].all() and not rows.all():

@@ -97,8 +97,10 @@ def _in_field_order(order: tuple[Field, ...], answer: DecodesTo) -> bool:
 
 def _with_bf16_scales(answer: DecodesTo) -> bool:
     format, bf16 = answer.format, FLOAT_TYPES["bf16"]
-    format = replace(format, scale=replace(format.scale, type=bf16), min=format.min and replace(format.min, type=bf16))
-    return _fits(answer, codec.decode(format, answer.blocks), slack=2)  # bf16's own rounding may cost another step
+    scale_only = replace(format, scale=replace(format.scale, type=bf16))
+    both = replace(scale_only, min=format.min and replace(format.min, type=bf16))
+    # bf16's own rounding may cost another step.
+    return any(_fits(answer, codec.decode(each, answer.blocks), slack=2) for each in (scale_only, both))
 
 
 def terms_of(answer: DecodesTo) -> tuple[Array, Array, Array]:

@@ -67,8 +67,13 @@ def _low_float(found: Array, expected: Array) -> str | None:
 
 def of_results(bench: Bench, trial: Trial) -> Rounding | None:
     """Of a kernel."""
-    name = trial.inputs.x is not None and _low_float(trial.found, trial.answer.expected)
-    if not name or bench.accuracy.stages.output == name:
+    x = trial.inputs.x
+    name = None if x is None else _low_float(trial.found, trial.answer.expected)
+    if x is None or name is None or bench.accuracy.stages.output == name:
+        return None
+    # Sums of small integers fit a low precision with no rounding.
+    odd = bench.trial(replace(trial.inputs, x=x * np.float32(0.7371)))
+    if _low_float(odd.found, odd.answer.expected) != name:
         return None
     diagnosis = Diagnosis("undeclared-rounding", f"rounds its results to {name}")
     for accuracy in (_wider(bench.accuracy, output=name), _wider(bench.accuracy, weights=name, output=name)):

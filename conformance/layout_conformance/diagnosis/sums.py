@@ -91,7 +91,7 @@ def offset_sums(bench: Bench, trial: Trial) -> Diagnosis | None:
         return np.asarray(again.found - again.answer.expected)
 
     recoded = np.where(of_part(format, Part.CODE, Part.HIGH), np.roll(bits, 1, axis=0), bits)
-    if len(bits) < 2 or not np.linalg.norm(errors_with(recoded) - errors) < np.linalg.norm(errors) / 4:
+    if len(bits) < 2 or not np.linalg.norm(errors_with(recoded) - errors) < np.linalg.norm(errors) / 32:
         return None
     is_min = np.linalg.norm(errors_with(bits & ~of_part(format, Part.MIN))) < np.linalg.norm(errors) / 4
     terms = format.terms(weight.arrays, weight.shape)

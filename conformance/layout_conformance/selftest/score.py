@@ -82,8 +82,8 @@ def score_lines(findings: Sequence[Finding]) -> Iterator[str]:
         yield f"\n{passed} of {len(honest)} honest subjects passed, using at most {share:.0%} of a tolerance"
     if not holds(findings):
         yield (
-            f"\nFAILED: of each fault's subjects, all must be caught, at least {LEAST_NAMED:.0%} rightly named and none "
-            "wrongly; and every honest subject must pass"
+            f"\nFAILED: of each fault's subjects, all must be caught, at least {LEAST_NAMED:.0%} rightly named and "
+            "none wrongly; and every honest subject must pass"
         )
 
 

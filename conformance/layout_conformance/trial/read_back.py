@@ -18,6 +18,7 @@ from contract_fixtures.suite.probes import Inputs
 from .bench import Bench, Trial
 
 _VALUES = 1 << 20  # kept of a decoder's or converter's result
+_PRODUCT_ROUNDING = 2.0**-22
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +89,9 @@ class ReadBack:
 
     def bounds(self, weight: PackedWeight, grade: str = "wide") -> Array:
         with np.errstate(all="ignore"):
-            return tolerance.bounds(weight, None, grade, self.bench.accuracy)
+            bounds = tolerance.bounds(weight, None, grade, self.bench.accuracy)
+            # A float weight is decoded exactly, but a kernel still has to multiply it.
+            return bounds + _PRODUCT_ROUNDING * np.abs(weight.decode()) if self.batch else bounds
 
     def by_block(self, matrix: Array) -> Array:
         return matrix.reshape(-1, self.format.elements)
