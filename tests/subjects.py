@@ -48,9 +48,20 @@ def multiply(matrix, x):
     return x @ matrix.T
 
 
-def suite(role, function, format, *, prepare=None, level="quick", precision="f32", layout="ROW_MAJOR", **limits):
+def suite(
+    role,
+    function,
+    format,
+    *,
+    prepare=None,
+    level="quick",
+    precision="f32",
+    approximate=False,
+    layout="ROW_MAJOR",
+    **limits,
+):
     limits = Limits(**limits).within(CONTRACT.layout(layout))
-    spec = SubjectSpec("it", role, (format,), layout, accuracy=Accuracy(precision), limits=limits)
+    spec = SubjectSpec("it", role, (format,), layout, accuracy=Accuracy(precision, approximate), limits=limits)
     return Suite(Config(Path(), CONTRACT, {"it": spec}), Options(level), {"it": in_process(spec, function, prepare)})
 
 

@@ -66,6 +66,13 @@ FAULTS = {
     "unmoved": (ATTENTION, lambda b: b, "wrong-layout", "in ROW_MAJOR, not INPUT_BLOCK_MAJOR"),
     "tiled": (ATTENTION, tiled, "wrong-layout", "in GGML_4X8"),
     "twice": (ATTENTION, lambda b: swap_grid(swap_grid(b)), "permuted-twice", "twice"),
+    "swapped": (
+        ATTENTION,
+        lambda b: swap_grid(b.reshape(5, 24, -1)),
+        "swapped-grid",
+        "rows and blocks per row exchanged",
+    ),
+    "experts swapped": (EXPERTS, lambda b: swap_grid(b.reshape(3, 3, 16, -1)), "swapped-grid", "exchanged"),
     "experts twice": (EXPERTS, lambda b: swap_grid(swap_grid(b)), "permuted-twice", "twice"),
     "experts together": (EXPERTS, lambda b: swap_grid(b.reshape(48, 3, -1)), "wrong-layout", "one matrix of 48 rows"),
     "one expert": (EXPERTS, but_expert_1, "wrong-layout", "1 of its 3 experts (1) are in ROW_MAJOR"),

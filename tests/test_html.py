@@ -69,6 +69,17 @@ def test_the_heat_map_draws_each_cell_in_its_shade(report):
     assert paths == {"shade0": "M0 0h2M2 1h1", "shade1": "M2 0h1", "shade4": "M0 1h2"}
 
 
+def test_misread_bits_are_drawn_in_their_bytes(report):
+    moves = [{"bit": "bit 0 of qs[1]", "expected": "1", "found": MARKUP}]
+    fields = [{"name": MARKUP, "bytes": ["i.......", "i......m"]}]
+    first_failure(report)["diagnosis"]["block_bits"] = {"fields": fields, "moves": moves}
+    page = Page(report)
+    paths = dict(zip(page.attributes("path", "class"), page.attributes("path", "d"), strict=True))
+    assert (paths["bit-ignored"], paths["bit-misplaced"]) == ("M0 4h28", "M14 67h14")
+    assert "bit 0 of qs[1]" in page.text
+    assert page.text.count(MARKUP) == 2
+
+
 def test_text_from_outside_stays_text(report):
     record = first_failure(report)
     record |= dict.fromkeys(("id", "subject", "format", "message", "reproduction"), MARKUP)

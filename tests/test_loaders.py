@@ -184,3 +184,51 @@ def test_a_strict_loader_passes(tmp_path):
 
     for only, format, level in (("", "Q4_0", "standard"), ("tail", "F16", "thorough")):
         assert faults_of(run_subject(tmp_path, "load", strict, [format], only=only, level=level)) == set()
+
+
+def raising_if(has_cause):
+    def loader(path, name):
+        if has_cause(gguf.GGUFReader(path)):
+            raise IndexError("out of range")
+        return load(path, name)
+
+    return loader
+
+
+@pytest.mark.parametrize(
+    ("loader", "only", "fault", "text"),
+    [
+        (
+            raising_if(lambda file: "fixture.array11" in file.fields),
+            "metadata/",
+            "metadata",
+            "`fixture.array11`, of type ARRAY of INT64",
+        ),
+        (
+            raising_if(lambda file: "blk.11.weight" in [t.name for t in file.tensors]),
+            "metadata/",
+            "unknown",
+            "tensor `blk.11.weight`",
+        ),
+        (raising_if(lambda file: file.alignment == 16), "align16", "unknown", "`general.alignment` is 16"),
+        (raising_if(lambda file: len(file.tensors[0].shape) == 3), "experts/", "unknown", "a tensor of [3, 4, 96]"),
+        (
+            lambda path, name: load(
+                path, next(t.name for t in gguf.GGUFReader(path).tensors if t.name.startswith(name))
+            ),
+            "metadata/",
+            "wrong-tensor",
+            "returns the tensor `blk.1.weight_a.weight` when asked for `blk.1.weight`",
+        ),
+    ],
+    ids=["key", "neighbour", "alignment", "shape", "prefix"],
+)
+def test_a_failure_is_narrowed_to_the_part_of_the_file_that_causes_it(tmp_path, loader, only, fault, text):
+    for verdict in run_subject(tmp_path, "load", loader, ["Q4_0"], only=only, level="quick").values():
+        assert verdict.diagnosis.fault == fault
+        assert text in verdict.diagnosis.message
+
+
+def test_a_loader_that_loads_nothing_is_an_error(tmp_path):
+    verdicts = run_subject(tmp_path, "load", raising_if(lambda file: True), ["Q4_0"], level="quick")
+    assert {verdict.outcome for verdict in verdicts.values()} == {"error"}

@@ -28,7 +28,7 @@ def finding(fault, *names):
 
 def test_the_library_covers_every_fault_and_every_format_that_gguf_decodes():
     specimens = library()
-    assert {each.fault for each in specimens} == {*FAULTS, "honest"}
+    assert {each.fault for each in specimens} == {*FAULTS, "honest"} - {"unknown"}
     assert set(IN_GGUF) <= set(engine.FORMATS) <= set(load_contract().formats)
     assert len({(each.fault, each.variant, each.role) for each in specimens}) == len(specimens)
 
@@ -41,7 +41,7 @@ def test_a_misread_scale_is_the_only_thing_misread(format):
     np.testing.assert_allclose(found.reshape(weight.shape), weight.decode(), rtol=1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", [fault for fault in FAULTS if fault != "unknown"])
 def test_a_subject_of_each_fault_is_caught_and_named(fault):
     specimen = next(each for each in library() if each.fault == fault)
     assert examine(specimen, next(iter(specimen.formats))).rightly_named
@@ -80,11 +80,11 @@ def test_a_kit_that_gives_a_wrong_name_fails_it(monkeypatch):
 @pytest.mark.parametrize(
     ("odd_one", "passes", "line"),
     [
-        (finding("codebook", "unknown", "codebook"), True, "total 20 20 20 0"),
-        (finding("codebook", "unknown"), True, "total 20 20 19 0"),
-        (finding("codebook", "codebook", "high-bits"), False, "total 20 20 19 1"),
-        (finding("codebook", "error"), False, "total 20 19 19 0"),
-        (finding("unknown", "codebook"), False, "unknown 1 1 0 1"),
+        (finding("codebook", "unknown", "codebook"), True, "total 1 20 20 20 0"),
+        (finding("codebook", "unknown"), True, "total 1 20 20 19 0"),
+        (finding("codebook", "codebook", "high-bits"), False, "total 1 20 20 19 1"),
+        (finding("codebook", "error"), False, "total 1 20 19 19 0"),
+        (finding("clipping", "unknown"), False, "clipping 1 1 1 0 0"),
         (finding("honest", "error"), False, "0 of 1 honest subjects passed"),
     ],
 )

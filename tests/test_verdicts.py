@@ -76,15 +76,8 @@ def test_one_misread_bit_fails_a_run_and_is_located(name):
 
     verdict = next(failures(suite("matmul", HONEST["bf16"][0], name, prepare=misread, precision="bf16")))
     field = CONTRACT.format(name).field_at("data", 9)
-    assert verdict.diagnosis.fault == "unknown"
-    assert f"{9 - field.offset}" in verdict.diagnosis.message.partition("come from")[2]
-    assert f"`{field.name}`" in verdict.diagnosis.message
-
-
-def test_undeclared_rounding_fails_and_is_told_what_to_declare():
-    verdict = next(failures(suite("matmul", HONEST["f16"][0], "Q4_K", prepare=decode)))
-    assert verdict.diagnosis.fault == "unknown"
-    assert 'declare precision = "f16"' in verdict.diagnosis.message
+    assert verdict.diagnosis.fault in ("miswired-bits", "high-bits")
+    assert f"bit 0 of {field.name}[{9 - field.offset}]" in verdict.diagnosis.message
 
 
 def test_an_f32_decoder_of_floats_must_be_exact():
@@ -125,7 +118,7 @@ def test_inputs_are_private_aligned_and_writable():
     assert all(seen)
 
 
-@pytest.mark.parametrize(("target", "fault"), [("weight", "changed-by-use"), ("x", "unknown")])
+@pytest.mark.parametrize(("target", "fault"), [("weight", "changed-by-use"), ("x", "altered-input")])
 def test_altering_an_input_fails(target, fault):
     def kernel(weight, x):
         y = x @ decode(weight).T

@@ -188,15 +188,12 @@ class CaseItem(pytest.Item):
             pytest.fail(failure_text(self.record), pytrace=False)
 
     def _reproduce(self, folder: Path, verdict: Verdict, record: Record) -> None:
-        from .reports.reproduction import evidence_of, remove_reproduction, write_reproduction
+        from .reports.reproduction import write_reproduction
 
         suite = self.run.suite
         try:
-            if evidence := evidence_of(self.case, verdict):
-                saved = write_reproduction(folder, self.case, verdict, evidence, suite.config.contract, suite.revision)
+            if saved := write_reproduction(folder, self.case, verdict, suite.config.contract, suite.revision):
                 record["reproduction"] = str(saved)
-            else:
-                remove_reproduction(folder, self.case)
         except (ContractError, OSError) as error:  # the verdict must still be reported
             record["reproduction"] = f"nothing: {error}"
 

@@ -24,7 +24,7 @@ from ..diagnosis.examiner import examine_trial
 from ..errors import ConfigError
 from ..subjects.base import SubjectError, Unavailable
 from ..trial.bench import Bench, Trial
-from ..trial.case import Case, Diagnosis, Verdict
+from ..trial.case import Case, Diagnosis, Evidence, Verdict
 from .probes import judge
 
 _MEASURES = "is right for activations of size 1, and measures how far beyond that it stays right"
@@ -89,7 +89,14 @@ def _case(
         weight = _Sizes(bench, probe).weight
         return [array for peak in peaks for array in probe.inputs(weight, peak).given()]
 
-    return bench.case(probe.name, purpose, lambda: check(_Sizes(bench, probe), peaks), given)
+    def evidence() -> Evidence:
+        """Every size, as the calls of one trial."""
+        weight = _Sizes(bench, probe).weight
+        each = [probe.inputs(weight, peak) for peak in peaks]
+        x = np.vstack([inputs.x for inputs in each if inputs.x is not None])
+        return bench.evidence(replace(each[0], x=x, calls=each[0].calls * len(each)))
+
+    return bench.case(probe.name, purpose, lambda: check(_Sizes(bench, probe), peaks), given, evidence)
 
 
 def _measure(sizes: _Sizes, peaks: list[float]) -> Verdict:

@@ -113,8 +113,8 @@ def block_sources(read: ReadBack) -> Diagnosis | None:
     for row, place in np.argwhere(np.any(wrong, axis=2))[:_MOST_MATCHED]:
         values, column = found[row, place], read.columns[place * format.unit]
         if np.isfinite(values).all() and values.any():
-            moves.append(((row, column), _source(values, candidates, allowed, (row * in_ + column) // format.elements)))
-    matched = [(place, source) for place, source in moves if source is not None]
+            moves.append(((row, column), _source(values, candidates, allowed, _index(read, row, column))))
+    matched = [(place, source) for place, source in moves if source is not None and source != _index(read, *place)]
     if not matched or len(matched) < 0.9 * len(moves):
         return None
     noun = "element" if format.is_float else "block"
@@ -124,6 +124,10 @@ def block_sources(read: ReadBack) -> Diagnosis | None:
         f"gets row {other_row}, {noun} {other}"
     )
     return Diagnosis("misplaced-blocks", message, block_order.map_of(read))
+
+
+def _index(read: ReadBack, row: int, column: int) -> int:
+    return (row * read.weight.shape[1] + column) // read.format.elements
 
 
 def borrowed_part(read: ReadBack) -> Diagnosis | None:

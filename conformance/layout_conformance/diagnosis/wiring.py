@@ -61,6 +61,9 @@ def trace(sample: Sample) -> Trace:
     usable &= sizes[1:] <= _LARGEST_GAIN * sizes[0]
     noise = read.allowed + read.rounding * np.abs(read.found)
     noise = noise[1:] + noise[0]
+    if sample.grade == "narrow":  # and stays so with any code, so a low precision hides no step
+        exact, is_code = read.bounds(read.weight, "narrow"), of_part(format, Part.CODE, Part.HIGH)[places]
+        noise[is_code] = (exact[1:] + exact[0])[is_code]
     moves, may_move = np.abs(measured) > noise, _reach(sample, places) | (step != 0)
     ignored = np.any(np.abs(step) > 4 * noise, axis=1) & ~np.any(measured != 0, axis=1) & usable
     return Trace(

@@ -35,6 +35,8 @@ _LONGEST_TEXT = 4000
 _SHADES = (1, 10, 1e3, 1e5)
 _SHADE_LABELS = ("within the bound", "up to 10 times the bound", "1,000 times", "100,000 times", "more, or not finite")
 
+_CLASS_OF_MARK = {".": "right", "i": "ignored", "m": "misplaced", "s": "stepped", "?": "untraced"}
+
 _BAD = ("failed", "error")
 
 
@@ -90,7 +92,9 @@ def render_html(report: Record) -> str:
         fault_of=fault_of,
         culprit=culprit,
         strokes=_strokes,
-        bit_strokes=_bit_strokes,
+        shades=_shades,
+        bit_classes=_bit_classes,
+        class_of_mark=_CLASS_OF_MARK,
         faults=FAULTS,
         rules=RULES,
         shade_labels=_SHADE_LABELS,
@@ -115,25 +119,25 @@ def _cell(records: Sequence[Record], anchors: dict[tuple[str, str], str]) -> _Ce
     return _Cell(cell_text(records), worst, anchor)
 
 
-def _strokes(cells: Sequence[Sequence[float]]) -> dict[int, list[tuple[int, int, int]]]:
-    """For each shade, its runs of cells as (column, row, length): far fewer bytes than an element for each cell."""
+def _shades(cells: Sequence[Sequence[float]]) -> list[list[str]]:
+    return [[f"shade{bisect_left(_SHADES, share)}" for share in shares] for shares in cells]
+
+
+def _bit_classes(bytes_: Sequence[str]) -> list[list[str]]:
+    """A row for each bit, from bit 7."""
+    return [[_CLASS_OF_MARK[mark] for mark in marks] for marks in zip(*bytes_, strict=True)]
+
+
+def _strokes(grid: Sequence[Sequence[str]]) -> dict[str, list[tuple[int, int, int]]]:
+    """For each class, its runs of cells as (column, row, length): far fewer bytes than an element for each cell."""
     runs = defaultdict(list)
-    for row, shares in enumerate(cells):
+    for row, classes in enumerate(grid):
         column = 0
-        for shade, run in groupby(bisect_left(_SHADES, share) for share in shares):
+        for name, run in groupby(classes):
             length = len(list(run))
-            runs[shade].append((column, row, length))
+            runs[name].append((column, row, length))
             column += length
     return dict(sorted(runs.items()))
-
-
-def _bit_strokes(bytes_: Sequence[str]) -> dict[str, list[tuple[int, int]]]:
-    """For each mark, the bits that have it, as (byte, place from the top)."""
-    bits = defaultdict(list)
-    for byte, marks in enumerate(bytes_):
-        for place, mark in enumerate(marks):
-            bits[mark].append((byte, place))
-    return dict(bits)
 
 
 def _as_text(value: object) -> object:

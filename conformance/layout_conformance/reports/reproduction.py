@@ -19,7 +19,7 @@ from ..trial.case import Case, Evidence, Verdict
 _NAME_LENGTH = 80
 
 
-def evidence_of(case: Case, verdict: Verdict) -> Evidence | None:
+def _evidence_of(case: Case, verdict: Verdict) -> Evidence | None:
     if verdict.outcome in ("passed", "skipped"):
         return None
     if gather := verdict.evidence or case.evidence:
@@ -27,10 +27,12 @@ def evidence_of(case: Case, verdict: Verdict) -> Evidence | None:
     return case.given and Evidence({f"input{index}.bin": array for index, array in enumerate(case.given())})
 
 
-def write_reproduction(
-    folder: Path, case: Case, verdict: Verdict, evidence: Evidence, contract: Contract, revision: int
-) -> Path:
-    """Each case has a folder of its own, so workers never meet, and a second run replaces the first's."""
+def write_reproduction(folder: Path, case: Case, verdict: Verdict, contract: Contract, revision: int) -> Path | None:
+    """Each case has a folder of its own, so workers never meet, and a second run replaces or removes the first's."""
+    evidence = _evidence_of(case, verdict)
+    if evidence is None:
+        _remove_reproduction(folder, case)
+        return None
     files, inputs = Files(), evidence.inputs
     arrays = {name: array for name, array in evidence.arrays.items() if array is not None}
     decoded_bytes = 4 * math.prod(inputs.weight.shape) if inputs else 0
@@ -66,7 +68,7 @@ def _case_entry(case: Case, inputs: Inputs, files: Files) -> dict[str, Any]:
     return entry
 
 
-def remove_reproduction(folder: Path, case: Case) -> None:
+def _remove_reproduction(folder: Path, case: Case) -> None:
     """That of an earlier run, unless other files have been put into it."""
     target = _folder_of(folder, case)
     if target.is_dir():

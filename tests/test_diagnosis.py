@@ -1,0 +1,226 @@
+"""What the kit says of faults that it once misnamed, of their conditions, and when it may advise a declaration."""
+
+import json
+from itertools import islice
+from pathlib import Path
+
+import jsonschema
+import ml_dtypes
+import numpy as np
+import pytest
+
+from contract_fixtures.suite.accuracy import Stages
+from layout_conformance.reports.records import case_record, run_report
+from layout_conformance.reports.text import failure_text, summary_lines
+from subjects import decode, dequantize, failures, grid, multiply, suite
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")  # faulty kernels overflow
+
+SCHEMA = json.loads((Path(__file__).parents[1] / "schemas/report.schema.json").read_bytes())
+
+
+def through(dtype, values):
+    return values.astype(dtype).astype(np.float32)
+
+
+def in_int8(x, peak=np.abs):
+    """The codes [batch, blocks, 32], and a scale for each block."""
+    runs = x.reshape(len(x), -1, 32)
+    scales = peak(runs).max(axis=2, keepdims=True) / np.float32(127)
+    return np.rint(runs / np.where(scales, scales, 1)).clip(-127, 127), scales
+
+
+def q4_0(weight):
+    """The codes [out, blocks, 32] from 0 to 15, and the scales."""
+    blocks = grid(weight)
+    codes = np.concatenate([blocks[..., 2:] & 15, blocks[..., 2:] >> 4], axis=2)
+    return codes.astype(np.float32), blocks[..., :2].copy().view("<f2").astype(np.float32)
+
+
+def with_sums(change):
+    """A Q4_0 kernel that takes the bias off through each block's sum of x."""
+
+    def kernel(weight, x):
+        codes, scales = q4_0(weight)
+        sums = change(x.reshape(len(x), -1, 32).sum(axis=2, dtype=np.float64))
+        return x.astype(np.float64) @ (codes * scales).reshape(weight.shape).T - 8 * sums @ scales[..., 0].T
+
+    return kernel
+
+
+def misread_tail(sums):
+    """After the last four blocks, an fp16 sum is read as a bf16."""
+    tail = slice(sums.shape[1] // 4 * 4, None)
+    sums[:, tail] = sums[:, tail].astype(np.float16).view(ml_dtypes.bfloat16)
+    return sums
+
+
+def x_by_address():
+    cache = {}
+    return lambda weight, x: cache.setdefault((x.ctypes.data, x.shape), x.copy()) @ decode(weight).T
+
+
+def neighbours_scale(weight, x):
+    codes, scales = in_int8(x)
+    return (codes * np.roll(scales, 1, axis=1)).reshape(x.shape) @ decode(weight).T
+
+
+def peak_without_abs(weight, x):
+    codes, scales = in_int8(x, lambda runs: runs.clip(0))
+    return (codes * scales).reshape(x.shape) @ decode(weight).T
+
+
+def split_k(weight, x):
+    """Only long rows of a batch are split."""
+    values, half = decode(weight), weight.shape[1] // 64 * 32
+    if weight.shape[1] <= 256 or len(x) == 1:
+        return x @ values.T
+    return x[:, : half + 32] @ values[:, : half + 32].T + x[:, half:] @ values[:, half:].T
+
+
+def nan_row(weight, x):
+    y = x @ decode(weight).T
+    y[:, 3:4] = np.nan
+    return y
+
+
+def saturating(weight, x):
+    (codes, scales), blocks = in_int8(x), grid(weight)
+    products = (blocks[..., 2:].view(np.int8) + np.float32(128)) * codes[:, None]
+    sums = (products[..., ::2] + products[..., 1::2]).clip(-32768, 32767).sum(axis=3) - 128 * codes.sum(axis=2)[:, None]
+    return (sums * blocks[..., :2].copy().view("<f2")[..., 0] * scales[:, None, :, 0]).sum(axis=2)
+
+
+def fp16_weights(weight, x):
+    return x @ through(np.float16, decode(weight)).T
+
+
+def repeated_tile(weight, x):
+    rows = np.arange(weight.shape[0])
+    return x @ decode(weight)[np.where(rows // 8 == 1, rows - 8, rows)].T
+
+
+def report_of(run, cases=None):
+    report = run_report(run, [case_record(case, run.run(case)) for case in run.cases[:cases]])
+    jsonschema.validate(json.loads(json.dumps(report)), SCHEMA)
+    return report
+
+
+def faults_in(report):
+    return [record for record in report["cases"] if record["outcome"] != "passed"]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "format", "fault", "texts"),
+    [
+        (x_by_address(), "Q4_0", "stale-activations", ["another x"]),
+        (neighbours_scale, "Q4_0", "activation-scale", ["block of activations"]),
+        (with_sums(misread_tail), "Q4_0", "wrong-offset", ["no multiple of 128", "right at in = 128"]),
+        (split_k, "Q4_0", "double-counted", ["twice", "in is above 256", "batch is above 1"]),
+        (nan_row, "Q4_0", "not-finite", ["row 3"]),
+        (saturating, "Q8_0", "overflow", ["saturates"]),
+        (peak_without_abs, "Q4_0", "activation-scale", ["does not fit its peak"]),
+        (with_sums(lambda sums: through(ml_dtypes.bfloat16, sums)), "Q4_0", "wrong-offset", ["rounded to bf16"]),
+        (repeated_tile, "Q4_0", "misplaced-rows", ["rows 8–15", "row r gets row r − 8"]),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_a_real_fault_gets_a_true_message_and_no_advice(kernel, format, fault, texts):
+    report = report_of(suite("matmul", kernel, format, level="standard" if kernel is split_k else "quick"))
+    records = faults_in(report)
+    assert {record["diagnosis"]["fault"] for record in records} == {fault}
+    for text in texts:
+        assert text in records[0]["diagnosis"]["message"]
+    assert not report["advice"]
+    assert not any(word in failure_text(record) for record in records for word in ("is small", "declare "))
+
+
+def test_the_twin_of_the_kernels_with_sums_passes():
+    assert not list(failures(suite("matmul", with_sums(np.asarray), "Q4_0")))
+
+
+def test_the_smallest_failing_input_stands_beside_the_nearest_passing_one():
+    conditions = next(failures(suite("matmul", split_k, "Q4_0", level="standard"))).diagnosis.details["conditions"]
+    assert conditions["smallest_failing"] == "dense/1x288/b2"
+    assert conditions["nearest_passing"] in ("dense/1x256/b2", "dense/1x288/b1")
+
+
+def test_a_map_shows_the_rows_that_are_wrong():
+    shown = next(failures(suite("matmul", repeated_tile, "Q4_0"))).diagnosis.details["block_map"]
+    assert (shown["expected"][1], shown["found"][1]) == (["8.0", "8.1", "8.2"], ["0.0", "0.1", "0.2"])
+
+
+def masked(weight):
+    blocks = grid(weight).copy()
+    blocks[..., 7] &= 0xFE
+    return dequantize(blocks, weight.format)
+
+
+def test_an_ignored_bit_is_named_and_marked_in_its_byte():
+    (record, *_) = faults_in(report_of(suite("decode", masked, "Q4_0")))
+    diagnosis = record["diagnosis"]
+    assert diagnosis["fault"] == "ignored-bits"
+    assert "bit 0 of byte 5 of `qs`" in diagnosis["message"]
+    assert diagnosis["block_bits"]["moves"] == [{"bit": "bit 0 of qs[5]", "expected": "5", "found": ""}]
+    assert "qs[5:]  .......i ........" in failure_text(record)
+
+
+def test_no_line_of_a_failure_is_wider_than_a_terminal():
+    record = faults_in(report_of(suite("matmul", peak_without_abs, "Q4_0")))[0]
+    assert len(record["diagnosis"]["message"]) > 110 >= max(map(len, failure_text(record).splitlines()))
+
+
+def bf16_results(weight, x):
+    return through(ml_dtypes.bfloat16, x @ decode(weight).T)
+
+
+def fp8_activations(weight, x):
+    scale = np.abs(x).max(axis=1, keepdims=True) / 448
+    return through(ml_dtypes.float8_e4m3fn, x / np.where(scale, scale, 1)) * scale @ decode(weight).T
+
+
+@pytest.mark.parametrize(
+    ("kernel", "text", "keys", "declared"),
+    [
+        (
+            fp16_weights,
+            "each decoded weight to f16",
+            {"precision.weights": "f16"},
+            {"precision": Stages(weights="f16")},
+        ),
+        (bf16_results, "its results to bf16", {"precision.output": "bf16"}, {"precision": Stages(output="bf16")}),
+        (fp8_activations, "its activations to fp8", {"activations": "approximate"}, {"approximate": True}),
+    ],
+    ids=["weights", "results", "activations"],
+)
+def test_a_rounding_is_named_and_its_declaration_works(kernel, text, keys, declared):
+    report = report_of(suite("matmul", kernel, "Q8_0"))
+    assert {record["diagnosis"]["fault"] for record in faults_in(report)} == {"undeclared-rounding"}
+    assert [each["keys"] for each in report["advice"]] == [keys]
+    summary = " ".join(" ".join(summary_lines(report)).split())
+    assert f"it rounds {text}" in summary
+    assert "no longer rules out" in summary
+    assert not list(failures(suite("matmul", kernel, "Q8_0", **declared)))
+
+
+def test_nothing_is_advised_if_a_failure_would_remain():
+    def also_drops_rows(weight, x):
+        return fp16_weights(weight, x) * (np.arange(weight.shape[0]) < 32)
+
+    report = report_of(suite("matmul", also_drops_rows, "Q8_0"))
+    assert {record["diagnosis"]["fault"] for record in faults_in(report)} == {"undeclared-rounding", "unwritten-rows"}
+    assert not report["advice"]
+
+
+def test_nothing_is_advised_from_a_part_of_the_cases():
+    report = report_of(suite("matmul", fp16_weights, "Q8_0"), cases=-1)
+    assert faults_in(report)
+    assert not report["advice"]
+
+
+def test_bits_that_are_cut_off_are_no_rounding_to_declare():
+    def cutting(weight):
+        return (decode(weight).view(np.uint32) & np.uint32(0xFFFF0000)).view(np.float32)
+
+    for verdict in islice(failures(suite("matmul", multiply, "Q8_0", prepare=cutting)), 5):
+        assert "declaration" not in verdict.diagnosis.details
