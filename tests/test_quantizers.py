@@ -122,9 +122,9 @@ FAULTY = {
     "sign": ("scale-sign", lambda f: f.min, edit(flip_scale_sign)),
     "scale-last": ("field-offset", lambda f: f.codes, edit(scale_last)),
     "tail-rows": ("unwritten-rows", lambda f: True, skips_rows_past_32),
-    "off-by-one": ("unknown", lambda f: f.codes, edit(one_code_lower)),
+    "off-by-one": ("quantizer-rounding", lambda f: f.codes, edit(one_code_lower)),
     "short": ("unknown", lambda f: True, lambda honest, values, name: honest(values, name).reshape(-1)[:-1]),
-    "zeros": ("unknown", lambda f: True, lambda honest, values, name: honest(values, name) * 0),
+    "zeros": ("unwritten-rows", lambda f: True, lambda honest, values, name: honest(values, name) * 0),
 }
 
 

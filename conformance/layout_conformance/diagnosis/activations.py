@@ -20,6 +20,7 @@ from .location import listing
 _LONGEST_ROW = 1280
 _MOST_WEIGHTS = 160
 _RUN = 16  # the shortest that a kernel gives an int8 scale of its own
+_FIT = 24  # weights with a min are much alike, so another x explains a good part of any error
 _HALF_STEP = 0.6  # and room for the measurement's own noise
 
 
@@ -36,7 +37,10 @@ class _Meter:
         found = np.hstack([self.bench.answer(weight, x.astype(np.float32)) for weight in self.weights]) / self.sizes
         errors = found - x @ self.matrix.T
         change = errors @ self.inverse.T
-        return x + change if np.linalg.norm(errors - change @ self.matrix.T) < np.linalg.norm(errors) / 4 else None
+        residual = np.linalg.norm(errors - change @ self.matrix.T)
+        # Results near zero are explained by an x near zero, whatever made them so.
+        size = np.clip(np.linalg.norm(found), np.linalg.norm(errors) / 10_000, np.linalg.norm(errors))
+        return x + change if residual < size / _FIT else None
 
     def steps_off(self, x: Array) -> Array:
         """How far each activation was moved, in int8 steps of its row's peak."""
@@ -75,7 +79,7 @@ def other_activations(bench: Bench, trial: Trial) -> Diagnosis | None:
     if np.abs(moved).max() <= 1.2 or _is_coarser(codes, moved):
         return Diagnosis("activation-rounding", f"rounds activations {_direction(codes, moved)}: {example}")
     gains = _gains(codes, codes + moved)
-    if gains is not None and (gains > 0).all():
+    if gains is not None and (gains > -(2.0**-12)).all():
         return Diagnosis(
             "activation-scale", f"gives activations a wrong scale, even when all peaks are alike: {example}"
         )

@@ -1,6 +1,6 @@
 """Hold the codes that a quantizer chose against those that the scales it stored call for."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 
 import numpy as np
@@ -10,9 +10,11 @@ from contract_fixtures.suite.quantizer_inputs import code_ladder
 
 from ..trial.case import Diagnosis
 from ..trial.expectations import DecodesTo, DecodesToOnAverage
+from .location import listing
 
 _NEAREST = 0.62  # steps from the ideal: half, and room for a scale that was rounded after the codes were made
 _BEYOND = 1.6  # steps past the last code, which no choice of scale that fits the block asks for
+_FEWEST_PLACES = 4
 _STRAYS = 0.02  # the share of values that need not follow a rule
 
 
@@ -63,13 +65,27 @@ def wrong_choice(failed: DecodesTo) -> Diagnosis | None:
     choices = _Choices(code_ladder(format.codes), *(each.reshape(-1, terms.run)[runs] for each in arrays))
     if not runs.any():
         return None
+    return _explain(choices, terms.has_table) or _explain_places(choices, terms.has_table)
+
+
+def _explain(choices: _Choices, has_table: bool) -> Diagnosis | None:
     return (
         _unfit_scale(choices)
-        or _clipping(choices)
         or _rounding(choices)
+        or _clipping(choices)
         or _another_scale(choices)
-        or _other_codes(choices, terms.has_table)
+        or _other_codes(choices, has_table)
     )
+
+
+def _explain_places(choices: _Choices, has_table: bool) -> Diagnosis | None:
+    """The same, if only some places of a sub-block go wrong, such as those of the high nibbles."""
+    places = np.asarray(np.any(np.abs(choices.errors) > _NEAREST, axis=0))
+    if places.all() or places.sum() < _FEWEST_PLACES:
+        return None
+    some = _Choices(choices.ladder, *(each[:, places] for each in astuple(choices)[1:]))
+    found = _rounding(some) or _clipping(some) or _other_codes(some, has_table)
+    return found and Diagnosis(found.fault, f"at element{listing(places)} of {len(places)}, {found.message}")
 
 
 def _unfit_scale(choices: _Choices) -> Diagnosis | None:
@@ -163,6 +179,6 @@ def _other_codes(choices: _Choices, has_table: bool) -> Diagnosis | None:
         if usual != rung and len(written) >= 4:
             meant, stands_for = np.interp([rung, usual], np.arange(choices.top + 1), choices.ladder)
             changes.append(f"that of {stands_for + 0:g} for {meant + 0:g}")
-    if not changes:
-        return None
+    if not changes or len(np.unique(chosen)) < min(3, choices.top + 1):
+        return None  # one code for everything is no table
     return Diagnosis("codebook" if has_table else "code-values", f"writes other codes: {'; '.join(changes[:3])}")

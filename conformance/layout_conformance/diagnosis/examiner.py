@@ -52,7 +52,8 @@ def diagnosed(verdict: Verdict) -> Verdict:
     except BaseException as error:  # even an adapter's pytest.skip
         cause = (str(error) if isinstance(error, SubjectError | Violation) else f"led to {error!r}").partition("\n")[0]
         where = locate_trial(verdict.trial) if verdict.trial else verdict.message
-        diagnosis = Diagnosis("unknown", f"is wrong ({where}), and on a further probe it {cause}")
+        fault = error.fault if isinstance(error, Violation) else "unknown"
+        diagnosis = Diagnosis(fault, f"is wrong ({where}), and on a further probe it {cause}")
     return replace(verdict, diagnosis=diagnosis, examine=None)
 
 

@@ -30,7 +30,7 @@ _BORROWED = (
 )
 
 
-def _source(values: Array, candidates: Array, allowed: Array, near: int) -> int | None:
+def source_of(values: Array, candidates: Array, allowed: Array, near: int) -> int | None:
     """The row of `candidates` that has these values. Of several, the nearest."""
     rows = np.arange(len(candidates))
     for columns in (slice(0, 2), slice(None)):  # the first look rules out nearly all
@@ -44,7 +44,7 @@ def row_sources(read: ReadBack) -> Diagnosis | None:
     wrong = np.any(read.wrong, axis=1)
     sources = {}
     for row in np.flatnonzero(wrong & np.any(read.found != 0, axis=1) & np.isfinite(read.found).all(axis=1)):
-        source = _source(read.found[row], read.expected, read.allowed, int(row))
+        source = source_of(read.found[row], read.expected, read.allowed, int(row))
         if source is None:
             return None
         sources[int(row)] = source
@@ -113,7 +113,7 @@ def block_sources(read: ReadBack) -> Diagnosis | None:
     for row, place in np.argwhere(np.any(wrong, axis=2))[:_MOST_MATCHED]:
         values, column = found[row, place], read.columns[place * format.unit]
         if np.isfinite(values).all() and values.any():
-            moves.append(((row, column), _source(values, candidates, allowed, _index(read, row, column))))
+            moves.append(((row, column), source_of(values, candidates, allowed, _index(read, row, column))))
     matched = [(place, source) for place, source in moves if source is not None and source != _index(read, *place)]
     if not matched or len(matched) < 0.9 * len(moves):
         return None
@@ -150,7 +150,7 @@ def _lender(read: ReadBack, chosen: Array) -> str:
     at, width = int(np.any(read.by_block(read.wrong), axis=1).argmax()), len(read.bits) // read.weight.shape[0]
     mixed = np.where(chosen, read.bits, read.bits[at])
     guesses = read.bench.weight_of_bits(mixed, (len(mixed), read.format.elements))
-    source = _source(read.by_block(read.found)[at], guesses.decode(), read.bounds(guesses), at)
+    source = source_of(read.by_block(read.found)[at], guesses.decode(), read.bounds(guesses), at)
     if source is None:
         return ""
     return f": row {at // width}, block {at % width} gets that of row {source // width}, block {source % width}"

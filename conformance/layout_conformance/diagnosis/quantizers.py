@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from contract_fixtures.arrays import Array
 from contract_fixtures.suite import tolerance
@@ -15,6 +16,7 @@ from ..trial.case import Diagnosis
 from ..trial.expectations import DecodesTo, DecodesToOnAverage
 from .code_choice import wrong_choice
 from .location import listing
+from .places import source_of
 from .repairs import repaired_fault
 
 Quantize = Callable[[Array], DecodesTo]
@@ -23,7 +25,7 @@ _SAMPLE_GRID = (24, 5)  # enough blocks that no repair fits by chance
 _SMALLER_GRIDS = ((1, 1), (1, 2), (2, 1), (2, 2), (4, 3), (1, 5), (7, 1), _SAMPLE_GRID)
 _LIFT = 2.0**8  # takes a subnormal fp16 scale of the `small` input into the normal range
 _MOST_MATCHED = 32
-_LONGEST_SEARCHED = 1 << 20  # values
+_LONGEST_SEARCHED = 1 << 18  # values
 
 _INPUTS_OF_KIND = {
     "mirrored": "a block has its extreme in both signs",
@@ -77,7 +79,6 @@ def _fault(bench: Bench, failed: DecodesTo, sample: DecodesTo, quantize: Quantiz
         code = format.codes.packing.read(failed.blocks)[failed.reserved][0]
         meaning = format.codes.meanings[code]
         return Diagnosis("reserved-code", f"writes {format.name}'s reserved code {code}, which stands for {meaning:g}")
-    unknown = Diagnosis("unknown", f"quantizes wrong: {failed.summary()}")
     if not sample.is_near:
         # A repair is judged element by element.
         if found := repaired_fault(
@@ -86,14 +87,14 @@ def _fault(bench: Bench, failed: DecodesTo, sample: DecodesTo, quantize: Quantiz
             return found
         failed = sample  # the fault that ordinary values show comes first
     if not failed.is_whole:
-        return unknown
+        return Diagnosis("unknown", f"quantizes wrong: {failed.summary()}")
     return (
         _not_finite(failed, quantize)
         or _lost_small_values(failed, quantize)
         or _left_out(failed)
         or _misplaced(failed)
         or wrong_choice(failed)
-        or unknown
+        or Diagnosis("unknown", f"quantizes wrong{_where(failed)}")
     )
 
 
@@ -132,6 +133,11 @@ def _lost_small_values(failed: DecodesTo, quantize: Quantize) -> Diagnosis | Non
     return Diagnosis("subnormal-scale", f"loses small values, and gets them right when {_LIFT:.0f} times as large")
 
 
+def _where(failed: DecodesTo) -> str:
+    elements = np.asarray(np.any(failed.wrong.reshape(-1, failed.format.elements), axis=0))
+    return "" if elements.all() or not elements.any() else f", and only at element{listing(elements)} of a block"
+
+
 def _wrong_blocks(failed: DecodesTo) -> Array:
     return np.asarray(np.any(failed.wrong.reshape(len(failed.values), -1, failed.format.elements), axis=2))
 
@@ -143,6 +149,8 @@ def _left_out(failed: DecodesTo) -> Diagnosis | None:
     rows, blocks = wrong.sum(axis=1) > 0, wrong.sum(axis=0) > 0
     if not wrong.any():
         return None
+    if blank.all():
+        return Diagnosis("unwritten-rows", "returns nothing but zero bytes")
     if blank[rows].all() and not rows.all():
         return Diagnosis("unwritten-rows", f"leaves row{listing(rows)} of {len(rows)} as zero bytes")
     if blank[:, blocks].all() and not blocks.all():
@@ -155,12 +163,16 @@ def _misplaced(failed: DecodesTo) -> Diagnosis | None:
     in_, unit = failed.values.shape[1], failed.format.unit
     if failed.values.size > _LONGEST_SEARCHED or in_ % unit:
         return None
-    for fault, noun, width in (("misplaced-rows", "row", in_), ("misplaced-blocks", "block", unit)):
-        found, values, allowed, wrong = (
-            each.reshape(-1, width) for each in (failed.decoded, failed.values, failed.allowed, failed.wrong)
-        )
+    for fault, width, step in (("misplaced-rows", in_, in_), ("misplaced-blocks", unit, 1)):
+        found, wrong = (each.reshape(-1, width) for each in (failed.decoded, failed.wrong))
+        values = sliding_window_view(failed.values.reshape(-1), width)[::step]
+        # A block that is read from elsewhere gets the scale of the largest that it overlaps.
+        allowed = sliding_window_view(failed.allowed.reshape(-1), width)[::step].max(axis=1, keepdims=True)
         places = np.flatnonzero(np.any(wrong, axis=1) & (np.ptp(found, axis=1) > 0))[:_MOST_MATCHED]
-        matches = [~np.any(tolerance.outside(found[at], values, allowed), axis=1) for at in places]
-        if matches and all(each.any() for each in matches):
-            return Diagnosis(fault, f"writes {noun} {matches[0].argmax()} where {noun} {places[0]} belongs, and so on")
+        sources = [source_of(found[at], values, np.broadcast_to(allowed, values.shape), at) for at in places]
+        moves = [(at * width, each * step) for at, each in zip(places, sources, strict=True) if each is not None]
+        moves = [(to, start) for to, start in moves if to != start]
+        if moves and len(moves) >= 0.9 * len(places):
+            own, other = (f"W[{at // in_}, {at % in_}]" for at in moves[0])
+            return Diagnosis(fault, f"quantizes the values that begin at {other} in place of those at {own}")
     return None

@@ -54,16 +54,15 @@ def trace(sample: Sample) -> Trace:
     # A large and wrong block shows most, but under a zero or infinite scale no other bit shows anything.
     telling = np.count_nonzero(sample.found, axis=1) * finite * (1 + sample.wrong_blocks)
     base, places = sample.bits[telling.argmax()], _traced_places(sample)
-    read = sample.site.read_bits(np.vstack([base, _flipped(base, places)]), "wide")
+    read = sample.site.read_bits(np.vstack([base, _flipped(base, places)]), sample.grade)
     step, measured = read.expected[1:] - read.expected[0], read.found[1:] - read.found[0]
     sizes = np.abs(read.expected).max(axis=1)
     usable = ~format.disputed(read.weight.arrays, read.weight.shape)[1:, 0] & np.isfinite(measured).all(axis=1)
     usable &= sizes[1:] <= _LARGEST_GAIN * sizes[0]
-    noise = read.allowed + read.rounding * np.abs(read.found)
+    noise = read.bounds(read.weight) + read.rounding * np.abs(read.found)
     noise = noise[1:] + noise[0]
     if sample.grade == "narrow":  # and stays so with any code, so a low precision hides no step
-        exact, is_code = read.bounds(read.weight, "narrow"), of_part(format, Part.CODE, Part.HIGH)[places]
-        noise[is_code] = (exact[1:] + exact[0])[is_code]
+        noise[of_part(format, Part.CODE, Part.HIGH)[places]] = 2 * sample.allowed[telling.argmax()]
     moves, may_move = np.abs(measured) > noise, _reach(sample, places) | (step != 0)
     ignored = np.any(np.abs(step) > 4 * noise, axis=1) & ~np.any(measured != 0, axis=1) & usable
     return Trace(

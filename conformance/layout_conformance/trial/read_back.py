@@ -173,7 +173,7 @@ def sample_columns(format: BlockFormat, in_: int, most: int) -> Array:
 
 def read_fixture(bench: Bench, shape: Shape, batch: int | None, content: str = "narrow") -> ReadBack:
     weight = fixture(bench.format.name, shape, content=content, contract=bench.contract).canonical
-    return read_back(bench, weight, batch, content)
+    return read_back(bench, weight, batch, "narrow" if content == "narrow" else "wide")
 
 
 def exam_shape(bench: Bench) -> Shape:
