@@ -187,7 +187,6 @@ _DECODERS: dict[str, dict[str, tuple[Decode, Iterable[str]]]] = {
         "ignored": _masked(
             {format: (plane.span, 0) for format, plane in HIGH.items()}
             | {"IQ1_M": (slice(32, 48), 0x88), "IQ2_S": (slice(66, 74), 0), "IQ3_S": (slice(66, 74), 0)}
-            | {"IQ1_S": (slice(34, 50, 2), 0)}
         ),
     },
     "sub-scales": {
@@ -232,6 +231,8 @@ _DECODERS: dict[str, dict[str, tuple[Decode, Iterable[str]]]] = {
         "the last code byte is never read": _masked(
             {format: (slice(LOW[format].span.stop - 1, LOW[format].span.stop), 0) for format in LOW}
         ),
+        # These hold high bits of its indices, but in words that the contract does not describe as a plane.
+        "every other byte of qh is never read": _masked({"IQ1_S": (slice(34, 50, 2), 0)}),
     },
     "code-values": {"int8 codes read as unsigned": (_unsigned_codes, ["Q8_0"])},
     "wrong-offset": {
