@@ -163,7 +163,11 @@ def with_conditions(bench: Bench, reduction: Reduction, trial: Trial, diagnosis:
     probe = reduction.probe
     needs, passing = [], []
     for axis in _axes(probe):
-        outcomes = {_value(each, axis): fails(bench, each) for each in _ladder(bench, probe, axis)}
+        ladder = _ladder(bench, probe, axis)
+        # Under every rule that is looked for, the smallest size or one of the three largest passes.
+        if axis not in reduction.kept and all(fails(bench, each) for each in (ladder[0], *ladder[-3:])):
+            continue
+        outcomes = {_value(each, axis): fails(bench, each) for each in ladder}
         wrong, right = ([value for value, failed in outcomes.items() if failed is wanted] for wanted in (True, False))
         if rule := _rule(axis, wrong, right, _step(bench, probe, axis), axis in reduction.kept):
             needs.append(rule)

@@ -63,7 +63,9 @@ def examine_trial(bench: Bench, trial: Trial) -> Diagnosis:
     learnt = bench.learnt
     if learnt.unsteady:
         return learnt.unsteady
-    found = _known_cause(bench, trial) or _new_cause(bench, trial)
+    # One fault can need several sizes at once, and so come to many probes. Only the first few are reduced.
+    known = _known_cause(bench, trial) if len(learnt.causes) >= _EXAMINED_IN_FULL else None
+    found = known or _new_cause(bench, trial)
     if isinstance(found, Rounding):
         return _if_declared(bench, trial, found)
     if found.fault in _UNSTEADY:
@@ -72,10 +74,7 @@ def examine_trial(bench: Bench, trial: Trial) -> Diagnosis:
 
 
 def _known_cause(bench: Bench, trial: Trial) -> Diagnosis | None:
-    """One fault can need several sizes at once, and so come to many probes. Only the first few are examined."""
     causes = bench.learnt.causes
-    if len(causes) < _EXAMINED_IN_FULL:
-        return None
     return next((found for each, found in causes.items() if conditions.needs_the_same(bench, trial, each)), None)
 
 
@@ -84,6 +83,8 @@ def _new_cause(bench: Bench, trial: Trial) -> Diagnosis | Rounding:
     if reduction is None:
         return _examine(bench, trial, content_matters=True)
     if reduction.probe not in learnt.diagnoses:
+        if (known := _known_cause(bench, trial)) and known.fault != "unknown":
+            return known
         shown = trial if reduction.probe == trial.inputs.probe else conditions.trial_of(bench, reduction.probe)
         if shown.holds or not shown.answer.is_whole:
             return _examine(bench, trial, content_matters=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -65,15 +66,21 @@ def _decode_piece(format: BlockFormat, blocks: Bytes, out: Array) -> None:
     elif format.codebook:
         if sys.byteorder == "big":
             raise ContractError(f"{format.name} is decoded by the package gguf, which is wrong on a big-endian host")
-        import gguf  # slow to import, and only these formats need it
-
-        out[...] = gguf.dequantize(blocks, gguf.GGMLQuantizationType(format.ggml_type))  # type: ignore[arg-type]
+        out[...] = _decode_by_gguf(format.ggml_type, blocks.tobytes()).reshape(out.shape)
     else:
         multipliers, values, offsets = terms(format, blocks)
         out[...] = values
         out *= spread(multipliers, format.elements)
         if offsets is not None:
             out += spread(offsets, format.elements)
+
+
+@lru_cache(maxsize=16)
+def _decode_by_gguf(ggml_type: int, data: bytes) -> Array:
+    """Remembered because it is slow, and one case decodes its weight for the product and again for the bound."""
+    import gguf  # slow to import, and only these formats need it
+
+    return gguf.dequantize(np.frombuffer(data, np.uint8), gguf.GGMLQuantizationType(ggml_type))
 
 
 def envelope(format: BlockFormat, blocks: Bytes, with_bias: bool = False) -> Array:
