@@ -51,19 +51,21 @@ def element_sources(sample: Sample) -> Diagnosis | None:
 def value_map(sample: Sample) -> Diagnosis | None:
     """Each code always gives one value, and for some codes it is not the contract's."""
     terms = sample.terms
-    if terms.codes is None:
+    if sample.format.is_float:
         return None
+    # An entry of a large codebook holds several values, out of a few.
+    codes, noun = (terms.values.round(3), "value") if terms.codes is None else (terms.codes, "code")
     (values, slack), shows = _values_used(sample), terms.multipliers != 0
     changes, factors = [], []
-    for code in np.unique(terms.codes[shows]):
-        here = (terms.codes == code) & shows
+    for code in np.unique(codes[shows]):
+        here = (codes == code) & shows
         used, meant = np.median(values[here]), terms.values[here][0]
         factors += [used / meant] if meant else []
         if not sample.wrong[here].any():
             continue
         if sample.wrong[here].mean() < 0.5 or tolerance.outside(values[here], used, 2 * slack[here] + 1e-6).any():
             return None
-        changes.append(f"code {code} as {used + 0:.5g}, not {meant:g}")
+        changes.append(f"{noun} {code:g} as {used + 0:.5g}, not {meant:g}")
     if not changes or (len(changes) > 1 and np.allclose(factors, factors[0], rtol=2.0**-7)):
         return None  # all by one factor, which is the scale's doing
     message = f"reads {sample.format.name} {'; '.join(changes[:3])}"

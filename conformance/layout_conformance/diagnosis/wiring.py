@@ -145,8 +145,8 @@ def wrong_reach(sample: Sample) -> Diagnosis | None:
 
 
 def _moves_whole_codes(traced: Trace) -> bool:
-    """The low bits of one element's code all go to one other element."""
-    codes = traced.of_part(Part.CODE) & np.any(traced.moves, axis=1)
+    """The low bits of one element's code all go to one other element, and any high bits that stray go with them."""
+    codes = (traced.of_part(Part.CODE) | traced.stray) & np.any(traced.moves, axis=1)
     if (traced.stray & ~traced.of_part(Part.CODE, Part.HIGH)).any():
         return False
     if (traced.moves[codes].sum(axis=1) != 1).any() or (traced.may_move[codes].sum(axis=1) != 1).any():

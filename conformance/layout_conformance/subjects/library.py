@@ -78,11 +78,14 @@ class LibrarySubject(Subject):
 
         def ask(call: Call) -> Arrays:
             calls = _row_by_row(call) if call.batch and "batch" not in self._c_signature.names else [call]
-            try:
-                return {self.signature.result: np.concatenate([self._run(_Job(each, w, around)) for each in calls])}
-            finally:
-                if w and weight:
-                    check_unchanged(w.data, weight.data, "weight")
+            results = []
+            for some in filter(None, (calls[:1], calls[1:])):  # a second call may undo what the first did
+                try:
+                    results += [self._run(_Job(each, w, around)) for each in some]
+                finally:
+                    if w and weight:
+                        check_unchanged(w.data, weight.data, "weight")
+            return {self.signature.result: np.concatenate(results)}
 
         try:
             yield ask
