@@ -1,10 +1,13 @@
-"""Array types, and moving runs of bytes as single items."""
+"""Array types, and taking arrays as bytes and bytes as arrays."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from .errors import ContractError
 
 Array = NDArray[Any]
 Bytes = NDArray[np.uint8]
@@ -27,3 +30,33 @@ def round_up(value: int, multiple: int) -> int:
 def spread(per_run: Array, width: int) -> Array:
     """Repeat one number for each run of a row into one for each of its `width` elements."""
     return np.repeat(per_run, width // per_run.shape[1], axis=1)
+
+
+def joined(arrays: Arrays) -> Bytes:
+    """The bytes of all, one after another."""
+    parts = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays.values()]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def flat_bytes(data: Any) -> Bytes:
+    try:
+        view = memoryview(data)
+    except (TypeError, ValueError):
+        raise ContractError(f"data must be a buffer of bytes, not {type(data).__name__}") from None
+    if view.format == "O":
+        raise ContractError("data must be a buffer of bytes, not of Python objects")
+    if not view.c_contiguous:
+        raise ContractError("data is not contiguous; pass numpy.ascontiguousarray(data)")
+    flat = np.frombuffer(data, np.uint8)
+    flat.flags.writeable = False
+    return flat
+
+
+def two_sizes(shape: Any) -> Shape:
+    try:
+        out, in_ = map(operator.index, shape)
+    except (TypeError, ValueError):
+        raise ContractError(f"shape must be two integers (out, in), not {shape!r}") from None
+    if out < 1 or in_ < 1:
+        raise ContractError(f"shape must be positive, not {(out, in_)}")
+    return out, in_

@@ -1,7 +1,7 @@
 """The refusal that bad input gets, and the wording for a name that does not exist."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -11,12 +11,13 @@ class ContractError(ValueError):
     """Input that the contract does not allow. The message names the cause."""
 
 
-def unknown_name(kind: str, name: object, valid: Iterable[str]) -> str:
+def unknown_name(kind: str, name: object, valid: Iterable[str], among: Sequence[str] = ()) -> str:
+    """If it is known which names could be meant, they are `among`, and the nearest is offered however far it is."""
     names = list(valid)
-    by_folded = {each.casefold(): each for each in names}
+    by_folded = {each.casefold(): each for each in among or names}
     if not by_folded:
         return f"unknown {kind} {name!r}; there is none to choose from"
-    nearest = difflib.get_close_matches(str(name).casefold(), by_folded, n=1, cutoff=0.4)
+    nearest = difflib.get_close_matches(str(name).casefold(), by_folded, n=1, cutoff=0 if among else 0.4)
     hint = f"did you mean {by_folded[nearest[0]]!r}? Valid" if nearest else "valid"
     return f"unknown {kind} {name!r}; {hint}: {', '.join(names)}"
 

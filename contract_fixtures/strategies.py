@@ -1,6 +1,5 @@
 """Hypothesis strategies for a project's own tests. They need the extra `contract-fixtures[fuzz]`."""
 
-import math
 from typing import TypeVar
 
 try:
@@ -16,6 +15,7 @@ from .fixtures import fixture
 from .spec.contract import Contract, builtin_contract
 from .stream import Stream
 from .suite.activations import lattice
+from .suite.scope import Limits
 from .weight import PackedWeight
 
 __all__ = ["activations", "packed_weights", "shapes"]
@@ -38,7 +38,7 @@ def shapes(
     """`(out, in)` in whole blocks of `format`. It shrinks towards few rows, then towards short ones."""
     if min(rows_multiple, in_multiple) < 1:
         raise ContractError(f"rows_multiple and in_multiple must be positive, not {rows_multiple} and {in_multiple}")
-    step = math.lcm(in_multiple, (contract or builtin_contract()).format(format).elements)
+    rows_multiple, step = Limits(rows_multiple, in_multiple).multiples((contract or builtin_contract()).format(format))
     if rows_multiple > max_out or step > max_in or rows_multiple * step > max_elements:
         raise ContractError(
             f"the smallest {format} shape that fits is {(rows_multiple, step)}; raise max_out, max_in or max_elements"
@@ -58,7 +58,10 @@ def packed_weights(
     content: str | st.SearchStrategy[str] = "wide",
     contract: Contract | None = None,
 ) -> st.SearchStrategy[PackedWeight]:
-    """Weights filled as fixtures are. Each argument is a value or a strategy; None is any that fits the others."""
+    """Weights filled as fixtures are. Each argument is a value or a strategy; None is any that fits the others.
+
+    A format of several tensors is drawn only if it is named.
+    """
     known = contract or builtin_contract()
 
     @st.composite
@@ -74,9 +77,11 @@ def packed_weights(
             raise ContractError(f"no format fits both the shape {size} and the layout {order and order.name}")
         described = known.format(draw(st.sampled_from(fitting) if format is None else _strategy(format)))
         if order is None:
-            held = [each for each in known.layouts.values() if each.holds(described, size[0] if size else 0)]
+            held = [each for each in known.all_layouts.values() if each.fits(described, size or (0, 0))]
             order = draw(st.sampled_from(held))
-        size = size or draw(shapes(described.name, rows_multiple=order.rows_multiple, contract=known))
+        size = size or draw(
+            shapes(described.name, rows_multiple=order.rows_multiple, in_multiple=order.in_multiple, contract=known)
+        )
         made = fixture(described.name, size, content=draw(_strategy(content)), seed=draw(SEEDS), contract=known)
         return made.canonical.to_layout(order.name)
 

@@ -1,14 +1,16 @@
 """A packed weight that knows its format, layout and shape."""
 
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from functools import cached_property
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
-from .arrays import DATA, Array, Arrays, Bytes, Shape
+from .arrays import Array, Arrays, Bytes, Shape, joined
 from .errors import ContractError
 from .formats.layout import Layout
 from .formats.protocol import Format
+from .formats.tensors.format import TensorFormat
 from .spec.contract import Contract, builtin_contract
 
 
@@ -16,24 +18,41 @@ class _NoTranspose(ContractError, AttributeError):
     """Also an AttributeError, so that `hasattr` and debuggers can look at `.T`."""
 
 
+def _joined_bytes(weight: "PackedWeight") -> Bytes:
+    """Of several tensors, this is a copy."""
+    data = joined(weight.arrays)
+    data.flags.writeable = False
+    return data
+
+
 @dataclass(frozen=True, eq=False, init=False)
 class PackedWeight:
-    """The bytes of a logical `[out, in]` matrix. `data` is a read-only view of the buffer given, not a copy."""
+    """The bytes of a logical `[out, in]` matrix. It holds read-only views of what it is given, not copies."""
 
     format: str
     layout: str
     shape: Shape
-    data: Bytes = field(repr=False)
-    contract: Contract = field(repr=False)
+    data: Bytes = field(default=cast(Bytes, cached_property(_joined_bytes)), repr=False)  # made on first use
+    contract: Contract = field(repr=False, kw_only=True)
     arrays: Arrays = field(init=False, repr=False)
 
     def __init__(self, format: str, layout: str, shape: Shape, data: Any, *, contract: Contract | None = None) -> None:
         contract = contract or builtin_contract()
         described, order = contract.format(format), contract.layout(layout)
-        arrays, shape = described.accept(data, shape)
+        order.check(described)
+        arrays, shape = described.accept(data, shape, order)
         order.check(described, shape[0])
         labels = {"format": described.name, "layout": order.name, "shape": shape}
-        vars(self).update(labels, data=arrays.get(DATA), arrays=arrays, contract=contract)
+        vars(self).update(labels, arrays=arrays, contract=contract)
+
+    @property
+    def tensors(self) -> Arrays:
+        """By name. A block format has none."""
+        return dict(self.arrays) if isinstance(self._format, TensorFormat) else {}
+
+    @property
+    def params(self) -> dict[str, int]:
+        return dict(self._format.params)
 
     @property
     def _format(self) -> Format:
@@ -70,11 +89,11 @@ class PackedWeight:
         if not isinstance(other, PackedWeight):
             return NotImplemented
         labels_match = (self.format, self.layout, self.shape) == (other.format, other.layout, other.shape)
-        return labels_match and all(np.array_equal(array, other.arrays[name]) for name, array in self.arrays.items())
+        return labels_match and np.array_equal(self.data, other.data)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        arrays, _ = state["contract"].format(state["format"]).accept(state["arrays"], state["shape"])
-        vars(self).update(state, data=arrays.get(DATA), arrays=arrays)  # a copy is read-only too
+        given = state["format"], state["layout"], state["shape"], state["arrays"]
+        vars(self).update(vars(PackedWeight(*given, contract=state["contract"])))  # a copy is read-only too
 
     def __hash__(self) -> int:
         return hash((self.format, self.layout, self.shape))

@@ -113,7 +113,7 @@ def test_a_revision_that_does_not_exist_is_refused(tmp_path, value, words):
         run_subject(tmp_path, "decode", decode, ["Q8_0"], keys='layout = "ROW_MAJOR"', top=f"suite = {value}")
 
 
-ONE_FORMAT = ("layout_conformance/revisions/gate.py", "list(contract.formats)", '["Q8_0"]')
+ONE_FORMAT = ("layout_conformance/revisions/gate.py", "released_formats(contract)", '["Q8_0"]')
 
 
 @pytest.fixture(scope="module")

@@ -29,8 +29,8 @@ def pin_bundle(path: Path, contract: Contract) -> "Pin":
     pinned, current = _counterparts(bundle.contract, contract, path)
     ids = [*bundle.cases, *bundle.manifest["large_cases"]]
     # A built-in format whose name the engine has taken for its own is not the one that its subjects mean.
-    taken = set() if current is contract else contract.own_names("formats")
-    formats = [name for name in formats_of(ids) if name in pinned.formats and name not in taken]
+    taken = set() if current is contract else contract.own_names("formats") | contract.own_names("families")
+    formats = [name for name in formats_of(ids) if pinned.knows(name) and name not in taken]
     broken = [change.text for change in definition_changes(pinned, current, formats) if change.bump is Bump.MAJOR]
     tighter = tighter_tolerances(bundle.manifest["tolerances"], tolerances(bundle.revision))
     heading = (
@@ -42,7 +42,7 @@ def pin_bundle(path: Path, contract: Contract) -> "Pin":
     planned = {
         probe.id: probe
         for name in formats
-        for probe in catalogue(bundle.contract, bundle.contract.formats[name], bundle.revision)
+        for probe in catalogue(bundle.contract, bundle.contract.format(name), bundle.revision)
     }
     lost = [name for name in ids if name not in planned and name.partition("/")[0] in formats]
     _refuse(heading, [f"the case {name} would not be run" for name in lost])

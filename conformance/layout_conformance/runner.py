@@ -4,21 +4,24 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from contract_fixtures import ContractError
-from contract_fixtures.spec.contract import Contract, Interface
+from contract_fixtures.spec.contract import AnyFormat, Contract, Interface
 from contract_fixtures.suite.probes import InputsMaker, remembering_maker
 from contract_fixtures.suite.revisions import NEWEST_REVISION
 from contract_fixtures.suite.scope import Scope
 
 from .cases.model import model_cases
-from .cases.pairs import feeds_case, implements_case, pair_cases
+from .cases.pairs import feeds_case, implements_case
 from .config.model import Config, Options
 from .diagnosis.examiner import diagnosed
 from .errors import ConfigError
-from .roles import ROLES
+from .roles import ROLES, role_of
 from .subjects.base import Subject, SubjectError
 from .subjects.opening import Opener
+from .subjects.prepacked import Prepacked
+from .subjects.spec import SubjectSpec
 from .trial.bench import Bench
 from .trial.case import Case, Cases, Verdict, run_check
+from .trial.role import Role
 
 Benches = dict[tuple[str, str], Bench]  # by subject and format
 
@@ -27,7 +30,23 @@ def open_bench(subject: Subject, format: str, contract: Contract) -> Bench:
     """A bench outside any suite, for a command that calls a subject by itself."""
     spec = subject.spec
     scope = Scope(limits=spec.limits, accuracy=spec.accuracy)
-    return Bench(ROLES[spec.role], subject, contract.format(format), contract, scope)
+    return Bench(role_of(spec), subject, contract.format(format), contract, scope)
+
+
+def open_subject(opener: Opener, specs: Mapping[str, SubjectSpec], name: str) -> Subject:
+    """One subject by itself or, if it reads a private layout, behind the converter that makes it."""
+    names = [name, *_private_feeders(specs, name)]
+    opened = {each: opener.open(specs[each], ROLES[specs[each].role].signature) for each in names}
+    return _behind_converter(opened, specs, name)
+
+
+def _private_feeders(specs: Mapping[str, SubjectSpec], name: str) -> list[str]:
+    return [each.name for each in specs.values() if each.feeds == name and each.is_opaque]
+
+
+def _behind_converter(subjects: Mapping[str, Subject], specs: Mapping[str, SubjectSpec], name: str) -> Subject:
+    feeders = _private_feeders(specs, name)
+    return Prepacked(subjects[feeders[0]], subjects[name]) if feeders else subjects[name]
 
 
 class Suite:
@@ -37,12 +56,14 @@ class Suite:
         """Raises ConfigError. `subjects` stands in for those that the config would open."""
         self.config, self.options = config, options or Options()
         self.level = self.options.level or config.level
-        if self.options.fuzz and not any(ROLES[spec.role].takes_weight for spec in config.subjects.values()):
+        if self.options.fuzz and not any(_can_be_fuzzed(role_of(spec)) for spec in config.subjects.values()):
             raise ConfigError(f"--layout-fuzz: no subject of {config.path} is handed a weight, so none can be fuzzed")
         try:
             pinned, make_inputs = self._pin()
             self.revision = pinned or NEWEST_REVISION
-            self.subjects = subjects or self._open_subjects()
+            opened = subjects or self._open_subjects()
+            self.subjects = {name: _behind_converter(opened, config.subjects, name) for name in opened}
+            self.notes: dict[str, None] = {}  # on how subjects are judged, in order
             self.benches = self._benches(self.revision, make_inputs)
             self.cases, self.unfitted = self._plan(self.benches)
             self.newer_cases = None  # how many a pin leaves out
@@ -78,11 +99,15 @@ class Suite:
     def _benches(self, revision: int, make_inputs: InputsMaker) -> Benches:
         contract, benches = self.config.contract, {}
         for name, spec in self.config.subjects.items():
-            role, accuracy = ROLES[spec.role], replace(spec.accuracy, revision=revision)
+            role, accuracy = role_of(spec), replace(spec.accuracy, revision=revision)
             formats = [contract.format(format) for format in spec.formats]
-            largest = max(formats, key=lambda format: (format.unit, format.size((1, format.unit))))
+            largest = max(formats, key=_block_size)
             for format in formats:
-                scope = Scope(self.level, spec.limits, accuracy, has_largest_blocks=format is largest)
+                if revision < format.first_revision:
+                    raise ConfigError(f"{spec.where}: suite revision {revision} has no {format.name}; pin a later one")
+                scope = Scope(
+                    self.level, self.subjects[name].spec.limits, accuracy, has_largest_blocks=format is largest
+                )
                 benches[name, format.name] = Bench(role, self.subjects[name], format, contract, scope, make_inputs)
         return benches
 
@@ -97,14 +122,16 @@ class Suite:
             if spec.implements:
                 cases.append(implements_case(bench, self.config.contract.interfaces[spec.implements]))
             own = bench.role.cases(bench)
-            if not own.cases:
+            if own.note:
+                self.notes[own.note] = None
+            if not own.cases and not spec.is_opaque:
                 raise ConfigError(
                     f"{spec.where}: suite revision {bench.scope.revision} has no {spec.role} case; pin a later one"
                 )
             for part in (own, self._feed_cases(bench, benches)):
                 cases += part.cases
                 unfitted[spec.name] += [f"{spec.name}/{bench.format.name}/{name}" for name in part.unfitted]
-            if self.options.fuzz and bench.role.takes_weight:
+            if self.options.fuzz and _can_be_fuzzed(bench.role):
                 from .cases.fuzz import fuzz_cases  # which needs Hypothesis
 
                 cases += fuzz_cases(bench, self.options.fuzz, self.options.fuzz_seed)
@@ -115,14 +142,15 @@ class Suite:
         if name is None:
             return Cases([])
         fed = self.config.subjects.get(name) or self.config.contract.interfaces[name]
-        if bench.format.name not in fed.formats:
-            return Cases([], unfitted=(f"feeds, since {name!r} does not take {bench.format.name}",))
+        written = bench.spec.to or bench.format.name
+        if written not in fed.formats:
+            return Cases([], unfitted=(f"feeds, since {name!r} does not take {written}",))
         cases = [
             feeds_case(bench, name, fed.reads if isinstance(fed, Interface) else ROLES[fed.role].layout_read_by(fed))
         ]
         for consumer in self._consumers(name):
-            if other := benches.get((consumer, bench.format.name)):
-                cases += pair_cases(bench, other, "pair" if consumer == name else f"pair-{consumer}")
+            if (other := benches.get((consumer, written))) and bench.role.pair_cases:
+                cases += bench.role.pair_cases(bench, other, "pair" if consumer == name else f"pair-{consumer}")
         return Cases(cases)
 
     def _consumers(self, fed: str | None) -> list[str]:
@@ -174,6 +202,15 @@ class Suite:
     def close(self) -> None:
         for subject in self.subjects.values():
             subject.close()
+
+
+def _block_size(format: AnyFormat) -> tuple[int, float]:
+    """Its elements, and then its bytes."""
+    return format.unit, format.size((format.rows_multiple, format.unit)) / format.rows_multiple
+
+
+def _can_be_fuzzed(role: Role) -> bool:
+    return role.takes_weight and role.takes_any_probe
 
 
 def _end_case(subject: Subject, verdict: Verdict) -> Verdict:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array
-from ..formats.layout import ROW_MAJOR
 from ..spec.contract import Contract
 from ..spec.parsing import Json
 from ..suite.accuracy import PRECISIONS, Accuracy
@@ -18,7 +17,7 @@ from ..suite.revisions import NEWEST_REVISION
 from ..suite.scope import Scope
 from ..suite.tolerance import applied_tolerance
 from ..weight import PackedWeight
-from .catalogue import catalogue, covered_formats, covered_layouts, tolerances
+from .catalogue import catalogue, covered_formats, covered_layouts, in_order, tolerances
 from .documents import inputs_digest, new_document, sha256
 
 _LARGEST_LOADER_TENSOR = 1 << 14  # elements
@@ -57,7 +56,7 @@ def generate(
     files, cases = Files(), []
     large: dict[str, str] = {}
     for name in names:
-        listed = catalogue(contract, contract.formats[name], revision)
+        listed = catalogue(contract, contract.format(name), revision)
         cases += [_stored_case(probe, contract, revision, files) for probe, stored in listed.items() if stored]
         large |= generated_digests([probe for probe, stored in listed.items() if not stored], contract)
     manifest = new_document("manifest", contract, revision, names)
@@ -71,8 +70,7 @@ def generate(
 
 def chosen_formats(contract: Contract, formats: Iterable[str]) -> list[str]:
     """In the contract's order and spelling, so that the way they were asked for changes no byte."""
-    chosen = {contract.format(name).name for name in formats}
-    return [name for name in contract.formats if name in chosen] or covered_formats(contract)
+    return in_order(contract, {contract.format(name).name for name in formats}) or covered_formats(contract)
 
 
 def digest_of_inputs(inputs: Inputs) -> str:
@@ -92,22 +90,35 @@ def generated_digests(probes: list[Probe], contract: Contract) -> dict[str, str]
     return digests
 
 
-def weight_entry(
-    weight: PackedWeight, stem: str, files: Files, layouts: Iterable[str] = (ROW_MAJOR,)
-) -> dict[str, Any]:
-    return {
+def weight_entry(weight: PackedWeight, stem: str, files: Files, layouts: Iterable[str] = ()) -> dict[str, Any]:
+    """`weight` is canonical, which is also the default for `layouts`."""
+    moved = {name: weight.to_layout(name) for name in layouts or [weight.layout]}
+    entry = {
         "format": weight.format,
         "shape": list(weight.shape),
-        "layouts": {name: files.add(f"{stem}.{name}.bin", weight.to_layout(name).data) for name in layouts},
+        "layouts": {name: files.add(f"{stem}.{name}.bin", each.data) for name, each in moved.items()},
         "decoded": files.add(f"{stem}.decoded.bin", weight.decode()),
     }
+    if weight.tensors:
+        entry["tensors"] = {name: tensor_listing(each) for name, each in moved.items()}
+    return entry
+
+
+def tensor_listing(weight: PackedWeight) -> list[Json]:
+    """Where each tensor is in the weight's file."""
+    listing: list[Json] = []
+    offset = 0
+    for name, array in weight.tensors.items():
+        listing.append({"name": name, "dtype": array.dtype.name, "shape": list(array.shape), "offset": offset})
+        offset += array.nbytes
+    return listing
 
 
 def _stored_case(probe: Probe, contract: Contract, revision: int, files: Files) -> Json:
-    inputs, format = make_inputs(probe, contract), contract.formats[probe.format]
+    inputs, format = make_inputs(probe, contract), contract.format(probe.format)
     weight, x = inputs.weight, inputs.x
     stem = f"{format.name}/{probe.name.replace('/', '-')}"
-    layouts = [layout.name for layout in covered_layouts(contract) if layout.holds(format, probe.shape[0])]
+    layouts = [layout.name for layout in covered_layouts(contract) if layout.fits(format, probe.shape)]
     case = {"id": probe.id, "purpose": probe.purpose, **weight_entry(weight, stem, files, layouts)}
     if x is not None:
         name = stem
@@ -129,12 +140,10 @@ def _stored_case(probe: Probe, contract: Contract, revision: int, files: Files) 
 
 
 def _loader_entries(name: str, contract: Contract, revision: int, files: Files) -> Iterator[Json]:
-    format = contract.formats[name]
-    for file in (
-        loader_files(format, Scope("quick", accuracy=Accuracy(revision=revision)))
-        if format.ggml_type is not None
-        else ()
-    ):
+    format = contract.formats.get(name)
+    if format is None or format.ggml_type is None:
+        return
+    for file in loader_files(format, Scope("quick", accuracy=Accuracy(revision=revision))):
         if math.prod(file.shape) > _LARGEST_LOADER_TENSOR:
             continue
         tensors, stem = file.tensors(contract), f"{name}/gguf/{file.name.replace('/', '-')}"

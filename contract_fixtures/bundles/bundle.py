@@ -11,7 +11,7 @@ import numpy as np
 from ..arrays import Array
 from ..atomic import check_replaceable
 from ..errors import ContractError
-from ..formats.layout import ROW_MAJOR
+from ..formats.layout import CHECKPOINT, ROW_MAJOR
 from ..spec.contract import Contract, builtin_contract, parse_contract
 from ..spec.parsing import Json
 from ..spec.schema import parse_json
@@ -69,8 +69,9 @@ class Bundle:
 
     def inputs(self, case: Json, grade: str = "wide") -> Inputs:
         """A case's inputs, under the bundle's own contract."""
-        data = self.read(case["layouts"][ROW_MAJOR])
-        weight = PackedWeight(case["format"], ROW_MAJOR, case["shape"], data, contract=self.contract)
+        layout = canonical_layout(case)
+        data = self.read(case["layouts"][layout])
+        weight = PackedWeight(case["format"], layout, case["shape"], data, contract=self.contract)
         if "activations" not in case:
             return Inputs(weight, grade)
         x = self.array(case["activations"], "<f4", (sum(case["calls"]), weight.shape[1]))
@@ -101,10 +102,14 @@ class Damaged(ContractError):
     """A file is not what the manifest says."""
 
 
+def canonical_layout(case: Json) -> str:
+    return CHECKPOINT if "tensors" in case else ROW_MAJOR
+
+
 def case_inputs(case: Json, files: Mapping[str, Json]) -> str:
     """The digest that a stored case would be listed by if it were large."""
     activations = files[case["activations"]]["sha256"] if "activations" in case else None
-    return inputs_digest(files[case["layouts"][ROW_MAJOR]]["sha256"], activations)
+    return inputs_digest(files[case["layouts"][canonical_layout(case)]]["sha256"], activations)
 
 
 def open_bundle(path: Path) -> Bundle:

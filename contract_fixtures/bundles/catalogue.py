@@ -2,8 +2,9 @@
 
 import math
 
-from ..formats.blocks.format import BlockFormat
-from ..formats.layout import INPUT_BLOCK_MAJOR, ROW_MAJOR, Layout
+from ..errors import ContractError
+from ..formats.layout import CHECKPOINT, INPUT_BLOCK_MAJOR, ROW_MAJOR, Layout
+from ..formats.protocol import Format
 from ..spec.contract import Contract
 from ..suite.accuracy import PRECISIONS, Accuracy
 from ..suite.plan import READ_BACK_BATCH, plan
@@ -22,6 +23,8 @@ _STORED = {
     "extreme": ((1,), 1 << 14, 1024),
     "dense": ((1, 2, 3, 8, 9), 1 << 9, 256),
     "tail": ((None, 1, 3, 17), 1 << 10, 128),
+    "edge": ((None,), 1 << 14, 1024),
+    "edge-sums": ((1,), 1 << 14, 1024),
     **dict.fromkeys(VARIED, ((1,), 1 << 14, 1024)),
 }
 
@@ -29,8 +32,12 @@ _STORED = {
 def covered_layouts(contract: Contract) -> list[Layout]:
     """An engine answers for what it defines or uses, so that additions to the built-in contract leave it alone."""
     used = {name for interface in contract.interfaces.values() for name in (interface.layout, interface.source)}
-    names = {ROW_MAJOR, INPUT_BLOCK_MAJOR} | contract.own_names("layouts") | used
-    return [layout for name, layout in contract.layouts.items() if name in names]
+    names = {ROW_MAJOR, INPUT_BLOCK_MAJOR, CHECKPOINT} | own_layouts(contract) | used
+    return [layout for name, layout in contract.all_layouts.items() if name in names]
+
+
+def own_layouts(contract: Contract) -> set[str]:
+    return contract.own_names("layouts") | contract.own_names("tensor_layouts")
 
 
 def named_formats(contract: Contract) -> set[str]:
@@ -38,23 +45,37 @@ def named_formats(contract: Contract) -> set[str]:
     names = contract.own_names("formats")
     names.update(name for interface in contract.interfaces.values() for name in interface.formats)
     names.update(name for layout in contract.own_names("layouts") for name in contract.layouts[layout].tiles or ())
+    names.update(name for family in contract.own_names("families") for name in contract.families[family].examples)
+    for layout in map(contract.layout, contract.own_names("tensor_layouts")):
+        names.update(name for name in contract.tensor_examples if layout.holds(contract.format(name)))
     return names
 
 
 def covered_formats(contract: Contract) -> list[str]:
-    """A contract that names no format speaks of all."""
-    names = named_formats(contract)
-    return [name for name in contract.formats if name in names or not names]
+    """A contract that names no format speaks of all block formats. The built-in one's bundle has only those."""
+    names = named_formats(contract) if contract.base else set()
+    return in_order(contract, names) or list(contract.formats)
 
 
-def standard_probes(format: BlockFormat, layout: Layout) -> tuple[Probe, Probe]:
+def released_formats(contract: Contract) -> list[str]:
+    """Those that a release records."""
+    return covered_formats(contract) if contract.base else [*contract.formats, *contract.tensor_examples]
+
+
+def in_order(contract: Contract, names: set[str]) -> list[str]:
+    return [*(name for name in contract.formats if name in names), *sorted(names - set(contract.formats))]
+
+
+def standard_probes(format: Format, layout: Layout) -> tuple[Probe, Probe]:
     """The smallest weight that tells this layout from the others: to convert or decode, and to multiply."""
     shape = Limits().within(layout).telling_shape(format)
     return Probe("wide", format.name, shape), Probe("dense", format.name, shape, 1)
 
 
-def catalogue(contract: Contract, format: BlockFormat, revision: int) -> dict[Probe, bool]:
+def catalogue(contract: Contract, format: Format, revision: int) -> dict[Probe, bool]:
     """Every probe of a standard run without limits, and each layout's standard ones. True means stored as files."""
+    if revision < format.first_revision:
+        raise ContractError(f"suite revision {revision} has no {format.name}; choose a later one")
     scopes = [Scope(accuracy=Accuracy(precision, revision=revision)) for precision in PRECISIONS]
     plans = [plan(format, scope, multiplies=multiplies) for multiplies in (False, True) for scope in scopes]
     probes = [probe for each in plans for probe in each.probes]

@@ -5,11 +5,12 @@ from dataclasses import dataclass, fields, is_dataclass
 from enum import IntEnum
 
 from ..formats.blocks.arranging import segments_of
-from ..formats.blocks.format import BlockFormat
 from ..formats.layout import Layout
-from ..spec.contract import Contract, Interface, builtin_contract
+from ..formats.tensors.format import TensorFormat, TensorRule
+from ..spec.contract import AnyFormat, Contract, Interface, builtin_contract
+from ..spec.families import family_of
 from ..spec.parsing import Json
-from .catalogue import covered_formats, covered_layouts
+from .catalogue import covered_formats, covered_layouts, in_order, own_layouts
 from .releases import Release, formats_of
 
 
@@ -48,6 +49,7 @@ RULES = {
     "tolerance-loosened": (Bump.NONE, "the tolerance is looser for {cases}"),
 }
 _NAMES_SHOWN = 6
+_ONLY_WORDS = ("name", "optional", "title", "family")
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,8 @@ def changes(old: Release, new: Release) -> list[Change]:
 def definition_changes(old: Contract, new: Contract, bundled: Iterable[str]) -> list[Change]:
     """Changes to what `old` covers, and what `new` adds of its own."""
     covered = {*covered_formats(old), *bundled} if old.base else {*bundled}  # a built-in bundle may be of a few formats
-    formats = [name for name in old.formats if name in covered]
+    formats = in_order(old, {name for name in covered if old.knows(name)})
+    formats += [name for name in _sampled(old, formats) if name not in formats]
     found = [*_format_changes(old, new, formats), *_layout_changes(old, new, formats)]
     found += [_change("interface-removed", name=name) for name in old.interfaces if name not in new.interfaces]
     for name, interface in new.interfaces.items():
@@ -98,51 +101,78 @@ def definition_changes(old: Contract, new: Contract, bundled: Iterable[str]) -> 
     return found
 
 
+def _sampled(contract: Contract, formats: Iterable[str]) -> list[str]:
+    """Of the families of some formats, enough members to show a change to any parameter or option."""
+    families = (family_of(name, contract.families) for name in formats if name not in contract.formats)
+    return [each.name_of(choice) for each in dict.fromkeys(filter(None, families)) for choice in each.samples()]
+
+
 def _meaning(value: object) -> object:
     """A description without what no byte's meaning depends on."""
     if isinstance(value, tuple):
         return tuple(map(_meaning, value))
+    if isinstance(value, Mapping):
+        return {key: _meaning(each) for key, each in value.items()}
     if is_dataclass(value):
         return type(value), {
             part.name: _meaning(getattr(value, part.name))
             for part in fields(value)
-            if part.name not in ("name", "optional")
+            if part.name not in _ONLY_WORDS or (part.name == "name" and isinstance(value, TensorRule))
         }
     return value
 
 
+def _own_formats(contract: Contract) -> set[str]:
+    examples = [name for family in contract.own_names("families") for name in contract.families[family].examples]
+    return contract.own_names("formats") | {*examples, *_sampled(contract, examples)}
+
+
 def _format_changes(old: Contract, new: Contract, formats: list[str]) -> Iterator[Change]:
+    own = _own_formats(old)
     for name in formats:
-        if name not in new.formats:
-            if name in old.own_names("formats"):  # a built-in one is just no longer used, which other rules see
+        if not new.knows(name):
+            if name in own:  # a built-in one is just no longer used, which other rules see
                 yield _change("format-removed", name=name)
             continue
+        before, after = old.format(name), new.format(name)
         parts = [
             part.name
-            for part in fields(BlockFormat)
-            if _meaning(getattr(old.formats[name], part.name)) != _meaning(getattr(new.formats[name], part.name))
+            for part in fields(before)
+            if part.name not in _ONLY_WORDS
+            and _meaning(getattr(before, part.name)) != _meaning(getattr(after, part.name, None))
         ]
         if parts:
             yield _change("format-changed", name=name, parts=_listed(parts))
-    yield from (_change("format-added", name=name) for name in sorted(new.own_names("formats") - set(old.formats)))
+    added = [name for name in sorted(_own_formats(new)) if not old.knows(name)]
+    by_family: dict[str, list[str]] = {}
+    for name in added:
+        format = new.format(name)
+        by_family.setdefault(format.family if isinstance(format, TensorFormat) else name, []).append(name)
+    yield from (_change("format-added", name=_listed(names)) for names in by_family.values())
 
 
-def _arrangement(layout: Layout | None, format: BlockFormat) -> object:
+def _arrangement(layout: Layout | None, format: AnyFormat) -> object:
     if layout is None or not layout.holds(format):
         return None
+    if isinstance(format, TensorFormat):
+        return True if layout.is_canonical else _meaning(format.in_layout(layout))
     return layout.rows, layout.planar, _meaning(segments_of(format, layout))
 
 
 def _layout_changes(old: Contract, new: Contract, formats: list[str]) -> Iterator[Change]:
     """Built-in layouts are compared for `formats`, and an engine's own for every format that they could hold."""
-    own = old.own_names("layouts") | new.own_names("layouts")
+    own = own_layouts(old) | own_layouts(new)
     # A stored contract lacks the built-in formats that it does not use.
-    known = {**builtin_contract().formats, **old.formats, **new.formats}
+    known: dict[str, AnyFormat] = {**builtin_contract().formats, **old.formats, **new.formats}
+    known |= {
+        name: side.format(name) for side in (old, new) for name in (*formats, *side.tensor_examples) if side.knows(name)
+    }
     for name in sorted(own | {layout.name for layout in covered_layouts(old)}):
         by_rule: dict[str, list[str]] = {}
-        for format in known if old.base and name in own else [each for each in formats if each in new.formats]:
+        for format in known if old.base and name in own else [each for each in formats if new.knows(each)]:
             before, after = (
-                _arrangement(side.layouts.get(name), side.formats.get(format, known[format])) for side in (old, new)
+                _arrangement(side.all_layouts.get(name), side.format(format) if side.knows(format) else known[format])
+                for side in (old, new)
             )
             if before != after and (before or name in own):
                 rule = "layout-changed" if before and after else "layout-removed" if before else "layout-added"

@@ -7,9 +7,10 @@ from typing import Any
 
 from ..errors import ContractError
 from ..spec.contract import Contract, builtin_contract, parse_contract
+from ..spec.families import family_of
 from ..spec.parsing import Json
 from ..spec.schema import check_schema, parse_json
-from .catalogue import covered_layouts, named_formats
+from .catalogue import covered_layouts, named_formats, own_layouts
 
 FORMAT_VERSION = 1
 MAX_DOCUMENT_BYTES = 1 << 24
@@ -33,23 +34,48 @@ def new_document(
         document["suite_revision"] = revision
     used_layouts = {*layouts, *(layout.name for layout in covered_layouts(contract))}
     if contract.base is None:
-        return document | {"contract": _narrowed(contract.document, set(formats), used_layouts)}
+        return document | {"contract": _narrowed(contract, set(formats), set(), used_layouts)}
     used_formats = {*formats, *named_formats(contract)} - contract.own_names("formats")
-    base = _narrowed(contract.base.document, used_formats, used_layouts - contract.own_names("layouts"))
+    base = _narrowed(contract.base, used_formats, _families_needed_by(contract), used_layouts - own_layouts(contract))
     return document | {"contract": contract.document, "base_contract": base}
 
 
-def _narrowed(built_in: Json, formats: set[str], layouts: set[str]) -> Json:
+def _families_needed_by(contract: Contract) -> set[str]:
+    """Those that its own families are like, or that its own layouts hold."""
+    names = [each["like"] for each in contract.document.get("families", {}).values() if "like" in each]
+    names += [name for each in contract.document.get("tensor_layouts", {}).values() for name in each["families"]]
+    return {name.upper() for name in names}
+
+
+def _narrowed(contract: Contract, formats: set[str], families: set[str], layouts: set[str]) -> Json:
     def of_formats(table: Json) -> Json:
         return {name: entry for name, entry in table.items() if name in formats}
 
-    kept = {}
+    built_in, kept = contract.document, {}
     for name, layout in built_in["layouts"].items():
         if name in layouts and "formats" not in layout:
             kept[name] = layout
         elif name in layouts and (tiles := of_formats(layout["formats"])):
             kept[name] = {**layout, "formats": tiles}
-    return {**built_in, "formats": of_formats(built_in["formats"]), "layouts": kept}
+    narrowed = {key: value for key, value in built_in.items() if key not in ("families", "tensor_layouts")}
+    narrowed |= {"formats": of_formats(built_in["formats"]), "layouts": kept}
+    used = (family_of(name, contract.families) for name in formats - set(contract.formats))
+    return narrowed | _of_families(built_in, families | {family.name for family in used if family}, layouts)
+
+
+def _of_families(built_in: Json, names: set[str], layouts: set[str]) -> dict[str, Any]:
+    """With none, there are no keys, so that a release that knows no families opens the document."""
+    families = built_in.get("families", {})
+    for name, family in reversed(families.items()):
+        if name in names and "like" in family:
+            names = names | {family["like"]}
+    kept = {
+        name: {**layout, "families": held}
+        for name, layout in built_in.get("tensor_layouts", {}).items()
+        if name in layouts and (held := [each for each in layout["families"] if each in names])
+    }
+    sections = {"families": {name: each for name, each in families.items() if name in names}, "tensor_layouts": kept}
+    return {key: table for key, table in sections.items() if table}
 
 
 def revision_of(document: Json) -> int:

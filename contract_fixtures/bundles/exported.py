@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..arrays import Array, Shape
-from ..formats.blocks.format import BlockFormat
 from ..formats.layout import ROW_MAJOR, Layout
+from ..formats.protocol import Format
 from ..spec.contract import Contract
 from ..suite.accuracy import PRECISIONS, Accuracy
 from ..suite.plan import varied_probes
@@ -46,17 +46,24 @@ class Exported:
         self.standard: list[ExportedFixture] = []
         self.tall: list[ExportedFixture] = []  # one for each layout, and then one for each interface
         for format in map(contract.format, formats):
-            layouts = [layout for layout in covered_layouts(contract) if layout.holds(format)]
+            layouts = self._layouts(format)
             for layout in layouts:
                 self.standard.append(self._fixture(format, layout, Limits().within(layout).telling_shape(format)))
-            shape = Limits().within(*layouts).telling_shape(format, (TALL_ROWS, 3 * format.unit))
+            shape = (
+                Limits().within(*layouts).telling_shape(format, (max(TALL_ROWS, format.standard_rows), 3 * format.unit))
+            )
             tall = {layout.name: self._fixture(format, layout, shape) for layout in layouts}
             self.tall += tall.values()
             self.tall += [
                 replace(tall[each.layout], source=tall[each.source].arrays["data"], interface=each.name)
                 for each in contract.interfaces.values()
-                if format.name in each.formats
+                if format.name in each.formats and {each.layout, each.source} <= set(tall)
             ]
+
+    def _layouts(self, format: Format) -> list[Layout]:
+        """The checkers take every layout of a weight to have one size, which those of several tensors do not."""
+        held = [layout for layout in covered_layouts(self._contract) if layout.holds(format)]
+        return [layout for layout in held if format.canonical_layout == ROW_MAJOR or layout.is_canonical]
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -74,7 +81,7 @@ class Exported:
         self.arrays.setdefault(name, array.reshape(-1))
         return name
 
-    def _fixture(self, format: BlockFormat, layout: Layout, shape: Shape) -> ExportedFixture:
+    def _fixture(self, format: Format, layout: Layout, shape: Shape) -> ExportedFixture:
         plain = make_inputs(Probe("wide", format.name, shape), self._contract)
         weight, moved = plain.weight, plain.weight.to_layout(layout.name)
         varied = Scope(accuracy=self._accuracies[0]).select(varied_probes(format.name, shape, 1))
@@ -103,11 +110,11 @@ class Exported:
     def _misreadings(self, weight: PackedWeight, x: Array, right: Array) -> Iterator[tuple[str, Array]]:
         """Misread scales can be anything, so a result that no float holds gets a negative bound, and is passed over."""
         format, loosest = self._contract.format(weight.format), self._accuracies[PRECISIONS.index("bf16")]
-        for layout in covered_layouts(self._contract):
+        for layout in self._layouts(format):
             if not layout.holds(format, weight.shape[0]):
                 continue
             misread = PackedWeight(weight.format, layout.name, weight.shape, weight.data, contract=self._contract)
-            inputs = Inputs(misread.to_layout(ROW_MAJOR), "dense", x, (1,))
+            inputs = Inputs(misread.to_layout(format.canonical_layout), "dense", x, (1,))
             with np.errstate(all="ignore"):
                 y, bounds = inputs.expected[0], inputs.bounds(loosest)[0]
                 usable = np.isfinite((np.abs(y) + 1024 * bounds).astype(np.float32))

@@ -15,7 +15,7 @@ from ..suite.probes import Inputs, Probe, inputs_for
 from ..suite.revisions import NEWEST_REVISION
 from ..suite.tolerance import EXPONENTS, applied_tolerance, first_bounds
 from ..weight import PackedWeight
-from .building import generated_digests, raw
+from .building import generated_digests, raw, tensor_listing
 from .bundle import Bundle, case_inputs
 from .catalogue import catalogue, tolerances
 from .changes import Bump, definition_changes, tighter_tolerances
@@ -57,6 +57,8 @@ def case_problems(bundle: Bundle, case: Json, inputs: Inputs) -> Iterator[str]:
         bundle.check_size(path, "<f8", results)
     for layout, path in case["layouts"].items():
         yield from _compare(bundle, path, weight.to_layout(layout).data, f"the weight in {layout}")
+        if case.get("tensors", {}).get(layout, []) != tensor_listing(weight.to_layout(layout)):
+            yield f"`tensors` does not list those of the weight in {layout}"
     yield from _compare(bundle, case["decoded"], weight.decode(), "what the weight decodes to")
     if "expected" in case:
         yield from _compare(bundle, case["expected"], inputs.expected, "the product of the activations and the weight")
@@ -109,7 +111,7 @@ def _is_known(base: Contract, revision: int) -> bool:
 def _departures(bundle: Bundle, base: Contract) -> Iterator[str]:
     """A bundle must be what its contract version and suite revision generate, large cases included."""
     claim = f"{base.name} {base.version}"
-    changes = definition_changes(base, builtin_contract(), base.formats)
+    changes = definition_changes(base, builtin_contract(), [*base.formats, *base.tensor_examples])
     if broken := [change for change in changes if change.bump is Bump.MAJOR]:
         yield from (f"the contract inside is not {claim}: in that, {change.text}" for change in broken)
         return
@@ -117,7 +119,7 @@ def _departures(bundle: Bundle, base: Contract) -> Iterator[str]:
         yield f"the tolerance is looser for {name} than suite revision {bundle.revision} allows"
     listed = {name: case_inputs(case, bundle.files) for name, case in bundle.cases.items()}
     listed |= bundle.manifest["large_cases"]
-    formats = [format for name, format in bundle.contract.formats.items() if name in formats_of(listed)]
+    formats = [bundle.contract.format(name) for name in formats_of(listed) if bundle.contract.knows(name)]
     probes = [probe for format in formats for probe in catalogue(bundle.contract, format, bundle.revision)]
     generated = generated_digests(probes, bundle.contract)
     for name in {**generated, **listed}:

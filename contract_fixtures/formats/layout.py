@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 ROW_MAJOR = "ROW_MAJOR"
 INPUT_BLOCK_MAJOR = "INPUT_BLOCK_MAJOR"
+CHECKPOINT = "CHECKPOINT"  # the canonical layout of a format of several tensors
+OPAQUE = "OPAQUE"  # what a config calls a layout that only a converter and its kernel know
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,16 @@ class Layout:
     rows: int | None  # in a group; None is all of them
     planar: bool = False  # each segment runs through the whole weight before the next begins
     tiles: Mapping[str, tuple[Segment, ...]] | None = None  # by format; None is every format, as it comes
+    in_multiple: int = 1
 
     @property
     def rows_multiple(self) -> int:
         return self.rows or 1
+
+    @property
+    def group(self) -> int:
+        """With fewer than two groups of so many rows, it may coincide with another layout."""
+        return self.rows_multiple
 
     @property
     def keeps_blocks_whole(self) -> bool:
@@ -47,9 +55,18 @@ class Layout:
 
     def holds(self, format: "Format", out: int = 0) -> bool:
         """Whether this layout is defined for the format and, if given, the row count."""
-        return (self.tiles is None or format.name in self.tiles) and out % self.rows_multiple == 0
+        is_defined = format.canonical_layout == ROW_MAJOR and (self.tiles is None or format.name in self.tiles)
+        return is_defined and out % self.rows_multiple == 0
+
+    def fits(self, format: "Format", shape: tuple[int, int]) -> bool:
+        return self.holds(format, shape[0]) and shape[1] % self.in_multiple == 0
 
     def check(self, format: "Format", out: int = 0) -> None:
+        if not self.holds(format) and format.canonical_layout != ROW_MAJOR:
+            raise ContractError(
+                f"{self.name} orders blocks, and {format.name} is several tensors; its canonical layout is "
+                f"{format.canonical_layout}"
+            )
         if not self.holds(format):
             raise ContractError(f"{self.name} is not defined for {format.name}, only for {', '.join(self.tiles or ())}")
         if not self.holds(format, out):

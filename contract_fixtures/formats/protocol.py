@@ -1,16 +1,14 @@
 """What every format offers, whether it keeps a weight in one array or in several.
 
-Fixtures, `PackedWeight`, the reference matmul, the plan of probes, their bounds and the tracing of faults use nothing
-else of a format.
+Fixtures, `PackedWeight`, the reference matmul, the plan of probes and their bounds use nothing else of a format.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
 from ..arrays import Array, Arrays, Shape
 from ..stream import Stream
-from .anatomy import Bit, Terms
-from .field import Field
+from .anatomy import Terms
 from .floats import Arithmetic, FloatType
 from .layout import Layout
 
@@ -18,6 +16,26 @@ from .layout import Layout
 class Format(Protocol):
     @property
     def name(self) -> str: ...
+
+    @property
+    def canonical_layout(self) -> str:
+        """The one that files hold."""
+
+    @property
+    def params(self) -> Mapping[str, int]:
+        """What a subject is told besides the name: `bits` and `group`, where they apply."""
+
+    @property
+    def first_revision(self) -> int:
+        """Of the suite, that has cases for it."""
+
+    @property
+    def rows_multiple(self) -> int:
+        """What `out` must be a multiple of."""
+
+    @property
+    def standard_rows(self) -> int:
+        """Of the standard fixture."""
 
     @property
     def elements(self) -> int:
@@ -36,6 +54,14 @@ class Format(Protocol):
         """Whether its codes index a table so large that a small weight leaves most entries unused."""
 
     @property
+    def has_narrow_weights(self) -> bool:
+        """Whether its content `narrow` is meant to be exact in every precision."""
+
+    @property
+    def has_separate_rows(self) -> bool:
+        """Whether any choice of a weight's rows is a weight too."""
+
+    @property
     def scale_type(self) -> FloatType: ...
 
     @property
@@ -43,14 +69,20 @@ class Format(Protocol):
 
     def scales_in_row(self, in_: int) -> int: ...
 
+    def size(self, shape: Shape) -> int:
+        """The bytes of a canonical weight."""
+
     def checked_shape(self, shape: Any) -> Shape:
         """`shape` as two ints. Raises ContractError unless a weight can have it."""
 
-    def accept(self, data: Any, shape: Any) -> tuple[Arrays, Shape]:
+    def accept(self, data: Any, shape: Any, layout: Layout) -> tuple[Arrays, Shape]:
         """Read-only views of a caller's arrays, and the checked shape. Raises ContractError unless they fit."""
 
     def generate(self, content: str, shape: Shape, stream: Stream) -> Arrays:
         """A fixture's arrays, in canonical order."""
+
+    def blank(self, arrays: Arrays, shape: Shape) -> Arrays:
+        """A canonical weight with zero bytes in place of these, as far as it is still a weight then."""
 
     def take_rows(self, arrays: Arrays, shape: Shape, rows: Array) -> Arrays:
         """The weight that has these rows of a canonical one."""
@@ -69,20 +101,5 @@ class Format(Protocol):
         `with_bias` allows for a kernel that scales the stored codes and their bias apart.
         """
 
-    def field_at(self, array: str, byte: int) -> Field:
-        """The field that a byte of a canonical array belongs to."""
-
-    @property
-    def block_bits(self) -> tuple[Bit, ...]:
-        """What each stored bit of a block is for. A block is `elements` neighbours in a row."""
-
-    def bits(self, arrays: Arrays, shape: Shape) -> Array:
-        """A canonical weight as bool `[out, blocks, block_bits]`."""
-
-    def from_bits(self, bits: Array) -> Arrays: ...
-
     def terms(self, arrays: Arrays, shape: Shape) -> Terms:
         """Of a canonical weight."""
-
-    def disputed(self, arrays: Arrays, shape: Shape) -> Array:
-        """Bool `[out, blocks]`: the blocks of a canonical weight that honest engines disagree on."""

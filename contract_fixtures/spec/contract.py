@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,9 +11,13 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from ..errors import ContractError, look_up, unknown_name
 from ..formats.blocks.format import BlockFormat
-from ..formats.layout import ROW_MAJOR, Layout
+from ..formats.layout import CHECKPOINT, OPAQUE, ROW_MAJOR, Layout
+from ..formats.tensors.format import TensorFormat
+from ..formats.tensors.layout import TensorLayout
+from .families import Family, family_of, parse_family
 from .parsing import Json, parse_format, parse_layout
 from .schema import check_schema, parse_json
+from .tensor_parsing import check_storage, parse_tensor_layout
 
 ENTRY_POINT_GROUP = "contract_fixtures.contracts"
 MAX_CONTRACT_BYTES = 1 << 20
@@ -35,6 +39,7 @@ FIRST_FORMATS = (
 )
 FIRST_LAYOUTS = ("ROW_MAJOR", "INPUT_BLOCK_MAJOR", "GGML_4X4", "GGML_4X8", "GGML_8X4", "GGML_8X8")
 
+AnyFormat = BlockFormat | TensorFormat
 T = TypeVar("T")
 
 
@@ -59,12 +64,17 @@ class Interface:
 
 @dataclass(frozen=True, eq=False)
 class Contract:
-    """Formats, layouts and interfaces under one name and version. An engine's includes those of its `base`."""
+    """Formats, layouts and interfaces under one name and version. An engine's includes those of its `base`.
+
+    `formats` and `layouts` are those of blocks. A format of several tensors is made from its family when it is named.
+    """
 
     name: str
     version: str
     formats: Mapping[str, BlockFormat]
     layouts: Mapping[str, Layout]
+    families: Mapping[str, Family]
+    tensor_layouts: Mapping[str, TensorLayout]
     interfaces: Mapping[str, Interface]
     document: Json
     base: "Contract | None" = None
@@ -73,14 +83,44 @@ class Contract:
     def __repr__(self) -> str:
         return f"<Contract {self.name} {self.version}>"
 
-    def format(self, name: str) -> BlockFormat:
-        return look_up("format", name, self.formats)
+    @property
+    def tensor_examples(self) -> list[str]:
+        return [name for family in self.families.values() for name in family.examples]
+
+    def format(self, name: str) -> AnyFormat:
+        folded = str(name).upper()
+        if folded in self.formats:
+            return self.formats[folded]
+        if family := family_of(folded, self.families):
+            return family.format(folded)
+        raise ContractError(unknown_name("format", name, [*self.formats, *self.tensor_examples]))
+
+    def block_format(self, name: str) -> BlockFormat:
+        format = self.format(name)
+        if not isinstance(format, BlockFormat):
+            raise ContractError(f"{format.name} is a format of several tensors, and this takes one of blocks")
+        return format
+
+    def knows(self, name: str) -> bool:
+        family = family_of(name, self.families)
+        try:
+            return name in self.formats or (family is not None and bool(family.choice_of(name)))
+        except ContractError:
+            return False
+
+    @cached_property
+    def all_layouts(self) -> Mapping[str, Layout]:
+        return {**self.layouts, **self.tensor_layouts}
 
     def layout(self, name: str) -> Layout:
-        return look_up("layout", name, self.layouts)
+        return look_up("layout", name, self.all_layouts)
+
+    def is_opaque(self, layout: str) -> bool:
+        """An engine may have a layout of its own under that name."""
+        return layout.upper() == OPAQUE and OPAQUE not in self.all_layouts
 
     def own_names(self, section: str) -> set[str]:
-        """The "formats" or "layouts" that this contract defines itself."""
+        """Those of a section, such as "formats", that this contract defines itself."""
         return {name.upper() for name in self.document.get(section, {})}
 
     def require(self, versions: str) -> None:
@@ -100,7 +140,7 @@ class Contract:
 @cache
 def builtin_contract() -> Contract:
     path = Path(__file__).parents[1] / "contract.json"
-    return _build(parse_json(path.read_bytes(), path.name), None, path.name)
+    return _build(parse_json(path.read_bytes(), path.name), None, path.name, is_built_in=True)
 
 
 def load_contract(path: str | os.PathLike[str] | None = None, *, name: str | None = None) -> Contract:
@@ -161,7 +201,7 @@ def parse_contract(document: Any, base: Contract | None, where: str) -> Contract
     return _build(document, base, where)
 
 
-def _build(document: Json, base: Contract | None, where: str) -> Contract:
+def _build(document: Json, base: Contract | None, where: str, is_built_in: bool = False) -> Contract:
     def section(
         key: str, reserved: Collection[str], parse: Callable[[str, Json], T], fold: Callable[[str], str] = str.upper
     ) -> dict[str, T]:
@@ -178,20 +218,58 @@ def _build(document: Json, base: Contract | None, where: str) -> Contract:
         return table
 
     own_formats = section("formats", FIRST_FORMATS, parse_format)
-    formats = _inherited_formats(base, own_formats) | own_formats
+    families = dict(base.families if base else {})
+
+    def add_family(name: str, data: Json) -> Family:
+        families[name] = parse_family(name, data, families, is_built_in)  # a later one may be like it
+        return families[name]
+
+    own_families = section("families", (*FIRST_FORMATS, *own_formats), add_family)
+    formats = _inherited_formats(base, own_formats, own_families) | own_formats
     own_layouts = section("layouts", FIRST_LAYOUTS, lambda name, data: parse_layout(name, data, formats))
+    own_tensor_layouts = section(
+        "tensor_layouts",
+        (*FIRST_LAYOUTS, *own_layouts, CHECKPOINT),
+        lambda name, data: _tensor_layout(name, data, families, is_built_in),
+    )
     layouts = _inherited_layouts(base, own_formats) | own_layouts
-    interfaces = section("interfaces", (), lambda name, data: _interface(name, data, formats, layouts), str)
-    return Contract(document["name"], document["version"], formats, layouts, interfaces, document, base)
+    tensor_layouts = _inherited_tensor_layouts(base, own_families, own_layouts) | own_tensor_layouts
+    contract = Contract(
+        document["name"], document["version"], formats, layouts, families, tensor_layouts, {}, document, base
+    )
+    return replace(contract, interfaces=section("interfaces", (), partial(_interface, contract), str))
 
 
-def _inherited_formats(base: Contract | None, own: Mapping[str, BlockFormat]) -> dict[str, BlockFormat]:
+def _tensor_layout(name: str, data: Json, families: Mapping[str, Family], is_trusted: bool) -> TensorLayout:
+    layout = parse_tensor_layout(name, data, families)
+    for family in () if is_trusted else (families[each] for each in layout.families or ()):
+        for format in filter(layout.holds, map(family.format, family.examples)):
+            check_storage(format.in_layout(layout))
+    return layout
+
+
+def _inherited_tensor_layouts(
+    base: Contract | None, own_families: Collection[str], own_layouts: Collection[str]
+) -> dict[str, TensorLayout]:
+    """A built-in layout says nothing of an engine's family, even of one that has a built-in name."""
+    layouts = {CHECKPOINT: TensorLayout(CHECKPOINT, 1)}
+    for name, layout in (base.tensor_layouts if base else {}).items():
+        if layout.families:
+            layouts[name] = replace(
+                layout, families=tuple(each for each in layout.families if each not in own_families)
+            )
+    return {name: layout for name, layout in layouts.items() if name not in own_layouts}
+
+
+def _inherited_formats(
+    base: Contract | None, own: Mapping[str, BlockFormat], own_families: Collection[str]
+) -> dict[str, BlockFormat]:
     """A later built-in format gives up a name or a type id that the engine uses."""
     taken = {format.ggml_type for format in own.values()}
     return {
         name: replace(format, ggml_type=None) if format.ggml_type in taken and name not in FIRST_FORMATS else format
         for name, format in (base.formats if base else {}).items()
-        if name not in own
+        if name not in own and name not in own_families
     }
 
 
@@ -205,16 +283,17 @@ def _inherited_layouts(base: Contract | None, own_formats: Collection[str]) -> d
     return layouts
 
 
-def _interface(name: str, data: Json, formats: Mapping[str, BlockFormat], layouts: Mapping[str, Layout]) -> Interface:
+def _interface(contract: Contract, name: str, data: Json) -> Interface:
     role = data["role"]
     if role not in INTERFACE_ROLES:
         raise ContractError(unknown_name("role", role, INTERFACE_ROLES))
-    if "layout" in INTERFACE_ROLES[role] and "layout" not in data:
+    listed = [contract.format(each) for each in data["formats"]]
+    canonical = listed[0].canonical_layout
+    if "layout" in INTERFACE_ROLES[role] and "layout" not in data and canonical == ROW_MAJOR:
         raise ContractError(f'a {role} interface needs a "layout"')
     if "source" in data and "source" not in INTERFACE_ROLES[role]:
         raise ContractError('only a convert interface has a "source"')
-    layout, source = (look_up("layout", data.get(key, ROW_MAJOR), layouts) for key in ("layout", "source"))
-    listed = [look_up("format", each, formats) for each in data["formats"]]
+    layout, source = (contract.layout(data.get(key, canonical)) for key in ("layout", "source"))
     for format in listed:
         layout.check(format)
         source.check(format)

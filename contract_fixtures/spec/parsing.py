@@ -16,7 +16,7 @@ Json = Mapping[str, Any]
 Fields = Mapping[str, Field]
 
 
-def _require(holds: object, reason: str) -> None:
+def require(holds: object, reason: str) -> None:
     if not holds:
         raise ContractError(reason)
 
@@ -55,11 +55,11 @@ def parse_format(name: str, data: Json) -> BlockFormat:
 def _check_coverage(fields: list[Field], size: int) -> None:
     end, previous = 0, ""
     for field in fields:
-        _require(field.offset >= end, f"fields {previous!r} and {field.name!r} overlap at byte {field.offset}")
-        _require(field.offset == end, f"bytes {end} to {field.offset - 1} are not covered by any field")
+        require(field.offset >= end, f"fields {previous!r} and {field.name!r} overlap at byte {field.offset}")
+        require(field.offset == end, f"bytes {end} to {field.offset - 1} are not covered by any field")
         end, previous = field.offset + field.bytes, field.name
-    _require(end <= size, f"field {previous!r} ends at byte {end}, past the block's {size} bytes")
-    _require(end == size, f"bytes {end} to {size - 1} are not covered by any field")
+    require(end <= size, f"field {previous!r} ends at byte {end}, past the block's {size} bytes")
+    require(end == size, f"bytes {end} to {size - 1} are not covered by any field")
 
 
 def _check_use(format: BlockFormat) -> None:
@@ -67,56 +67,56 @@ def _check_use(format: BlockFormat) -> None:
     for integers in filter(None, (format.sub_scales, format.codes)):
         used.update(integers.packing.fields)
     for field in format.fields:
-        _require(used[field] <= 1, f"field {field.name!r} is read as two things, which overlap")
-        _require(used[field] or field.padding, f'nothing reads field {field.name!r}; if so meant, add "padding": true')
-        _require(not (used[field] and field.padding), f"field {field.name!r} is padding, yet it is read")
+        require(used[field] <= 1, f"field {field.name!r} is read as two things, which overlap")
+        require(used[field] or field.padding, f'nothing reads field {field.name!r}; if so meant, add "padding": true')
+        require(not (used[field] and field.padding), f"field {field.name!r} is padding, yet it is read")
 
 
 def _check_counts(format: BlockFormat) -> None:
     if format.codes is None:
         single = format.elements == 1 and format.bytes == format.scale.type.bytes
-        _require(single, 'a format without "codes" must be one float: 1 element and 1 field')
+        require(single, 'a format without "codes" must be one float: 1 element and 1 field')
         return
     count = format.codes.packing.count
-    _require(count == format.elements, f"the codes hold {count} values, but a block has {format.elements} elements")
-    _require(not format.codes.with_mins, '"with_mins" belongs to "sub_scales"')
-    _require(format.codes.peak, "every code stands for zero")
+    require(count == format.elements, f"the codes hold {count} values, but a block has {format.elements} elements")
+    require(not format.codes.with_mins, '"with_mins" belongs to "sub_scales"')
+    require(format.codes.peak, "every code stands for zero")
     parts = format.scale.count
     if format.min:
-        _require(format.min.field.bytes == format.scale.field.bytes, "the min must be as many bytes as the scale")
+        require(format.min.field.bytes == format.scale.field.bytes, "the min must be as many bytes as the scale")
     if format.sub_scales:
         halves = 2 if format.sub_scales.with_mins else 1
-        _require(parts == 1, "a format with sub-scales has one scale")
-        _require(format.min or halves == 1, '"with_mins" needs a "min"')
-        _require(format.sub_scales.packing.count % halves == 0, '"with_mins" needs an even number of sub-scales')
-        _require(format.sub_scales.peak, "every sub-scale stands for zero")
+        require(parts == 1, "a format with sub-scales has one scale")
+        require(format.min or halves == 1, '"with_mins" needs a "min"')
+        require(format.sub_scales.packing.count % halves == 0, '"with_mins" needs an even number of sub-scales')
+        require(format.sub_scales.peak, "every sub-scale stands for zero")
         parts = format.sub_scales.packing.count // halves
-    _require(format.elements % parts == 0, f"{parts} scales do not divide {format.elements} elements evenly")
+    require(format.elements % parts == 0, f"{parts} scales do not divide {format.elements} elements evenly")
 
 
 def _scale(fields: Fields, data: Json) -> Scale:
     kind, factor = FLOAT_TYPES[data["type"]], data.get("factor", 1.0)
-    _require(("field" in data) != ("words" in data), 'the scale needs either "field" or "words"')
+    require(("field" in data) != ("words" in data), 'the scale needs either "field" or "words"')
     if "words" in data:
         words = _words(fields, data["words"])
-        _require(words.count * words.width == 8 * kind.bytes, f"the scale's words do not add up to one {kind.name}")
+        require(words.count * words.width == 8 * kind.bytes, f"the scale's words do not add up to one {kind.name}")
         return Scale(words.field, kind, factor, words)
     field = _field(fields, data["field"])
-    _require(field.bytes % kind.bytes == 0, f"field {field.name!r} is not a whole number of {kind.name} values")
+    require(field.bytes % kind.bytes == 0, f"field {field.name!r} is not a whole number of {kind.name} values")
     return Scale(field, kind, factor)
 
 
 def _words(fields: Fields, data: Json) -> Words:
     words = Words(_field(fields, data["field"]), data["word_bytes"], tuple(data["shifts"]), data["width"])
-    _require(words.field.bytes % words.word_bytes == 0, f"field {words.field.name!r} is not a whole number of words")
+    require(words.field.bytes % words.word_bytes == 0, f"field {words.field.name!r} is not a whole number of words")
     bits = [shift + bit for shift in words.shifts for bit in range(words.width)]
-    _require(len(set(bits)) == len(bits) and max(bits) < 8 * words.word_bytes, "shifts overlap or leave the word")
+    require(len(set(bits)) == len(bits) and max(bits) < 8 * words.word_bytes, "shifts overlap or leave the word")
     return words
 
 
 def _packing(fields: Fields, data: Json) -> Packing:
     kinds = ("planes", "six_bit_pairs", "base3", "words")
-    _require(sum(kind in data for kind in kinds) == 1, f"packed integers need exactly one of {', '.join(kinds)}")
+    require(sum(kind in data for kind in kinds) == 1, f"packed integers need exactly one of {', '.join(kinds)}")
     if "words" in data:
         return _words(fields, data["words"])
     if "base3" in data:
@@ -124,21 +124,21 @@ def _packing(fields: Fields, data: Json) -> Packing:
         return Base3(tuple(_field(fields, part["field"]) for part in parts), tuple(part["digits"] for part in parts))
     if "six_bit_pairs" in data:
         pairs = SixBitPairs(_field(fields, data["six_bit_pairs"]))
-        _require(pairs.field.bytes == 12, "six-bit pairs take 12 bytes")
+        require(pairs.field.bytes == 12, "six-bit pairs take 12 bytes")
         return pairs
     planes = Planes(tuple(Plane(_field(fields, each["field"]), each["width"], each["run"]) for each in data["planes"]))
     for plane in planes.planes:
-        _require(plane.field.bytes % plane.run == 0, f"a run of {plane.run} does not divide field {plane.field.name!r}")
-        _require(plane.count == planes.count, f"planes of one integer hold {planes.count} and {plane.count} values")
-    _require(planes.limit <= 256, "planes of one integer add up to more than 8 bits")
+        require(plane.field.bytes % plane.run == 0, f"a run of {plane.run} does not divide field {plane.field.name!r}")
+        require(plane.count == planes.count, f"planes of one integer hold {planes.count} and {plane.count} values")
+    require(planes.limit <= 256, "planes of one integer add up to more than 8 bits")
     return planes
 
 
 def _integers(fields: Fields, data: Json) -> Integers:
     packing, table = _packing(fields, data), data.get("table")
     if table:
-        _require(len(table) == packing.limit, f"the table has {len(table)} entries for {packing.limit} codes")
-        _require("bias" not in data and "signed" not in data, 'a "table" leaves no room for "bias" or "signed"')
+        require(len(table) == packing.limit, f"the table has {len(table)} entries for {packing.limit} codes")
+        require("bias" not in data and "signed" not in data, 'a "table" leaves no room for "bias" or "signed"')
     integers = Integers(
         packing,
         data.get("bias", 0),
@@ -148,8 +148,8 @@ def _integers(fields: Fields, data: Json) -> Integers:
         data.get("with_mins", False),
         tuple(data.get("optional", ())),
     )
-    _require(len(integers.allowed) > 1, "fewer than two codes are left unreserved")
-    _require(
+    require(len(integers.allowed) > 1, "fewer than two codes are left unreserved")
+    require(
         len(set(integers.allowed) - set(integers.optional)) > 1, "fewer than two codes are left that are not optional"
     )
     return integers
@@ -173,15 +173,15 @@ def _tile(format: BlockFormat, rows: int | None, data: list[Json]) -> tuple[Segm
     for each in data:
         field = _field(fields, each["field"])
         segment = Segment(**{"by": field.bytes, **each, "field": field})
-        _require(
+        require(
             field.bytes % segment.by == 0, f"by = {segment.by} does not divide the {field.bytes}-byte {field.name!r}"
         )
         if segment.swap_rows_with_sub_blocks:
             fits = rows == 8 and format.sub_scales and format.sub_scales.packing == SixBitPairs(field)
-            _require(fits and not segment.xor, "swap_rows_with_sub_blocks needs 8 rows, six-bit pairs and no xor")
+            require(fits and not segment.xor, "swap_rows_with_sub_blocks needs 8 rows, six-bit pairs and no xor")
         segments.append(segment)
     stored = Counter(segment.field for segment in segments)
     for field in format.fields:
-        _require(stored[field], f"field {field.name!r} is left out, so the layout loses data")
-        _require(stored[field] == 1, f"field {field.name!r} is stored more than once")
+        require(stored[field], f"field {field.name!r} is left out, so the layout loses data")
+        require(stored[field] == 1, f"field {field.name!r} is stored more than once")
     return tuple(segments)

@@ -177,6 +177,6 @@ def file_contents(file: LoaderFile, tensors: list[FileTensor]) -> tuple[Bytes, d
 
 
 def _entry(tensor: FileTensor) -> TensorEntry:
-    type_id = tensor.weight.contract.format(tensor.weight.format).ggml_type
+    type_id = tensor.weight.contract.block_format(tensor.weight.format).ggml_type
     assert type_id is not None
     return TensorEntry(tensor.name, tensor.shape, type_id, tensor.weight.data.size)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from ..arrays import Shape, round_up
 from ..fixtures import standard_shape
 from ..formats.protocol import Format
+from ..formats.tensors.format import TensorFormat
 from .probes import VARIED, Probe
 from .scope import Limits, Scope
 
@@ -34,6 +35,9 @@ def plan(format: Format, scope: Scope, *, multiplies: bool) -> Plan:
     """The probes for a kernel or, without `multiplies`, a converter or decoder. Each level includes the one before."""
     wanted = [*_read_backs(format, scope), *_shapes(format, scope.level)]
     wanted += _thin(format, scope, multiplies)
+    for shape in edge_shapes(format, scope):
+        wanted.append(Probe("edge", format.name, shape, READ_BACK_BATCH, since=2))
+        wanted += [Probe("edge-sums", format.name, shape, batch, since=2) for batch in (1, 9) if multiplies]
     if multiplies:
         wanted += _activations(format, scope)
     else:
@@ -131,6 +135,18 @@ def _shapes(format: Format, level: str) -> Iterator[Probe]:
         yield Probe("dense", name, (PAST_INT16, 2 * unit), 17)
         yield Probe("dense", name, (PAST_UINT16, unit), 1)
         yield Probe("dense", name, (1027, 4096), 129)
+
+
+def edge_shapes(format: Format, scope: Scope) -> list[Shape]:
+    """Those that end inside a group, a tile or a word, as far as the format and the subject's limits allow."""
+    if not isinstance(format, TensorFormat):
+        return []
+    rows, unit = scope.limits.telling_shape(format)[0], format.unit
+    wanted = [(rows + 3, 2 * unit + unit // 2), (rows // 2 + 1, unit + 5)]
+    if scope.level != "quick":
+        wanted += [(rows, 3 * unit + 8), (5, unit // 2), (rows + 8, 2 * unit - 1)]
+    fitted = dict.fromkeys(scope.limits.shape(format, shape) for shape in wanted)
+    return [shape for shape in fitted if shape[1] % unit or shape[0] % math.lcm(format.row_tile, scope.limits.group)]
 
 
 def varied_probes(format: str, shape: Shape, batch: int) -> list[Probe]:

@@ -7,8 +7,9 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from ..arrays import Array, Shape
+from ..arrays import Array, Shape, round_up
 from ..fixtures import fixture
+from ..formats.protocol import Format
 from ..matmul import matmul_weight_transposed
 from ..spec.contract import Contract
 from ..stream import Stream
@@ -46,6 +47,8 @@ KINDS = {
     "tail": Kind(
         "wide", "dense", rows.dense_rows, "a float row that is no multiple of 32 is handled right, or refused"
     ),
+    "edge": Kind("wide", "wide", rows.every_column, "a partial group, tile or word is read right, and no padding"),
+    "edge-sums": Kind("wide", "dense", rows.dense_rows, "a partial group, tile or word adds up right"),
     "reuse": Kind(
         "wide", "dense", rows.changing_batches, "one prepared weight stays right through batches of changing size"
     ),
@@ -108,7 +111,7 @@ class Probe:
     @property
     def weight_key(self) -> object:
         """Probes with one key have one weight."""
-        return self.format, KINDS[self.kind].content, self.shape, self.seed, _repeats(self)
+        return self.format, KINDS[self.kind].content, self.shape, self.seed, _is_thin_and_tall(self)
 
     @property
     def is_identity(self) -> bool:
@@ -151,7 +154,8 @@ class _RepeatedInputs(Inputs):
 
     @cached_property
     def _period(self) -> Inputs:
-        return Inputs(_take_rows(self.weight, np.arange(rows.PERIOD)), self.grade, self.x, self.calls)
+        count = _period_rows(self.weight.contract.format(self.weight.format))
+        return Inputs(_take_rows(self.weight, np.arange(count)), self.grade, self.x, self.calls)
 
     def _repeated(self, results: Array) -> Array:
         return results.take(np.arange(self.weight.shape[0]) % rows.PERIOD, axis=0 if self.x is None else 1)
@@ -169,8 +173,17 @@ def _take_rows(weight: PackedWeight, chosen: Array) -> PackedWeight:
     return PackedWeight(weight.format, weight.layout, (len(chosen), weight.shape[1]), arrays, contract=weight.contract)
 
 
-def _repeats(probe: Probe) -> bool:
+def _is_thin_and_tall(probe: Probe) -> bool:
     return probe.kind == "thin" and probe.shape[0] > rows.PERIOD
+
+
+def _repeats(probe: Probe, format: Format) -> bool:
+    return _is_thin_and_tall(probe) and format.has_separate_rows
+
+
+def _period_rows(format: Format) -> int:
+    """Of the smallest weight that holds one period."""
+    return round_up(rows.PERIOD, format.rows_multiple)
 
 
 def _weight(format: str, shape: Shape, content: str, seed: int, contract: Contract) -> PackedWeight:
@@ -178,11 +191,11 @@ def _weight(format: str, shape: Shape, content: str, seed: int, contract: Contra
 
 
 def make_inputs(probe: Probe, contract: Contract, weight: Callable[..., PackedWeight] = _weight) -> Inputs:
-    out, in_ = probe.shape
-    made = weight(
-        probe.format, (rows.PERIOD if _repeats(probe) else out, in_), KINDS[probe.kind].content, probe.seed, contract
-    )
-    return inputs_for(probe, _take_rows(made, np.arange(out) % rows.PERIOD) if _repeats(probe) else made)
+    (out, in_), format, content = probe.shape, contract.format(probe.format), KINDS[probe.kind].content
+    if not _repeats(probe, format):
+        return inputs_for(probe, weight(probe.format, probe.shape, content, probe.seed, contract))
+    period = weight(probe.format, (_period_rows(format), in_), content, probe.seed, contract)
+    return inputs_for(probe, _take_rows(period, np.arange(out) % rows.PERIOD))
 
 
 def remembering_maker() -> InputsMaker:
@@ -190,19 +203,23 @@ def remembering_maker() -> InputsMaker:
     small, large = lru_cache(128)(_weight), lru_cache(2)(_weight)
 
     def make(probe: Probe, contract: Contract) -> Inputs:
-        return make_inputs(
-            probe, contract, small if _repeats(probe) or math.prod(probe.shape) <= _SMALL_ELEMENTS else large
-        )
+        is_small = _repeats(probe, contract.format(probe.format)) or math.prod(probe.shape) <= _SMALL_ELEMENTS
+        return make_inputs(probe, contract, small if is_small else large)
 
     return make
 
 
+def grade_for(format: Format, grade: str) -> str:
+    return grade if format.has_narrow_weights else tolerance.WIDER_GRADES.get(grade, grade)
+
+
 def inputs_for(probe: Probe, weight: PackedWeight) -> Inputs:
     """The probe's activations, with its weight from anywhere."""
-    kind, make = KINDS[probe.kind], _RepeatedInputs if _repeats(probe) else Inputs
+    kind, format = KINDS[probe.kind], weight.contract.format(weight.format)
+    make, grade = _RepeatedInputs if _repeats(probe, format) else Inputs, grade_for(format, kind.grade)
     if probe.batch is None:
-        return make(weight, "narrow" if kind.grade == "narrow" else "wide", probe=probe)
+        return make(weight, "narrow" if grade == "narrow" else "wide", probe=probe)
     shared = Stream(f"{probe.kind}/{probe.shape[1]}/b{probe.batch}/seed{probe.seed}")
-    hot = 1.0 if kind.grade == "narrow" else activations.NEARLY_ONE
+    hot = 1.0 if grade == "narrow" else activations.NEARLY_ONE
     x, calls = kind.activations(rows.Wanted(weight, probe.batch, Stream(f"{probe.id}/x"), shared, hot))
-    return make(weight, kind.grade, x, calls, probe)
+    return make(weight, grade, x, calls, probe)

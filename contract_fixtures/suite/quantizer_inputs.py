@@ -31,13 +31,14 @@ PURPOSES = {
     "constant": "a block of one value comes back within about one step",
     "tiny": "values too small for any scale come back finite and near zero",
     "natural": "on natural values the error is no larger than that of plain rounding to the nearest code",
+    "edge": "a partial group, tile or word is quantized right",
 }
 _SINCE = dict.fromkeys(("peaks", "constant", "tiny", "natural"), 2)
 RESERVED_CODES_FAIL_SINCE = 2
 
 _FEW_LEVELS = 5
 # A binade in even steps, and either side of the places where a scale's exponent or a table's last entry changes.
-_PEAK_MANTISSAS = np.array(
+PEAK_MANTISSAS = np.array(
     [
         *(1 + step / 32 for step in range(32)),
         5.9 / 4,
@@ -92,6 +93,7 @@ def _input_kinds(format: BlockFormat) -> list[str]:
         "small": format.scale.type.name == "f16",
         **dict.fromkeys(("peaks", "constant", "tiny"), format.codes is not None),
         "natural": len(ladder) > 2,
+        "edge": False,
     }
     return [kind for kind in PURPOSES if applies.get(kind, True)]
 
@@ -132,10 +134,10 @@ def _resized(format: BlockFormat, kind: str, runs: Array, stream: Stream) -> Arr
     """Each run, which has one scale, with the peak that this kind gives it."""
     places = np.arange(len(runs))
     peaks = np.ldexp(
-        _PEAK_MANTISSAS[places % len(_PEAK_MANTISSAS)], (stream / "binades").below(11, len(runs)).astype(int) - 2
+        PEAK_MANTISSAS[places % len(PEAK_MANTISSAS)], (stream / "binades").below(11, len(runs)).astype(int) - 2
     )
     units = runs / np.abs(runs).max(axis=1, keepdims=True)
-    flat = np.broadcast_to(np.where(places // len(_PEAK_MANTISSAS) % 2, -1.0, 1.0)[:, None], runs.shape)
+    flat = np.broadcast_to(np.where(places // len(PEAK_MANTISSAS) % 2, -1.0, 1.0)[:, None], runs.shape)
     resized: Array = (units if kind == "peaks" else flat) * peaks[:, None]
     if kind != "tiny":
         return resized

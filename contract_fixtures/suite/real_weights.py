@@ -46,7 +46,7 @@ def real_product(weight: PackedWeight, scope: Scope) -> Inputs:
 
 def without_disputed_blocks(weight: PackedWeight, scope: Scope) -> PackedWeight:
     """The weight, with a fixture's blocks in place of those that honest engines disagree on."""
-    format, in_f16 = weight.contract.format(weight.format), scope.accuracy.has_f16
+    format, in_f16 = weight.contract.block_format(weight.format), scope.accuracy.has_f16
     blocks, step = weight.data.reshape(-1, format.bytes), max(1, codec.PIECE_ELEMENTS // format.elements)
     disputed = np.concatenate([_disputed(format, blocks[at : at + step], in_f16) for at in range(0, len(blocks), step)])
     if not disputed.any():

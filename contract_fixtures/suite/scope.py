@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 from ..arrays import Shape, round_up
@@ -45,8 +45,10 @@ class Limits:
     row_by_row: bool = False  # the kit splits each batch for it, so a long one would cost much and show nothing
 
     def within(self, *layouts: Layout) -> "Limits":
-        group = math.lcm(self.group, *(layout.rows_multiple for layout in layouts))
-        return replace(self, rows_multiple=math.lcm(self.rows_multiple, group), group=group)
+        limits = self
+        for layout in layouts:
+            limits &= Limits(layout.rows_multiple, layout.in_multiple, group=layout.group)
+        return limits
 
     def __and__(self, other: "Limits") -> "Limits":
         return Limits(
@@ -58,7 +60,11 @@ class Limits:
         )
 
     def shape(self, format: Format, shape: Shape) -> Shape:
-        return round_up(shape[0], self.rows_multiple), round_up(shape[1], math.lcm(self.in_multiple, format.elements))
+        rows, columns = self.multiples(format)
+        return round_up(shape[0], rows), round_up(shape[1], columns)
+
+    def multiples(self, format: Format) -> Shape:
+        return math.lcm(self.rows_multiple, format.rows_multiple), math.lcm(self.in_multiple, format.elements)
 
     def batch(self, batch: int) -> int:
         return min(batch, self.max_batch or batch)
@@ -72,7 +78,7 @@ class Limits:
         """The standard shape, or `at_least`, grown until it fits and tells layouts apart."""
         out, in_ = self.shape(format, at_least or standard_shape(format))
         while in_ > format.elements and not self.tells_layouts_apart(format, (out, in_)):
-            out += self.rows_multiple
+            out += self.multiples(format)[0]
         return out, in_
 
 

@@ -4,14 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..arrays import Shape
+from ..arrays import Array, Arrays, Shape
 from ..fixtures import fixture
 from ..formats.blocks.format import BlockFormat
-from ..formats.layout import ROW_MAJOR
 from ..formats.protocol import Format
-from ..spec.contract import Contract
+from ..formats.tensors.format import TensorFormat
+from ..formats.tensors.operands import CODE
+from ..spec.contract import AnyFormat, Contract
 from ..stream import Stream
 from ..weight import PackedWeight
+from .accuracy import Accuracy
 from .activations import spots
 from .probes import Inputs
 from .scope import Scope, case_name
@@ -46,17 +48,66 @@ def series_plan(format: Format, scope: Scope, *, multiplies: bool) -> list[Serie
     )
 
 
-def series_inputs(series: Series, format: BlockFormat, contract: Contract) -> Inputs:
-    """The weights stacked into one. They differ in one inner block alone, which defeats a key made of some bytes."""
-    (out, in_), count = series.shape, series.weights
+@dataclass(frozen=True, eq=False)
+class SeriesInputs:
+    """The weights differ in one inner block alone, which defeats a key made of some bytes."""
+
+    each: list[Inputs]
+    stacked: Inputs | None = None  # the weights as one, whose references are cheaper
+
+    def given(self) -> list[Array]:
+        return [array for inputs in ([self.stacked] if self.stacked else self.each) for array in inputs.given()]
+
+    def references(self, accuracy: Accuracy) -> tuple[list[Array], list[Array]]:
+        """What is expected for each weight, and the bounds."""
+        if self.stacked is None:
+            return [each.expected for each in self.each], [each.bounds(accuracy) for each in self.each]
+        count, axis = len(self.each), 0 if self.stacked.x is None else 1
+        return np.split(self.stacked.expected, count, axis), np.split(self.stacked.bounds(accuracy), count, axis)
+
+
+def series_inputs(series: Series, format: AnyFormat, contract: Contract) -> SeriesInputs:
+    x = None
+    if series.batch:
+        x = np.zeros((series.batch, series.shape[1]), np.float32)
+        x[:, format.unit : 2 * format.unit] = spots(series.batch, format.unit, Stream(f"{format.name}/stale"))
+
+    def inputs(data: Array | Arrays, count: int = 1) -> Inputs:
+        shape = (count * series.shape[0], series.shape[1])
+        weight = PackedWeight(format.name, format.canonical_layout, shape, data, contract=contract)
+        return Inputs(weight, "wide") if x is None else Inputs(weight, "dense", x, (len(x),))
+
+    if isinstance(format, BlockFormat):
+        grids = _block_series(series, format, contract)
+        return SeriesInputs([inputs(grid) for grid in grids], inputs(grids, series.weights))
+    each, stacked = _tensor_series(series, format, contract)
+    return SeriesInputs([inputs(arrays) for arrays in each], inputs(stacked, series.weights) if stacked else None)
+
+
+def _block_series(series: Series, format: BlockFormat, contract: Contract) -> Array:
+    out, count = series.shape[0], series.weights
     shared = fixture(format.name, series.shape, contract=contract).canonical.data
     grids = np.tile(shared, count).reshape(count, out, -1)
     size = format.size((1, format.unit))
     own = fixture(format.name, (count, format.unit), contract=contract).canonical.data
     grids[:, out // 2, size : 2 * size] = own.reshape(count, size)
-    stacked = PackedWeight(format.name, ROW_MAJOR, (count * out, in_), grids, contract=contract)
-    if series.batch is None:
-        return Inputs(stacked, "wide")
-    x = np.zeros((series.batch, in_), np.float32)
-    x[:, format.unit : 2 * format.unit] = spots(series.batch, format.unit, Stream(f"{format.name}/stale"))
-    return Inputs(stacked, "dense", x, (series.batch,))
+    return grids
+
+
+def _tensor_series(series: Series, format: TensorFormat, contract: Contract) -> tuple[list[Arrays], Arrays | None]:
+    """Only the codes differ."""
+    (out, in_), count, unit = series.shape, series.weights, format.unit
+    shared = fixture(format.name, series.shape, contract=contract).canonical.arrays
+    codes = np.tile(format.unpack(shared, series.shape)[CODE].reshape(out, in_), (count, 1, 1))
+    own = Stream(f"{format.name}/stale/codes").choice(format.operands[CODE].allowed, count * unit)
+    codes[:, out // 2, unit : 2 * unit] = own.reshape(count, unit)
+
+    def with_codes(arrays: Arrays, shape: Shape, codes: Array) -> Arrays:
+        placement = format.storage(shape).placements[CODE]
+        return {**arrays, placement.tensor.name: placement.write(codes.reshape(placement.grid))}
+
+    each = [with_codes(shared, series.shape, one) for one in codes]
+    if not format.has_separate_rows:
+        return each, None
+    repeated = format.take_rows(shared, series.shape, np.arange(count * out) % out)
+    return each, with_codes(repeated, (count * out, in_), codes)

@@ -44,7 +44,11 @@ STEPS_ALLOWED = {1: 1.25}
 PEAK_SHARE_ALLOWED = {1: 0.45}
 # Its RMS error on natural values, as a multiple of that of the plainest quantizer.
 RMS_ALLOWED = {2: 1.2}
+# Where each element's step is known, the RMS error in steps: of every 32 values, and of the whole weight.
+RUN_RMS_ALLOWED = {2: 0.75}
+WHOLE_RMS_ALLOWED = {2: 0.45}
 
+WIDER_GRADES = {"narrow": "wide", "sums": "dense"}  # for weights that have more than 8 significant bits
 LONG_ROW = 1024
 FP16_STEP = 2.0**-24
 LARGEST_F16 = 65504
@@ -93,8 +97,8 @@ def applied_tolerance(weight: PackedWeight, x: Array | None, grade: str, accurac
 
 def _applied_grade(weight: PackedWeight, grade: str) -> str:
     """An engine's own table of values may need more than the 8 bits of a narrow weight."""
-    wider = {"narrow": "wide", "sums": "dense"}
-    return wider[grade] if grade in wider and (weight.decode().view(np.uint32) & 0xFFFF).any() else grade
+    is_too_fine = grade in WIDER_GRADES and (weight.decode().view(np.uint32) & 0xFFFF).any()
+    return WIDER_GRADES[grade] if is_too_fine else grade
 
 
 def _shares(weight: PackedWeight, x: Array | None, grade: str, accuracy: Accuracy) -> tuple[float, float]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from random import Random
 
+from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.suite.plan import fuzzed_kinds
 from contract_fixtures.suite.probes import KINDS, Probe
 from contract_fixtures.suite.rows import every_column, some_columns
@@ -41,19 +42,21 @@ def fuzz_cases(bench: Bench, examples: int, seed: int) -> list[Case]:
 
 def _probes(bench: Bench) -> st.SearchStrategy[Probe]:
     format, limits = bench.format, bench.limits
-    multiplies, step = bench.role.multiplies, math.lcm(limits.in_multiple, format.unit)
+    multiplies, (rows, step) = bench.role.multiplies, limits.multiples(format)
+    if isinstance(format, BlockFormat):  # of which a float row may be refused unless it is whole units
+        step = math.lcm(step, format.unit)
 
     def of_kind(kind: str) -> st.SearchStrategy[Probe]:
         is_read_back = KINDS[kind].activations in (every_column, some_columns)
         longest = MAX_READ_BACK_IN if multiplies and is_read_back else MAX_IN
         sizes = shapes(
             format.name,
-            rows_multiple=limits.rows_multiple,
+            rows_multiple=rows,
             in_multiple=step,
             # However coarse the limits, there is room for a grid that tells layouts apart.
-            max_out=max(MAX_OUT, 3 * limits.rows_multiple),
+            max_out=max(MAX_OUT, 3 * rows),
             max_in=max(longest, 2 * step),
-            max_elements=max(MAX_ELEMENTS, 6 * limits.rows_multiple * step),
+            max_elements=max(MAX_ELEMENTS, 6 * rows * step),
             contract=bench.contract,
         )
         batches = st.integers(1, limits.batch(MAX_BATCH)) if multiplies else st.none()
@@ -80,7 +83,7 @@ class _Search:
 
     def try_fewer_rows(self, probe: Probe) -> None:
         """The row count bounds the row length, and some releases of Hypothesis stop shrinking it early."""
-        step = self.bench.limits.rows_multiple
+        step = self.bench.limits.multiples(self.bench.format)[0]
         for out in range(step, probe.shape[0], step)[:_ROW_COUNTS_TRIED]:
             if self.fails(replace(probe, shape=(out, probe.shape[1]))):
                 return

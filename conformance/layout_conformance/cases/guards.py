@@ -1,13 +1,14 @@
 """Cases for `guards = true`: a bad weight must be refused."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from contract_fixtures.arrays import Bytes
+from contract_fixtures.arrays import Array
 from contract_fixtures.suite.bad_inputs import BadInput, bad_weights
 
-from ..subjects.base import Weight
+from ..subjects.base import Call, Weight
 from ..trial.bench import Bench
 from ..trial.case import PASSED, Case, Verdict
 from ..trial.expectations import expect_refusal
@@ -20,21 +21,39 @@ def guard_cases(bench: Bench) -> list[Case]:
     ]
 
 
-def _buffers(bench: Bench, bad: BadInput) -> list[Bytes]:
-    good = bench.give(bench.standard_weight()).data
-    return [np.resize(good, size) for size in bad.sizes]
+def _bad_weights(bench: Bench, bad: BadInput) -> list[tuple[str, Weight]]:
+    """Each with the words for what is wrong with it."""
+    good = replace(bench.give(bench.standard_weight()), shape=bad.shape)
+    if not good.tensors:
+        return [
+            (bad.describe(bench.format, size), replace(good, data=np.resize(good.data, size))) for size in bad.sizes
+        ]
+    if bad.kind != "short":
+        return [(bad.describe(bench.format), good)]
+    name, largest = max(good.tensors.items(), key=lambda item: item[1].nbytes)
+    what = f"a tensor `{name}` of {list(largest[:-1].shape)}, where {list(bad.shape)} takes {list(largest.shape)}"
+    return [(what, good.holding({**good.tensors, name: largest[:-1]}))]
+
+
+def _buffers(bench: Bench, bad: BadInput) -> list[Array]:
+    return [array for _, weight in _bad_weights(bench, bad) for array in weight.arrays.values()]
 
 
 def _check(bench: Bench, bad: BadInput) -> Verdict:
-    format, layout = bench.format, bench.role.layout_read_by(bench.spec)
     x = np.ones((bad.batch, bad.shape[1]), np.float32) if bad.batch else None
 
-    def attempt(data: Bytes) -> None:
-        with bench.hold(Weight(format.name, layout, bad.shape, data)) as use:
-            use(x)
+    def attempt(weight: Weight) -> None:
+        # A ragged weight has no tensors to expect, so there must be room for those of the next whole shape.
+        packed = (
+            bench.target.packed(bench.limits.shape(bench.format, bad.shape))
+            if bench.role.signature.returns_bytes
+            else None
+        )
+        with bench.subject.hold(weight) as ask:
+            ask(Call({} if x is None else {"x": x}, weight.format, weight.shape, bad.batch or 0, weight.params, packed))
 
-    for data in _buffers(bench, bad):
-        verdict = expect_refusal(partial(attempt, data), bad.describe(format, data.size))
+    for what, weight in _bad_weights(bench, bad):
+        verdict = expect_refusal(partial(attempt, weight), what)
         if verdict is not PASSED:
             return verdict
     return PASSED

@@ -68,7 +68,7 @@ def slabs(
 
     Rows and blocks are repeated until the shape fits the subject's limits.
     """
-    format, limits, contract = bench.format, bench.limits, bench.contract
+    format, limits, contract = bench.block_format, bench.limits, bench.contract
     out, in_ = tensor.matrix_shape
     experts = range(tensor.experts) if every_expert else sorted({0, tensor.experts - 1})
     step = round_up(max(1, (DECODED_SLAB if decoded or format.is_float else PACKED_SLAB) // in_), limits.rows_multiple)

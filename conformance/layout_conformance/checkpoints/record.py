@@ -82,7 +82,11 @@ def _check_contracts(path: Path, versions: dict[str, str], contract: Contract) -
 
 
 def _described(stored: Tensor, entry: dict[str, Any], contract: Contract) -> Tensor:
-    format, layout, shape = contract.format(entry["format"]), contract.layout(entry["layout"]), tuple(entry["shape"])
+    format, layout, shape = (
+        contract.block_format(entry["format"]),
+        contract.layout(entry["layout"]),
+        tuple(entry["shape"]),
+    )
     tensor = replace(
         stored, type=format.name, shape=shape, ggml_type=format.ggml_type, format=format, recorded_layout=layout.name
     )

@@ -9,6 +9,7 @@ from contract_fixtures.atomic import write_file
 from contract_fixtures.bundles import gate
 from contract_fixtures.bundles.building import Files, generate
 from contract_fixtures.bundles.bundle import Bundle, check_target, open_bundle, open_goldens, write_bundle
+from contract_fixtures.bundles.catalogue import released_formats
 from contract_fixtures.bundles.exporting import DEFAULT_PACKAGE, TEMPLATES, check_export_target, export
 from contract_fixtures.bundles.releases import release_of
 from contract_fixtures.bundles.verifying import verify
@@ -39,7 +40,7 @@ _formats_option = click.option(
     multiple=True,
     metavar="A,B",
     callback=_names,
-    help="Only these.  [default: all that the contract covers]",
+    help="Only these.  [default: what an engine's contract covers, or else every block format]",
 )
 
 
@@ -105,6 +106,10 @@ def diff_command(old: Path, new: Path) -> None:
     _announce([gate.judge(before, after)])
 
 
+def _as_released(contract: Contract, revision: int) -> tuple[Json, Files]:
+    return generate(contract, released_formats(contract), revision=revision)
+
+
 @command.command("check")
 @contract_option
 @_releases_option
@@ -112,7 +117,7 @@ def diff_command(old: Path, new: Path) -> None:
 def check_command(contract: Contract, releases: Path | None, against: str | None) -> None:
     """Fail if today's bytes differ from the release that they claim to be."""
     releases = releases or find_records(contract)
-    manifest, _ = generate(contract, revision=gate.revision_to_compare(contract.version, releases))
+    manifest, _ = _as_released(contract, gate.revision_to_compare(contract.version, releases))
     rulings = gate.check(release_of(manifest, contract), releases, against)
     if contract.base is None:  # the suite is the kit's own, and no engine answers for it
         rulings += RevisionGate.survey(contract, releases).check(against)
@@ -142,7 +147,7 @@ def release_command(
     releases = releases or find_records(contract)
     if target:
         check_target(target)
-    manifest, files = generate(contract, revision=revision or gate.revision_to_compare(contract.version, releases))
+    manifest, files = _as_released(contract, revision or gate.revision_to_compare(contract.version, releases))
     today = release_of(manifest, contract)
     suite = None if contract.base else RevisionGate.survey(contract, releases)
     _announce(gate.admit(today, releases, against) + (suite.admit(against) if suite else []))

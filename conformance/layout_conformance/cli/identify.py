@@ -5,20 +5,21 @@ from contextlib import closing
 import click
 
 from contract_fixtures.errors import unknown_name
+from contract_fixtures.formats.tensors.format import TensorFormat
 from contract_fixtures.suite.plan import READ_BACK_BATCH
 
 from ..cases.probes import judge
 from ..config.model import Config
-from ..diagnosis import block_order
+from ..diagnosis import block_order, dialects
 from ..diagnosis.examiner import diagnosed
 from ..reports.escaping import printable
 from ..reports.text import block_map_lines
 from ..roles import ROLES
-from ..runner import open_bench
+from ..runner import open_bench, open_subject
 from ..subjects.base import SubjectError, Violation
 from ..subjects.opening import Opener
 from ..trial.bench import Bench
-from ..trial.read_back import exam_shape, read_fixture
+from ..trial.read_back import ReadBack, exam_shape, read_fixture
 from . import COULD_NOT_CHECK, VIOLATION, CouldNotCheck
 from ._options import config_option
 
@@ -34,7 +35,9 @@ def command(name: str, config: Config) -> None:
     if not ROLES[spec.role].takes_weight:
         others = ", ".join(role.name for role in ROLES.values() if role.takes_weight)
         raise CouldNotCheck(f"{name!r} is a {spec.role} subject; only {others} ones have a layout")
-    with closing(Opener(config.contract).open(spec, ROLES[spec.role].signature)) as subject:
+    if spec.is_opaque or spec.to:
+        raise CouldNotCheck(f"{name!r} has `to` or a private layout; `pytest --layout-conformance` says what it writes")
+    with closing(open_subject(Opener(config.contract), config.subjects, name)) as subject:
         for format in spec.formats:
             try:
                 outcome, text = _identify(open_bench(subject, format, config.contract))
@@ -50,7 +53,12 @@ def _identify(bench: Bench) -> tuple[int, str]:
     batch = bench.limits.batch(READ_BACK_BATCH) if bench.role.multiplies else None
     read = read_fixture(bench, exam_shape(bench), batch)
     if read.trial.holds:
-        return 0, f"{verb} {spec.layout}, as declared"
+        dialect = f"{bench.format.title} in " if isinstance(bench.format, TensorFormat) else ""
+        return 0, f"{verb} {dialect}{spec.layout}, as declared"
+    if isinstance(bench.format, TensorFormat):
+        if other := dialects.dialect_read(read):
+            return VIOLATION, f"{verb} {other.contrast}"
+        return VIOLATION, f"{verb} no known dialect or layout. {_fault_text(bench, read)}"
     if real := block_order.real_layout(read):
         return VIOLATION, f"{verb} {real.text} (declared: {spec.layout})"
     for shown in (read_fixture(bench, spec.limits.telling_shape(bench.format), batch), read):
@@ -60,9 +68,10 @@ def _identify(bench: Bench) -> tuple[int, str]:
                 block_order.block_map(shown, used, None if len(used) <= 96 else block_order.MAP_SHOWN)
             )
             return VIOLATION, "\n  ".join([f"{verb} no known layout, but a permutation of the blocks", *lines])
+    return VIOLATION, f"{verb} no known layout, and no permutation of the blocks. {_fault_text(bench, read)}"
+
+
+def _fault_text(bench: Bench, read: ReadBack) -> str:
     diagnosis = diagnosed(judge(bench, read.trial)).diagnosis
     assert diagnosis is not None
-    return (
-        VIOLATION,
-        f"{verb} no known layout, and no permutation of the blocks. {diagnosis.fault}: it {diagnosis.message}",
-    )
+    return f"{diagnosis.fault}: it {diagnosis.message}"

@@ -12,11 +12,9 @@ from contract_fixtures.errors import unknown_name
 from ..config.model import Config
 from ..errors import ConfigError
 from ..reports.escaping import printable
-from ..roles import ROLES
-from ..runner import open_bench
+from ..runner import open_bench, open_subject
 from ..subjects.base import Subject, SubjectError, Unsupported, Violation
 from ..subjects.opening import Opener
-from ..subjects.spec import SubjectSpec
 from . import COULD_NOT_CHECK, CouldNotCheck
 from ._options import config_option
 
@@ -31,7 +29,7 @@ def command(names: tuple[str, ...], config: Config) -> None:
     opener, broken = Opener(config.contract), False
     with ExitStack() as stack:
         for name in names or config.subjects:
-            outcomes = list(_outcomes(config.subjects[name], opener, stack))
+            outcomes = list(_outcomes(config, name, opener, stack))
             passed = [step for step, problem in outcomes if problem is None]
             if passed:
                 click.echo(f"{name}: ok: {', '.join(passed)}")
@@ -44,10 +42,11 @@ def command(names: tuple[str, ...], config: Config) -> None:
     click.echo("Every adapter answers. `pytest --layout-conformance` checks the answers.")
 
 
-def _outcomes(spec: SubjectSpec, opener: Opener, stack: ExitStack) -> Iterator[tuple[str, str | None]]:
+def _outcomes(config: Config, name: str, opener: Opener, stack: ExitStack) -> Iterator[tuple[str, str | None]]:
     """Each step, with what went wrong in it. A format's step depends on no other format's."""
+    spec = config.subjects[name]
     try:
-        subject = stack.enter_context(closing(opener.open(spec, ROLES[spec.role].signature)))
+        subject = stack.enter_context(closing(open_subject(opener, config.subjects, name)))
     except ConfigError as error:
         yield "config" if spec.in_child else "import", str(error)
         return

@@ -7,8 +7,8 @@ from typing import Any
 
 from contract_fixtures import ContractError, load_contract
 from contract_fixtures.errors import unknown_name
-from contract_fixtures.formats.layout import ROW_MAJOR
-from contract_fixtures.spec.contract import Contract, registered_names
+from contract_fixtures.formats.layout import OPAQUE, ROW_MAJOR, Layout
+from contract_fixtures.spec.contract import AnyFormat, Contract, registered_names
 from contract_fixtures.spec.schema import check_schema
 from contract_fixtures.suite.accuracy import Accuracy, Stages
 from contract_fixtures.suite.revisions import check_revision
@@ -63,6 +63,9 @@ def read_config(path: Path, *, bundle: Path | None = None, engine: Contract | No
     for spec in subjects.values():
         with _at(f"{spec.where}.feeds"):
             _check_feeds(spec, subjects, contract)
+        if spec.is_opaque:
+            with _at(f"{spec.where}.layout"):
+                _check_opaque(spec, subjects)
     return Config(
         path,
         contract,
@@ -121,14 +124,10 @@ def _subject(name: str, table: Table, contract: Contract, folder: Path, where: s
     role = keys["role"]
     with _at(f"{where}.formats"):
         formats = [contract.format(each) for each in keys["formats"]]
-    layouts = {}
-    for key in ("layout", "source"):
-        with _at(f"{where}.{key}"):
-            layouts[key] = contract.layout(keys.get(key, ROW_MAJOR))
-            for format in formats:
-                layouts[key].check(format)
-    if "layout" not in ROLES[role].keys and layouts["layout"].name != ROW_MAJOR:
-        raise ConfigError(f"{where}.layout: a {role} subject works in {ROW_MAJOR}; check the move as a convert subject")
+    with _at(f"{where}.to"):
+        to = contract.format(keys["to"]) if "to" in keys else None
+    is_opaque = contract.is_opaque(keys.get("layout", ""))
+    layouts = _layouts(keys, formats, to, is_opaque, contract, where)
     names = tuple(dict.fromkeys(format.name for format in formats))
     if "implements" in table:
         interface = contract.interfaces[table["implements"]]
@@ -140,6 +139,8 @@ def _subject(name: str, table: Table, contract: Contract, folder: Path, where: s
     limits = Limits(
         keys.get("rows_multiple", 1), keys.get("in_multiple", 1), keys.get("max_batch"), row_by_row=row_by_row
     )
+    if to:
+        limits &= Limits(to.rows_multiple, to.elements)
     as_given = ("feeds", "implements", "guards", "xfail", "python", "prepare", "isolate", "library", "symbol")
     passed: dict[str, Any] = {key: keys[key] for key in (*as_given, *_NEED_A_CHILD) if key in keys}
     passed |= {key: tuple(keys[key]) for key in ("command", "arguments", "build") if key in keys}
@@ -147,8 +148,10 @@ def _subject(name: str, table: Table, contract: Contract, folder: Path, where: s
         name,
         role,
         names,
-        layouts["layout"].name,
+        OPAQUE if is_opaque else layouts["layout"].name,
         layouts["source"].name,
+        to.name if to else None,
+        is_opaque,
         accuracy=_accuracy(keys),
         activation_range=_activation_range(keys, where),
         limits=limits.within(*layouts.values()),
@@ -156,6 +159,36 @@ def _subject(name: str, table: Table, contract: Contract, folder: Path, where: s
         where=where,
         **passed,
     )
+
+
+def _layouts(
+    keys: Table, formats: list[AnyFormat], to: AnyFormat | None, is_opaque: bool, contract: Contract, where: str
+) -> dict[str, Layout]:
+    """Those of `layout`, unless it is private, and `source`."""
+    role, written = ROLES[keys["role"]], [to] if to else formats
+    if "layout" not in role.keys:
+        canonical = formats[0].canonical_layout
+        if keys.get("layout", canonical).upper() != canonical:
+            raise ConfigError(
+                f"{where}.layout: a {role.name} subject works in {canonical}; check the move as a convert subject"
+            )
+        return dict.fromkeys(("layout", "source"), contract.layout(canonical))
+    if "layout" not in keys and any(format.canonical_layout == ROW_MAJOR for format in written):
+        raise ConfigError(
+            f"{where}.layout: say which layout this subject {role.verb}, such as ROW_MAJOR or INPUT_BLOCK_MAJOR. It is "
+            "never guessed; if you do not know, declare either and run `layout-conformance identify`"
+        )
+    if len({each.canonical_layout for each in formats}) > 1:
+        raise ConfigError(
+            f"{where}.formats: no layout holds both blocks and several tensors; give each kind a subject of its own"
+        )
+    layouts, held_by = {}, {"source": formats} if is_opaque else {"layout": written, "source": formats}
+    for key, held in held_by.items():
+        with _at(f"{where}.{key}"):
+            layouts[key] = contract.layout(keys.get(key, held[0].canonical_layout))
+            for format in held:
+                layouts[key].check(format)
+    return layouts
 
 
 def _accuracy(keys: Table) -> Accuracy:
@@ -207,11 +240,6 @@ def _check_keys(keys: Table, written: Table, where: str) -> None:
     if keys["role"] not in ROLES:
         raise ConfigError(f"{where}.role: {unknown_name('value', keys['role'], ROLES)}")
     role = ROLES[keys["role"]]
-    if "layout" in role.keys and "layout" not in keys:
-        raise ConfigError(
-            f"{where}.layout: say which layout this subject {role.verb}, such as ROW_MAJOR or INPUT_BLOCK_MAJOR. It is "
-            "never guessed; if you do not know, declare either and run `layout-conformance identify`"
-        )
     if sum(way in keys for way in _WAYS) != 1:
         raise ConfigError(f"{where}: give exactly one of the keys {', '.join(_WAYS)}")
     in_child = keys.get("isolate") or "python" not in keys
@@ -234,5 +262,28 @@ def _check_feeds(spec: SubjectSpec, subjects: Mapping[str, SubjectSpec], contrac
         raise ContractError(unknown_name("subject or interface", spec.feeds, others))
     if fed is spec or not ROLES[fed.role].takes_weight:
         raise ContractError(f"a converter feeds another subject that is handed a weight, which {fed.name!r} is not")
-    if not set(spec.formats) & set(fed.formats):
+    if not set(spec.formats_written) & set(fed.formats):
         raise ContractError(f"{fed.name!r} takes none of this converter's formats, only {', '.join(fed.formats)}")
+
+
+def _check_opaque(spec: SubjectSpec, subjects: Mapping[str, SubjectSpec]) -> None:
+    """A private layout is known only to one converter and the one subject that it feeds."""
+    role = ROLES[spec.role]
+    if spec.guards or spec.to or spec.implements:
+        raise ContractError(f"{OPAQUE} goes with none of `guards`, `to` and `implements`, which need known bytes")
+    if role.writes_layout:
+        fed = subjects.get(spec.feeds or "")
+        if fed is None or not fed.is_opaque or ROLES[fed.role].writes_layout:
+            raise ContractError(
+                f"only its kernel can judge {OPAQUE}, so `feeds` must name a subject that reads {OPAQUE}"
+            )
+        if spec.library:
+            raise ContractError(f"the size of an {OPAQUE} result is not known, so it needs `python` or `command`")
+        if extra := [name for name in spec.formats if name not in fed.formats]:
+            raise ContractError(f"{fed.name!r} does not take {', '.join(extra)}, so nothing could judge it")
+        return
+    feeders = [each for each in subjects.values() if each.feeds == spec.name]
+    if len(feeders) != 1 or not feeders[0].is_opaque or set(spec.formats) - set(feeders[0].formats):
+        raise ContractError(
+            f"the kit cannot make {OPAQUE}, so one converter to it must feed this subject all its formats"
+        )

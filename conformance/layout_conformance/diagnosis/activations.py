@@ -52,13 +52,14 @@ def _meter(bench: Bench, out: int, in_: int) -> _Meter | None:
     count = math.ceil((1.5 * in_ + 16) / out)
     if in_ > _LONGEST_ROW or in_ % _RUN or count > _MOST_WEIGHTS or out > _LONGEST_ROW:
         return None
-    format, whole = bench.format, fixture(bench.format.name, (count * out, in_), contract=bench.contract).canonical
-    parts = np.split(format.bits(whole.arrays, whole.shape), count)
-    values = whole.decode().astype(np.float64)
+    weights = [
+        fixture(bench.format.name, (out, in_), seed=seed, contract=bench.contract).canonical for seed in range(count)
+    ]
+    values = np.vstack([weight.decode() for weight in weights]).astype(np.float64)
     sizes = np.linalg.norm(values, axis=1)
     matrix = values / sizes[:, None]
     inverse = np.linalg.solve(matrix.T @ matrix, matrix.T)
-    return _Meter(bench, [bench.weight_of_bits(part, (out, in_)) for part in parts], sizes, matrix, inverse)
+    return _Meter(bench, weights, sizes, matrix, inverse)
 
 
 def other_activations(bench: Bench, trial: Trial) -> Diagnosis | None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from contract_fixtures.arrays import Array, Bytes, Shape
 from contract_fixtures.formats.blocks import arranging
+from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.formats.layout import INPUT_BLOCK_MAJOR, ROW_MAJOR, Layout
 from contract_fixtures.suite import tolerance
 
@@ -31,7 +32,7 @@ def real_layout(read: ReadBack) -> RealLayout | None:
             return np.array_equal(read.trial.found, arranging.arrange(format, layout, weight.shape, weight.data))
         return read.is_weight(read.weight_of(arranging.restore(format, layout, weight.shape, read.trial.given.data)))
 
-    declared, is_small = bench.contract.layout(bench.spec.layout), math.prod(weight.shape) <= _VARIED_ELEMENTS
+    declared, is_small = bench.contract.layout(bench.layout), math.prod(weight.shape) <= _VARIED_ELEMENTS
     return find_layout(bench.contract, format, weight.shape[0], declared, fits, variations=is_small)
 
 
@@ -39,15 +40,15 @@ def wrong_layout(read: ReadBack) -> Diagnosis | None:
     bench, spec, real = read.bench, read.bench.spec, real_layout(read)
     if real is None:
         return None
-    declared = declared_text(bench.contract.layout(spec.layout), bench.format, real)
-    message = f"{bench.role.verb} {bench.format.name} as {real.text}, but declares {declared}"
+    declared = declared_text(bench.contract.layout(bench.layout), read.format, real)
+    message = f"{bench.role.verb} {read.format.name} as {real.text}, but declares {declared}"
     # What an interface promises is not the subject's to change.
-    fix = {"fix": f"Move the blocks to {spec.layout}, which {spec.implements!r} promises."} if spec.implements else {}
+    fix = {"fix": f"Move the blocks to {bench.layout}, which {spec.implements!r} promises."} if spec.implements else {}
     if not real.names:
         return Diagnosis("wrong-layout", message, fix)
     if bench.role.writes_layout and spec.source_layout in real.names:
         message += ": the bytes come back unmoved"
-    details = {"layout": real.names[0], "rule": _RULE_OF_LAYOUT.get(spec.layout, 4)}
+    details = {"layout": real.names[0], "rule": _RULE_OF_LAYOUT.get(bench.layout, 4)}
     return Diagnosis("wrong-layout", message, {**details, **fix, **_small_map(read)})
 
 
@@ -95,7 +96,7 @@ def _converter_guesses(read: ReadBack) -> Iterator[tuple[str, str, Bytes]]:
 
 def _reader_guesses(read: ReadBack) -> Iterator[tuple[str, str, Bytes]]:
     format, shape, given = read.format, read.weight.shape, read.trial.given.data
-    layout = _moving_layout(read, read.bench.spec.layout)
+    layout = _moving_layout(read, read.bench.layout)
     for how, swapped in swapped_shapes(format, layout, shape):
         yield "swapped-grid", f"reads {layout.name} with {how}", arranging.restore(format, layout, swapped, given)
     twice = arranging.restore(format, layout, shape, arranging.restore(format, layout, shape, given))
@@ -117,11 +118,11 @@ def blocks_used(read: ReadBack) -> Array | None:
 
 
 def block_map(read: ReadBack, used: Array, shown: Shape | None = MAP_SHOWN) -> dict[str, Any]:
-    spec, out = read.bench.spec, read.weight.shape[0]
+    out = read.weight.shape[0]
     blocks = len(used) // out
     grids, width = [np.arange(len(used)), used], blocks
     caption = "the block used at each place of the matrix, as row.block"
-    layout = read.bench.contract.layout(spec.layout)
+    layout = read.bench.contract.layout(read.bench.layout)
     if read.bench.role.writes_layout and layout.keeps_blocks_whole:
         grids = [grid[arranging.block_indices(layout, (out, blocks))] for grid in grids]
         width, caption = blocks if layout.rows else out, "the blocks in the order that they were written, as row.block"
@@ -153,5 +154,5 @@ def _small_map(read: ReadBack) -> dict[str, Any]:
 
 
 def map_of(read: ReadBack) -> dict[str, Any]:
-    used = blocks_used(read)
+    used = blocks_used(read) if isinstance(read.bench.format, BlockFormat) else None
     return {} if used is None or (used < 0).all() else {"block_map": block_map(read, used)}

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from contract_fixtures.arrays import DATA, Array
+from contract_fixtures.formats.anatomy import Terms
 from contract_fixtures.suite.quantizer_inputs import code_ladder
 
 from ..trial.case import Diagnosis
@@ -61,10 +62,14 @@ def wrong_choice(failed: DecodesTo) -> Diagnosis | None:
         return None
     terms = format.terms({DATA: failed.data}, (len(failed.values), failed.values.shape[1]))
     runs = np.any(failed.wrong.reshape(-1, terms.run), axis=1) | isinstance(failed, DecodesToOnAverage)
-    arrays = (failed.values, failed.decoded, terms.multipliers, terms.values, terms.offsets)
-    choices = _Choices(code_ladder(format.codes), *(each.reshape(-1, terms.run)[runs] for each in arrays))
+    return choice_in_runs(terms, code_ladder(format.codes), failed.values, failed.decoded, runs)
+
+
+def choice_in_runs(terms: Terms, ladder: Array, values: Array, decoded: Array, runs: Array) -> Diagnosis | None:
     if not runs.any():
         return None
+    arrays = (values, decoded, terms.multipliers, terms.values, terms.offsets)
+    choices = _Choices(ladder, *(each.reshape(-1, terms.run)[runs] for each in arrays))
     return _explain(choices, terms.has_table) or _explain_places(choices, terms.has_table)
 
 

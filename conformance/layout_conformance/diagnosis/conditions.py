@@ -27,9 +27,9 @@ _MOST_ERRORS = 2  # each may cost a restart, or a timeout
 _COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 32, 33, 64, 65)
 _RUNGS = {"batch": _COUNTS, "in": (*_COUNTS, 128, 129), "out": (*_COUNTS, 128, 129, 256, 257, 511, 512, 513)}
 
-_MULTIPLES = (2, 3, 4, 8, 16, 32, 64)
+_MULTIPLES = (2, 3, 4, 8, 16, 32, 64, 128)
 
-_ORDINARY_KINDS = ("dense", "shape", "narrow", "wide", "thin", "codebook", "sampled", "tail")
+_ORDINARY_KINDS = ("dense", "shape", "narrow", "wide", "thin", "codebook", "sampled", "tail", "edge", "edge-sums")
 _INPUTS_OF_KIND = {
     "subnormal": "scales are subnormal or zero",
     **dict.fromkeys(("extreme", "half-range", "patterns"), "scales are very large or very small"),
@@ -85,7 +85,7 @@ def _axes(probe: Probe) -> list[str]:
 
 
 def _step(bench: Bench, probe: Probe, axis: str) -> int:
-    """A row of floats may end anywhere."""
+    """A row of floats, or of some formats of several tensors, may end anywhere."""
     return bench.format.unit if axis == "in" and probe.shape[1] % bench.format.unit == 0 else 1
 
 
@@ -93,6 +93,8 @@ def _ladder(bench: Bench, probe: Probe, axis: str) -> list[Probe]:
     """The probe at each size of one axis, from the smallest."""
     own, step = _value(probe, axis), _step(bench, probe, axis)
     values = {own, 1 << own.bit_length() - 1, *(rung * step for rung in _RUNGS[axis])}
+    if axis == "in":
+        values |= {count * bench.format.unit for count in (1, 2, 3)}
     fitted = {fit(_moved(probe, axis, value), bench.format, bench.limits) for value in values}
     affordable = (each for each in fitted if each == probe or _work(each) <= max(_RUNG_WORK, _work(probe)))
     return sorted(affordable, key=lambda each: _value(each, axis))

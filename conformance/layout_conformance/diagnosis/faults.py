@@ -7,7 +7,7 @@ from typing import Any
 
 from ..trial.case import Diagnosis
 from ..trial.read_back import ReadBack
-from . import block_order, codes, gaps, places, scales, variations, wiring
+from . import block_order, codes, dialects, gaps, operands, places, scales, variations, wiring
 from .samples import of_blocks
 
 # The first sentence of each rule on the normative page.
@@ -20,6 +20,7 @@ RULES = {
     5: "The primitive is y = x · Wᵀ, for each row of x on its own.",
     7: "A weight's bytes do not change while anyone holds the weight.",
     8: "A block's bytes mean what its format says.",
+    9: "A weight of several tensors means what its family's description says, and padding means nothing.",
 }
 
 
@@ -133,7 +134,7 @@ FAULTS = {
         {scales.scale_sign: _ANY},
     ),
     "code-order": Fault(
-        "The right codes end up at the wrong elements of their block.",
+        "The right codes end up at the wrong elements of their block or packed words.",
         f"A byte's codes belong to elements a run apart, seldom to neighbours. See {_EXPLAIN}.",
         8,
         {codes.element_sources: _ANY},
@@ -185,6 +186,42 @@ FAULTS = {
         f"Hold the indices, masks and shifts of those bits against {_EXPLAIN}.",
         8,
         {wiring.wrong_steps: _ANY},
+    ),
+    "zero-point": Fault(
+        "The codes and scales are right, and the zero point that is taken from the codes is not.",
+        f"GPTQ v1 stores the zero point less one, and v2 stores it as it is. An absent one is not 0. See {_EXPLAIN}.",
+        9,
+    ),
+    "zero-order": Fault(
+        "The right zero points end up with the wrong rows or groups.",
+        f"Zero points are packed in an order of their own. See {_EXPLAIN}.",
+        9,
+    ),
+    "scale-order": Fault(
+        "The right scales end up with the wrong rows or groups.",
+        f"Check which way the scales' tensor lies, and any permutation or swizzle of it, against {_EXPLAIN}.",
+        9,
+    ),
+    "group-index": Fault(
+        "Some columns get the scale and zero point of another group.",
+        "Take a column's group from `g_idx` where there is one, and the group size from the format, not from shapes.",
+        9,
+    ),
+    "global-scale": Fault(
+        "What scales the scales, for a whole tensor or for many groups, is left out or applied the wrong way.",
+        f"It multiplies in some dialects and divides in others. See {_EXPLAIN}.",
+        9,
+    ),
+    "ragged-edge": Fault(
+        "A weight is wrong only at shapes that have a partial group or tile, or padding.",
+        "Round sizes up where the format does, and stop at the last real element. If such shapes are not meant to "
+        "work, declare `in_multiple` or `rows_multiple`.",
+        9,
+    ),
+    "wrong-tensors": Fault(
+        "A result lacks a tensor of its format, or has one of another name, dtype or shape.",
+        f"Return just the tensors that {_EXPLAIN} lists.",
+        9,
     ),
     "layout-mismatch": Fault(
         "Two declarations disagree: a converter and what it feeds, or a subject and its interface.",
@@ -332,6 +369,18 @@ FAULTS = {
 }
 
 EXPLANATIONS = {explanation: most for fault in FAULTS.values() for explanation, most in fault.explanations.items()}
+
+# For a format of several tensors: those of the above that know nothing of blocks, and its own.
+TENSOR_EXPLANATIONS: dict[Explanation, float] = {
+    gaps.unwritten_rows: _ANY,
+    gaps.dropped_blocks: _ANY,
+    dialects.other_dialect: _MEDIUM,
+    places.row_sources: _ANY,
+    places.column_counts: _ANY,
+    places.carried_rows: _ANY,
+    operands.ragged_edge: _MEDIUM,
+    operands.misread_operand: 4 * _MEDIUM,
+}
 
 
 def diagnosis_json(diagnosis: Diagnosis | None) -> dict[str, Any] | None:

@@ -28,7 +28,7 @@ def diagnose_neighbours(found: Array, tensors: list[FileTensor]) -> Diagnosis | 
     for tensor in tensors:
         if tensor.name != TENSOR_NAME and found.size == math.prod(tensor.shape):
             weight = tensor.weight
-            if _explains(weight.contract.format(weight.format), found.reshape(-1), weight.data):
+            if _explains(weight.contract.block_format(weight.format), found.reshape(-1), weight.data):
                 return Diagnosis("wrong-tensor", f"returns the tensor `{tensor.name}` when asked for `{TENSOR_NAME}`")
     return None
 
@@ -37,7 +37,7 @@ def diagnose_type(found: Array, tensors: list[FileTensor], own_bytes: Bytes) -> 
     """Are the tensor's bytes, and those after them, decoded by the type of another tensor?"""
     own = next(tensor.weight.format for tensor in tensors if tensor.name == TENSOR_NAME)
     for weight in (tensor.weight for tensor in tensors if tensor.weight.format != own):
-        format = weight.contract.format(weight.format)
+        format = weight.contract.block_format(weight.format)
         data = own_bytes[: found.size // format.elements * format.bytes]
         if _explains(format, found.reshape(-1)[: 2 * (data.size // format.bytes) * format.elements], data):
             return Diagnosis(
@@ -72,7 +72,7 @@ def diagnose_place(
 ) -> Diagnosis | None:
     """Are the values the right decoding of other bytes of the file? The tensor's own begin at `start`."""
     weight, experts = trial.inputs.weight, shape[0] if len(shape) == 3 else 1
-    format, stride = weight.contract.format(weight.format), weight.data.size // experts
+    format, stride = weight.contract.block_format(weight.format), weight.data.size // experts
     # A read may run past the end of the file, and what it gets there is not known.
     stop = min(start + weight.data.size + _REACH, start + _SEARCHED_BYTES, contents.size)
     unit_bytes = format.size((1, min(format.unit, shape[-1])))

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from contract_fixtures import PackedWeight
+from contract_fixtures import PackedWeight, fixture
 from contract_fixtures.arrays import Array
+from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.formats.layout import ROW_MAJOR
 
 from ..subjects.memory import POISON
@@ -11,6 +12,8 @@ from ..trial.bench import Bench, Trial
 from ..trial.case import Diagnosis
 from ..trial.read_back import ReadBack
 from .location import listing
+
+_TELLING_WIDTH = 8  # so many zeros in a row are no chance
 
 
 def _blank_rows(read: ReadBack) -> Array:
@@ -33,7 +36,7 @@ def unwritten_rows(read: ReadBack) -> Diagnosis | None:
     if is_blank(read) or wrong.all():
         return None
     garbled = ~blank & (read.wrong.mean(axis=1) > 0.5) & ~np.isnan(read.found).all(axis=1)
-    if garbled.sum() * in_ > read.format.elements:  # one damaged scale garbles one block, whatever the weight
+    if garbled.sum() * in_ > read.block_width:  # one damaged scale garbles one block, whatever the weight
         blank |= garbled & np.any(read.leftovers, axis=1)
     # A row index that wraps also writes over other rows, but over no more than it leaves out.
     if not blank.any() or (wrong & ~blank).sum() > blank.sum():
@@ -47,13 +50,13 @@ def unwritten_rows(read: ReadBack) -> Diagnosis | None:
 def dropped_blocks(read: ReadBack) -> Diagnosis | None:
     if is_blank(read):
         return None
-    format, in_ = read.format, read.weight.shape[1]
-    block_of_column = read.columns // format.elements
-    dropped = np.zeros(in_ // format.elements, bool)
+    format, in_ = read.bench.format, read.weight.shape[1]
+    block_of_column = read.columns // read.block_width
+    dropped = np.zeros(-(-in_ // read.block_width), bool)
     dropped[block_of_column[np.any(read.wrong, axis=0)]] = True
     rows = np.any(read.wrong, axis=1)
     if dropped.all():
-        return None
+        return _stops_early(read)
     if read.found[rows][:, dropped[block_of_column]].any():  # not zeros, but perhaps never written
         garbled = read.batch is None and rows.sum() > 1 and read.wrong[rows][:, dropped[block_of_column]].mean() > 0.5
         unset = block_of_column[np.any(read.leftovers, axis=0)] if garbled else []
@@ -61,14 +64,32 @@ def dropped_blocks(read: ReadBack) -> Diagnosis | None:
             return None
     if format.is_float and read.wrong.sum() < 2 < len(rows):
         return None  # a single lost weight is no lost block column
-    unit = "element" if format.is_float else "block"
+    unit = "element" if format.is_float else "block" if isinstance(format, BlockFormat) else "group"
     where = "" if rows.all() or not read.is_complete else f", in row{listing(rows)}"
     return Diagnosis("dropped-blocks", f"leaves out {unit}{listing(dropped)} of a row of {len(dropped)}{where}")
 
 
+def _stops_early(read: ReadBack) -> Diagnosis | None:
+    """Whole blocks are zeros, all the others are right, and which they are depends on the place alone."""
+    (out, in_), width = read.weight.shape, read.block_width
+    if not read.is_complete or in_ % width or width < _TELLING_WIDTH:
+        return None
+
+    def lost(each: ReadBack) -> Array | None:
+        wrong, filled = (np.any(cells.reshape(out, -1, width), axis=2) for cells in (each.wrong, each.found != 0))
+        return None if (wrong & filled).any() else np.asarray(wrong)
+
+    other = fixture(read.weight.format, (out, in_), seed=1, contract=read.bench.contract).canonical
+    if (blocks := lost(read)) is None or (again := lost(read.again(other, "wide"))) is None or (blocks != again).any():
+        return None
+    row, block = np.argwhere(blocks)[0]
+    message = f"leaves out {blocks.sum()} of the {blocks.size} blocks, of which the first is block {block} of row {row}"
+    return Diagnosis("dropped-blocks", message)
+
+
 def wrong_length(bench: Bench, trial: Trial) -> Diagnosis:
     """A converter's output is too short or too long."""
-    format, (out, in_), size = bench.format, trial.given.shape, trial.found.size
+    format, (out, in_), size = bench.block_format, trial.given.shape, trial.found.size
     columns = in_ // format.elements
     grid = trial.inputs.weight.data.reshape(out, columns, format.bytes)
     cuts = {

@@ -1,10 +1,8 @@
 """Faults that make an answer depend on what came before: earlier weights, earlier calls, or memory never set."""
 
-from dataclasses import replace
-
 import numpy as np
 
-from contract_fixtures import PackedWeight, fixture
+from contract_fixtures import fixture
 from contract_fixtures.arrays import Array
 from contract_fixtures.stream import Stream
 from contract_fixtures.suite import activations
@@ -30,9 +28,11 @@ def one_call(trial: Trial) -> tuple[int, Inputs]:
 
 def returns_unset_memory(bench: Bench, trial: Trial) -> bool:
     """Such memory often holds an earlier answer, which would pass for a stale cache or another batch row."""
-    zeros = replace(trial.given, data=np.zeros_like(trial.given.data))
-    found = bench.trial(trial.inputs, zeros).found
-    return bool(found.any()) and (not bench.role.writes_layout or len(np.unique(found)) > 2)  # zero, and an xor
+    inputs = trial.inputs
+    blank = bench.trial(Inputs(bench.blank(inputs.weight), inputs.grade, inputs.x, inputs.calls))
+    if not bench.role.writes_layout:
+        return bool(blank.found.any())
+    return len(np.unique(blank.found)) > max(2, len(np.unique(blank.answer.expected)))  # zero, and an xor
 
 
 def stale_weight(bench: Bench, trial: Trial, rerun: Trial) -> Diagnosis | None:
@@ -96,10 +96,6 @@ def _differs(first: Array, second: Array) -> Array:
     return np.asarray((first != second) & ~(np.isnan(first) & np.isnan(second)))
 
 
-def zero_weight(bench: Bench, weight: PackedWeight) -> PackedWeight:
-    return bench.weight_of_bits(np.zeros_like(bench.format.bits(weight.arrays, weight.shape)), weight.shape)
-
-
 def _accumulates(bench: Bench, call: Inputs) -> Diagnosis | None:
     """The same call, again and again, gives more each time by the same amount."""
     if bench.role.writes_layout:
@@ -116,7 +112,7 @@ def _leftovers(bench: Bench, call: Inputs) -> Diagnosis | None:
     """A weight of zeros gives something, and that something depends on the call before."""
     if bench.role.writes_layout:
         return None
-    zeros, answers = zero_weight(bench, call.weight), []
+    zeros, answers = bench.blank(call.weight), []
     for earlier in (call.weight, zeros):
         bench.answer(earlier, call.x)
         answers.append(bench.answer(zeros, call.x))
@@ -134,7 +130,7 @@ def _leftovers(bench: Bench, call: Inputs) -> Diagnosis | None:
 
 
 def _ignores_weight(bench: Bench, call: Inputs, rows: Array) -> bool:
-    bench.answer(zero_weight(bench, call.weight), call.x)
+    bench.answer(bench.blank(call.weight), call.x)
     return not (bench.trial(call).answer.wrong.all(axis=1 if call.x is None else 0) < rows).any()
 
 
@@ -155,11 +151,7 @@ def _stale_activations(bench: Bench, inputs: Inputs, index: int, call: Inputs) -
         return Diagnosis("stale-activations", "gives a result that depends on the x of the call before")
     with bench.hold(bench.give(call.weight)) as use:
         own, other = use(call.x), use(activations.lattice(len(call.x), call.x.shape[1], Stream("later")))
-    if (
-        own.any()
-        and np.array_equal(own, other)
-        and _differs(own, bench.answer(zero_weight(bench, call.weight), call.x)).any()
-    ):
+    if own.any() and np.array_equal(own, other) and _differs(own, bench.answer(bench.blank(call.weight), call.x)).any():
         return Diagnosis("stale-activations", "gives the same result for another x of the same shape and address")
     return None
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from contract_fixtures.arrays import Array
+from contract_fixtures.arrays import Array, round_up
 from contract_fixtures.formats.anatomy import Part
-from contract_fixtures.formats.protocol import Format
+from contract_fixtures.formats.blocks.format import BlockFormat
 
 from ..trial.bench import Trial
 from ..trial.read_back import ReadBack
@@ -21,7 +21,7 @@ def listing(chosen: Array) -> str:
     return f"{'s' if len(places) > 1 else ''} {', '.join(words)}{more}"
 
 
-def of_part(format: Format, *parts: Part) -> Array:
+def of_part(format: BlockFormat, *parts: Part) -> Array:
     """A mask of a block's bits."""
     return np.array([bit.part in parts for bit in format.block_bits], bool)
 
@@ -31,17 +31,18 @@ def _some(noun: str, chosen: Array) -> str:
 
 
 def locate_read_back(read: ReadBack) -> str:
-    format, (out, in_), wrong = read.format, read.weight.shape, read.wrong
-    columns = np.zeros(in_, bool)
+    format, (out, in_), wrong = read.bench.format, read.weight.shape, read.wrong
+    noun = "column" if format.is_float else "block" if isinstance(format, BlockFormat) else "group"
+    columns = np.zeros(round_up(in_, read.block_width), bool)
     columns[read.columns] = np.any(wrong, axis=0)
-    grid = columns.reshape(-1, format.elements)
-    parts = [_some("row", np.any(wrong, axis=1)), _some("column" if format.is_float else "block", np.any(grid, axis=1))]
+    grid = columns.reshape(-1, read.block_width)
+    parts = [_some("row", np.any(wrong, axis=1)), _some(noun, np.any(grid, axis=1))]
     elements = np.any(grid, axis=0)
     if read.is_complete and not elements.all():
         sub_blocks = format.elements // read.terms.run
-        if sub_blocks > 1:
+        if sub_blocks > 1 and isinstance(format, BlockFormat):
             parts.append(_some("sub-block", np.any(elements.reshape(sub_blocks, -1), axis=1)))
-        parts.append(f"{_some('element', elements)} of a block")
+        parts.append(f"{_some('element', elements)} of a {noun}")
     sampled = "" if read.is_complete else f" at {len(read.columns)} columns"
     return f"in a read-back of {format.name} [{out}, {in_}]{sampled}, the errors are in {'; '.join(parts)}"
 

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.stream import Stream
 from contract_fixtures.suite.activations import NEARLY_ONE
 from contract_fixtures.suite.probes import Inputs
@@ -11,7 +12,7 @@ from contract_fixtures.suite.probes import Inputs
 from ..trial.case import Diagnosis
 from ..trial.read_back import ReadBack, read_fixture
 from . import gaps
-from .faults import EXPLANATIONS
+from .faults import EXPLANATIONS, TENSOR_EXPLANATIONS
 from .location import locate_read_back
 
 _GAPS = (gaps.unwritten_rows, gaps.dropped_blocks)
@@ -45,7 +46,8 @@ def explain(read: ReadBack, content_matters: bool = False) -> Diagnosis | None:
     """With `content_matters`, other weights of this shape are right, so no part of the work is simply left out."""
     if gaps.is_blank(read) and not content_matters:
         return _without_any_output(read)
-    for explanation, largest in EXPLANATIONS.items():
+    explanations = EXPLANATIONS if isinstance(read.bench.format, BlockFormat) else TENSOR_EXPLANATIONS
+    for explanation, largest in explanations.items():
         if math.prod(read.weight.shape) > largest or (content_matters and explanation in _GAPS):
             continue
         if found := explanation(read):

@@ -85,7 +85,7 @@ def column_counts(read: ReadBack) -> Diagnosis | None:
         return None
     if tolerance.outside(found, counts * expected, (counts + 1) * read.allowed[rows]).any():
         return None
-    in_, unit = read.weight.shape[1], read.format.unit
+    in_, unit = read.weight.shape[1], read.bench.format.unit
     if read.is_complete and in_ > unit and in_ % unit == 0 and rows.all():
         by_block = counts.reshape(-1, unit)
         if (by_block == by_block[0]).all():

@@ -39,7 +39,7 @@ _INPUTS_OF_KIND = {
 
 
 def examine_quantizer(bench: Bench, probe: QuantizerProbe, failed: DecodesTo, quantize: Quantize) -> Diagnosis:
-    sample = quantize(quantizer_input(bench.format, "steps", _probe(bench, "steps", _SAMPLE_GRID).shape))
+    sample = quantize(quantizer_input(bench.block_format, "steps", _probe(bench, "steps", _SAMPLE_GRID).shape))
     diagnosis = _fault(bench, failed, sample, quantize)
     needs = [_INPUTS_OF_KIND[probe.kind]] if sample.holds and probe.kind in _INPUTS_OF_KIND else []
     conditions = {"needs": needs, **_smallest(bench, probe, quantize)}
@@ -53,7 +53,7 @@ def _probe(bench: Bench, kind: str, grid: tuple[int, int]) -> QuantizerProbe:
 
 def _smallest(bench: Bench, failed: QuantizerProbe, quantize: Quantize) -> dict[str, str | None]:
     def passes(probe: QuantizerProbe) -> bool:
-        return quantize(quantizer_input(bench.format, probe.kind, probe.shape)).holds
+        return quantize(quantizer_input(bench.block_format, probe.kind, probe.shape)).holds
 
     smallest, passing = failed, None
     try:
@@ -74,7 +74,7 @@ def _smallest(bench: Bench, failed: QuantizerProbe, quantize: Quantize) -> dict[
 
 
 def _fault(bench: Bench, failed: DecodesTo, sample: DecodesTo, quantize: Quantize) -> Diagnosis:
-    format = bench.format
+    format = bench.block_format
     if failed.is_near and format.codes:
         code = format.codes.packing.read(failed.blocks)[failed.reserved][0]
         meaning = format.codes.meanings[code]

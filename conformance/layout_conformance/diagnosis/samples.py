@@ -67,7 +67,7 @@ class Site:
 
     @cached_property
     def _neighbours(self) -> Array:
-        format = self.bench.format
+        format = self.bench.block_format
         weight = fixture(format.name, self.shape, seed=1, contract=self.bench.contract).canonical
         return format.bits(weight.arrays, self.shape)
 
@@ -79,7 +79,7 @@ class Site:
 
     def read(self, weight: PackedWeight, grade: str) -> "Sample":
         bench, columns, parts = self.bench, np.unique(self._columns), []
-        bits = bench.format.bits(weight.arrays, weight.shape)[:, 0]
+        bits = bench.block_format.bits(weight.arrays, weight.shape)[:, 0]
         for start in range(0, len(bits), len(self.rows)):
             some, grid = bits[start : start + len(self.rows)], self._neighbours.copy()
             rows = self.rows[: len(some)]
@@ -88,7 +88,7 @@ class Site:
             parts.append(found[rows[:, None], np.searchsorted(columns, self._columns[: len(some)])])
         inputs, found = Inputs(weight, grade), np.vstack(parts)
         answer = WithinBound(inputs.expected, found, inputs.bounds(bench.accuracy), "W")
-        given = Weight.of(weight.format, weight.layout, weight.shape, weight.arrays)
+        given = Weight.of(weight)
         return Sample(bench, Trial(inputs, given, answer), np.arange(weight.shape[1]), found, self)
 
     def read_bits(self, bits: Array, grade: str) -> "Sample":
@@ -144,7 +144,7 @@ def samples(read: ReadBack) -> list[Sample]:
         chosen = order[: count - len(others)]
         try:
             own = site.read_bits(np.vstack([all_bits[rows[chosen], blocks[places[chosen]]], others]), read.grade)
-            if _repeats(own, found[chosen]):
+            if _repeats(own, found[chosen]) and _reads_alike_everywhere(own):
                 shape = (count, format.elements)
                 usual = [
                     site.read(fixture(format.name, shape, content=each, contract=bench.contract).canonical, each)
@@ -177,6 +177,14 @@ def _repeats(sample: Sample, before: Array) -> bool:
     slack = 2 * allowed + sample.rounding * np.abs(before).max(axis=1, keepdims=True)
     same = (np.abs(now - before) <= slack).all(axis=1) & sample.wrong_blocks[:count]
     return bool(same[finite].mean() >= 0.9)
+
+
+def _reads_alike_everywhere(sample: Sample) -> bool:
+    """Or the difference between two places would be taken for the effect of a bit."""
+    finite = np.isfinite(sample.found).all(axis=1)
+    same = sample.with_bits(np.tile(sample.bits[(finite & sample.wrong_blocks).argmax()], (len(sample.bits), 1)))
+    slack = 2 * same.allowed + same.rounding * np.abs(same.found).max()
+    return not (np.abs(same.found - same.found[0]) > slack).any()
 
 
 def of_blocks(explanation: Callable[[Sample], Diagnosis | None]) -> Callable[[ReadBack], Diagnosis | None]:

@@ -4,6 +4,7 @@ import numpy as np
 
 from contract_fixtures.arrays import Array
 from contract_fixtures.formats.anatomy import Part
+from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.suite import tolerance
 
 from ..trial.case import Diagnosis
@@ -39,6 +40,8 @@ def constant_factor(read: ReadBack) -> Diagnosis | None:
 
 def subnormal_scale(read: ReadBack) -> Diagnosis | None:
     """The subject is right once the same blocks get the smallest normal exponent."""
+    if not isinstance(read.bench.format, BlockFormat):
+        return None
     format, blocks = read.format, read.blocks.copy()
     kind = format.scale.type
     smallest_normal = 1 << kind.mantissa_bits

@@ -4,8 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from contract_fixtures import PackedWeight
 from contract_fixtures.arrays import Array
 from contract_fixtures.formats.anatomy import Part
+from contract_fixtures.formats.tensors.format import TensorFormat
+from contract_fixtures.formats.tensors.operands import BIAS, CODE
 from contract_fixtures.stream import Stream
 from contract_fixtures.suite import tolerance
 from contract_fixtures.suite.probes import Inputs
@@ -84,20 +87,32 @@ def offset_sums(bench: Bench, trial: Trial) -> Diagnosis | None:
     weight, errors = inputs.weight, trial.found - trial.answer.expected
     if inputs.x is None or format.is_float or not np.isfinite(errors).all():
         return None
-    bits = format.bits(weight.arrays, weight.shape).reshape(-1, len(format.block_bits))
 
-    def errors_with(others: Array) -> Array:
-        again = bench.trial(replace(inputs, weight=bench.weight_of_bits(others, weight.shape)))
+    def errors_with(other: PackedWeight) -> Array:
+        again = bench.trial(replace(inputs, weight=other))
         return np.asarray(again.found - again.answer.expected)
 
-    recoded = np.where(of_part(format, Part.CODE, Part.HIGH), np.roll(bits, 1, axis=0), bits)
-    if len(bits) < 2 or not np.linalg.norm(errors_with(recoded) - errors) < np.linalg.norm(errors) / 32:
+    recoded, without_min = _with_other_codes(bench, weight)
+    if recoded == weight or not np.linalg.norm(errors_with(recoded) - errors) < np.linalg.norm(errors) / 32:
         return None
-    is_min = np.linalg.norm(errors_with(bits & ~of_part(format, Part.MIN))) < np.linalg.norm(errors) / 4
+    is_min = without_min != weight and np.linalg.norm(errors_with(without_min)) < np.linalg.norm(errors) / 4
     terms = format.terms(weight.arrays, weight.shape)
-    factors = terms.offsets if is_min else terms.multipliers
-    message = f"gets the sum of x wrong that multiplies {format.name}'s {'min' if is_min else 'bias'}"
+    factors, what = (terms.offsets, "min") if is_min else (terms.multipliers, "bias")
+    if isinstance(format, TensorFormat):
+        factors, what = terms.offsets, "bias" if BIAS in format.operands else "zero point"
+    message = f"gets the sum of x wrong that multiplies {format.name}'s {what}"
     return Diagnosis("wrong-offset", message + (_rounded_sums(inputs.x, factors, errors) or _blocks(bench, trial)))
+
+
+def _with_other_codes(bench: Bench, weight: PackedWeight) -> tuple[PackedWeight, PackedWeight]:
+    """The weight with other codes, and the weight without its mins."""
+    format, shape = bench.format, weight.shape
+    if isinstance(format, TensorFormat):
+        grids = format.unpack(weight.arrays, shape)
+        return bench.weight_of(format.pack(grids.with_patterns({CODE: np.roll(grids[CODE], 1)})), shape), weight
+    bits = format.bits(weight.arrays, shape).reshape(-1, len(format.block_bits))
+    recoded = np.where(of_part(format, Part.CODE, Part.HIGH), np.roll(bits, 1, axis=0), bits)
+    return bench.weight_of_bits(recoded, shape), bench.weight_of_bits(bits & ~of_part(format, Part.MIN), shape)
 
 
 def _rounded_sums(x: Array, factors: Array, errors: Array) -> str:

@@ -60,8 +60,7 @@ def _is_format(read: ReadBack, variant: BlockFormat) -> bool:
             sizes = np.abs(values).max(axis=1, keepdims=True)
         else:
             values, sizes = codec.decode(variant, blocks), codec.envelope(variant, blocks)
-        floor = 2 * tolerance.FP16_STEP if read.bench.accuracy.has_f16 else 2.0**-126
-        allowed = spread(sizes.astype(np.float64), variant.elements) * read.rounding + floor
+        allowed = spread(sizes.astype(np.float64), variant.elements) * read.rounding + read.floor
     return read.is_matrix(values.reshape(shape), allowed.reshape(shape))
 
 
@@ -69,7 +68,7 @@ def other_format(read: ReadBack) -> Diagnosis | None:
     bench, own, shape = read.bench, read.format, read.weight.shape
     if bench.role.writes_layout:
         return None
-    layout = bench.contract.layout(bench.spec.layout)
+    layout = bench.contract.layout(bench.layout)
     for other in bench.contract.formats.values():
         if other is own or shape[1] % other.elements or not layout.holds(other):
             continue

@@ -84,6 +84,7 @@ def run_report(suite: Suite, records: Iterable[Record], *, interrupted: bool = F
         "not_checked": [asdict(gap) for gap in conclusion.gaps],
         "activation_ranges": _activation_ranges(in_order),
         "advice": list(advice(suite, by_id)),
+        "notes": list(suite.notes),
         "warnings": list(suite.config.warnings),
         "errors": conclusion.errors,
         "cases": in_order,

@@ -54,7 +54,9 @@ def write_reproduction(folder: Path, case: Case, verdict: Verdict, contract: Con
             for name, array in arrays.items()
         },
     }
-    manifest = new_document("manifest", contract, revision, [case.format], [evidence.layout])
+    manifest = new_document(
+        "manifest", contract, revision, [case.format, *(each["format"] for each in cases)], [evidence.layout]
+    )
     manifest |= {"failure": failure, "cases": cases, "files": files.listing()}
     write_bundle(_folder_of(folder, case), manifest, files.data)
     return _folder_of(folder, case)

@@ -195,6 +195,7 @@ def summary_lines(report: Record) -> Iterator[str]:
     yield f"contract {report['contract']}{engine}, level {report['level']}: {ran}"
     yield revision_line(report)
     yield from not_checked_lines(report)
+    yield from (f"note: {message}" for message in report["notes"])
     yield from (f"warning: {message}" for message in report["warnings"])
     yield from (f"error: {message}" for message in report["errors"])
     known = sum(record["outcome"] == "xfailed" for record in report["cases"])

@@ -11,6 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from contract_fixtures.atomic import write_file
+from contract_fixtures.bundles.catalogue import released_formats
 from contract_fixtures.bundles.documents import render
 from contract_fixtures.bundles.gate import Ruling
 from contract_fixtures.bundles.record_files import RecordFiles, folder_files, git_files
@@ -34,7 +35,7 @@ class RevisionGate:
 
     @classmethod
     def survey(cls, contract: Contract, folder: Path) -> "RevisionGate":
-        surveyor, revisions = Surveyor(contract, list(contract.formats)), range(1, NEWEST_REVISION + 1)
+        surveyor, revisions = Surveyor(contract, released_formats(contract)), range(1, NEWEST_REVISION + 1)
         moved = [
             f"{case} is no longer at the level {level}"
             for older, newer in pairwise(map(surveyor.levels, revisions))

@@ -13,8 +13,9 @@ from contract_fixtures.bundles.building import raw
 from contract_fixtures.bundles.documents import sha256
 from contract_fixtures.bundles.releases import DIGEST_LENGTH
 from contract_fixtures.fixtures import standard_shape
-from contract_fixtures.formats.blocks.format import BlockFormat
-from contract_fixtures.spec.contract import Contract
+from contract_fixtures.formats.layout import CHECKPOINT
+from contract_fixtures.formats.tensors.format import TensorFormat
+from contract_fixtures.spec.contract import AnyFormat, Contract
 from contract_fixtures.spec.parsing import Json
 from contract_fixtures.suite.accuracy import PRECISIONS, Accuracy, Stages
 from contract_fixtures.suite.plan import fuzzed_kinds, plan
@@ -22,8 +23,11 @@ from contract_fixtures.suite.probes import Probe, make_inputs
 from contract_fixtures.suite.quantizer_inputs import quantizer_bounds, quantizer_input, quantizer_plan, rms_bounds
 from contract_fixtures.suite.ranges import measuring_probes
 from contract_fixtures.suite.real_weights import real_product, without_disputed_blocks
+from contract_fixtures.suite.revisions import in_revision
 from contract_fixtures.suite.scope import LEVELS, Limits, Scope
-from contract_fixtures.suite.tolerance import LONG_ROW
+from contract_fixtures.suite.steps import PlainRounding, grouping
+from contract_fixtures.suite.tensor_values import tensor_quantizer_input
+from contract_fixtures.suite.tolerance import LONG_ROW, RMS_ALLOWED, RUN_RMS_ALLOWED, STEPS_ALLOWED, WHOLE_RMS_ALLOWED
 
 from ..config.model import Config
 from ..errors import ConfigError
@@ -39,6 +43,7 @@ _SUBJECTS: dict[str, tuple[tuple[str, ...], Limits, str]] = {
     "limited": (LEVELS[:2], Limits(rows_multiple=6, in_multiple=64, max_batch=5), "f16"),
 }
 _FED = {"plain": "matmul", "limited": "decode"}
+_TARGET = "MLX_B4_G32"
 _TINY = 2.0**-200  # keeps the logarithm of an exact result's bound finite
 
 
@@ -54,6 +59,8 @@ class Surveyor:
         cases: dict[str, dict[str, str]] = defaultdict(dict)
         bounds: dict[str, dict[str, float]] = {}
         for format in map(self.contract.format, self.formats):
+            if revision < format.first_revision:
+                continue
             for (subject, level), listed in self._cases(format.name, revision).items():
                 lines = [f"{case.name} {self._digest(case, revision)}" for case in listed]
                 cases[f"{subject}/{format.name}"][level] = f"{len(lines)} {_digest_of_text(lines)}"
@@ -74,9 +81,11 @@ class Surveyor:
         """By subject and level, the lowest level first. The subjects are never started."""
         found = defaultdict(list)
         for variant, (levels, _, _) in _SUBJECTS.items():
-            specs = [_spec(role, variant, format, revision) for role in ROLES.values()]
+            specs = [_spec(role, variant, self.contract.format(format), revision) for role in ROLES.values()]
+            if variant == "plain" and revision > 1:
+                specs += [_to_another_format(spec) for spec in specs if "to" in ROLES[spec.role].keys]
             subjects = {spec.name: spec for spec in specs if self._has_cases(spec, revision)}
-            for level in levels:
+            for level in levels if subjects else ():
                 for case in Suite(Config(Path(), self.contract, subjects, level, revision=revision)).cases:
                     found[case.subject, level].append(case)
         return found
@@ -96,14 +105,16 @@ class Surveyor:
             self._digests[key] = _digest_of_arrays(case.given() if case.given else ())
         return self._digests[key]
 
-    def _drawn(self, format: BlockFormat, revision: int) -> dict[str, str]:
+    def _drawn(self, format: AnyFormat, revision: int) -> dict[str, str]:
         """What decides the inputs that come from a model or from fuzzing."""
         scope = Scope(accuracy=Accuracy(revision=revision))
-        weight = without_disputed_blocks(fixture(format.name, content="extreme").canonical, scope)
         kinds = [*fuzzed_kinds(format, scope, multiplies=True), *fuzzed_kinds(format, scope, multiplies=False)]
+        if isinstance(format, TensorFormat):
+            return {"fuzz": _digest_of_text(kinds)}
+        weight = without_disputed_blocks(fixture(format.name, content="extreme").canonical, scope)
         return {"model": _digest_of_arrays(real_product(weight, scope).given()), "fuzz": _digest_of_text(kinds)}
 
-    def _bounds(self, format: BlockFormat, revision: int) -> dict[str, dict[str, float]]:
+    def _bounds(self, format: AnyFormat, revision: int) -> dict[str, dict[str, float]]:
         """One sample of each kind of probe, for a kernel and for a decoder; a long row; a model's; a quantizer's."""
         scope = Scope(accuracy=Accuracy(revision=revision))
         probes = {"long": Probe("dense", format.name, (3, 4 * LONG_ROW), 1)}
@@ -123,7 +134,14 @@ class Surveyor:
             f"{format.name}/{name}": {label: _size(inputs.bounds(accuracy)) for label, accuracy in classes.items()}
             for name, inputs in samples.items()
         }
-        if not format.has_codebook:
+        if isinstance(format, TensorFormat):
+            values = tensor_quantizer_input(format, "steps", standard_shape(format))
+            steps = PlainRounding(grouping(format, standard_shape(format)), values).steps
+            factors = {"f32": STEPS_ALLOWED, "run": RUN_RMS_ALLOWED, "whole": WHOLE_RMS_ALLOWED, "rms": RMS_ALLOWED}
+            sizes[f"{format.name}/quantizer"] = {
+                label: _size(in_revision(table, revision) * steps) for label, table in factors.items()
+            }
+        elif not format.has_codebook:
             values = quantizer_input(format, "steps", standard_shape(format))
             sizes[f"{format.name}/quantizer"] = {"f32": _size(quantizer_bounds(format, values, revision))}
             if any(probe.kind == "natural" for probe in quantizer_plan(format, scope)):
@@ -131,18 +149,25 @@ class Surveyor:
         return sizes
 
 
-def _spec(role: Role, variant: str, format: str, revision: int) -> SubjectSpec:
+def _spec(role: Role, variant: str, format: AnyFormat, revision: int) -> SubjectSpec:
     _, limits, precision = _SUBJECTS[variant]
     return SubjectSpec(
         f"{variant}-{role.name}",
         role.name,
-        (format,),
+        (format.name,),
+        format.canonical_layout,
+        format.canonical_layout,
         feeds=f"{variant}-{_FED[variant]}" if "feeds" in role.keys else None,
         accuracy=Accuracy(precision),
         limits=limits,
         activation_range=(0.01, 2000) if "activation_range" in role.keys and revision > 1 else None,
         guards="guards" in role.keys,
     )
+
+
+def _to_another_format(spec: SubjectSpec) -> SubjectSpec:
+    limits = spec.limits & Limits(in_multiple=32)
+    return replace(spec, name=f"to-{spec.role}", to=_TARGET, layout=CHECKPOINT, feeds=None, limits=limits)
 
 
 def _size(bounds: Array) -> float:

@@ -1,4 +1,8 @@
-"""`convert(weight)` returns the same blocks in another layout."""
+"""`convert(weight)` returns the same weight in another layout. With `to`, or a private layout, see the variants."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -7,15 +11,25 @@ from contract_fixtures.arrays import DATA, Array
 from contract_fixtures.suite.probes import Inputs
 
 from ..cases.model import first_failure, slabs
+from ..cases.pairs import pair_cases, private_pair_cases
 from ..cases.probes import judge
 from ..cases.weights import weight_cases
 from ..checkpoints.tensors import Checkpoint, Tensor
-from ..subjects.base import Signature
-from ..trial.bench import Bench
-from ..trial.case import Verdict
+from ..subjects.base import Signature, Weight
+from ..subjects.prepacked import prepack
+from ..subjects.spec import SubjectSpec
+from ..trial.bench import Bench, Use
+from ..trial.case import Cases, Verdict
 from ..trial.expectations import SameBytes
 from ..trial.read_back import ReadBack, keep_columns
-from ..trial.role import Role
+from ..trial.role import Role, hold_weight
+from . import convert_format
+
+
+@contextmanager
+def _hold(bench: Bench, given: Weight, recycle: bool) -> Iterator[Use]:
+    with hold_weight(bench, given, recycle) as use:
+        yield lambda x: bench.target.without_own_padding(use(x), given.shape)
 
 
 def _expect(bench: Bench, inputs: Inputs, found: Array) -> SameBytes:
@@ -25,8 +39,7 @@ def _expect(bench: Bench, inputs: Inputs, found: Array) -> SameBytes:
 def _read_back(bench: Bench, weight: PackedWeight, _batch: int | None, grade: str, columns: Array | None) -> ReadBack:
     trial = bench.trial(Inputs(weight, grade))
     data = trial.found if trial.answer.is_whole else np.resize(trial.found, weight.data.size)
-    written = PackedWeight(weight.format, bench.spec.layout, weight.shape, data, contract=bench.contract)
-    return keep_columns(bench, trial, written.decode(), columns)
+    return keep_columns(bench, trial, bench.target.weight(data, weight.shape).decode(), columns)
 
 
 def _check_tensor(bench: Bench, _model: Checkpoint, tensor: Tensor, every_expert: bool) -> Verdict:
@@ -37,11 +50,31 @@ def _check_tensor(bench: Bench, _model: Checkpoint, tensor: Tensor, every_expert
     )
 
 
+def _variant_for(spec: SubjectSpec) -> Role | None:
+    if spec.is_opaque:
+        return _TO_A_PRIVATE_LAYOUT
+    return _TO_ANOTHER_FORMAT if spec.to else None
+
+
 ROLE = Role(
     Signature("convert", ("weight",), DATA, pointers={"w": "weight"}),
-    keys=("layout", "source", "feeds", "prepare", "guards"),
+    keys=("layout", "source", "to", "feeds", "prepare", "guards"),
     cases=weight_cases,
     expect=_expect,
     read_back=_read_back,
+    hold=_hold,
+    pair_cases=pair_cases,
+    variant_for=_variant_for,
     check_tensor=_check_tensor,
+    writes_layout=True,
+)
+_TO_ANOTHER_FORMAT = convert_format.variant_of(ROLE)
+# Its bytes mean nothing to the kit, so it has only the cases that go through its consumer.
+_TO_A_PRIVATE_LAYOUT = replace(
+    ROLE,
+    cases=lambda _bench: Cases([]),
+    pair_cases=private_pair_cases,
+    call_once=lambda bench: prepack(bench.subject, bench.give(bench.standard_weight())),
+    check_tensor=None,
+    takes_any_probe=False,
 )

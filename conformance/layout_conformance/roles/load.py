@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from contract_fixtures import PackedWeight
 from contract_fixtures.arrays import Array, Bytes
 from contract_fixtures.formats.layout import ROW_MAJOR
+from contract_fixtures.formats.tensors.format import TensorFormat
 from contract_fixtures.suite.loader_files import (
     TENSOR_NAME,
     FileTensor,
@@ -40,6 +41,7 @@ from ..subjects.base import Call, Refused, Signature, SubjectError, Unavailable,
 from ..trial.bench import Bench, Trial, Use
 from ..trial.case import PASSED, Case, Cases, Diagnosis, Evidence, Verdict
 from ..trial.role import Role
+from . import load_folder
 
 # A loader returns a whole tensor, which the kit must then hold twice.
 MAX_LOADED = 1 << 25
@@ -47,6 +49,8 @@ _FILE = "file.gguf"  # in a reproduction
 
 
 def _cases(bench: Bench) -> Cases:
+    if isinstance(bench.format, TensorFormat):
+        return load_folder.cases(bench, bench.format)
     if bench.format.ggml_type is None:
         raise ConfigError(
             f"{bench.spec.where}.formats: {bench.format.name} has no `ggml_type` in its contract, so no GGUF file can "
@@ -83,8 +87,14 @@ def _without_ones(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size > 1]
 
 
+def _hold(bench: Bench, given: Weight, _recycle: bool) -> AbstractContextManager[Use]:
+    if isinstance(bench.format, TensorFormat):
+        return load_folder.hold(bench, bench.format, given)
+    return _hold_in_file(bench, given)
+
+
 @contextmanager
-def _hold(bench: Bench, given: Weight, _recycle: bool) -> Iterator[Use]:
+def _hold_in_file(bench: Bench, given: Weight) -> Iterator[Use]:
     """With each weight in a file of its own, a loader can be examined as a decoder."""
     weight = PackedWeight(given.format, ROW_MAJOR, given.shape, given.data, contract=bench.contract)
 
@@ -99,6 +109,8 @@ def _hold(bench: Bench, given: Weight, _recycle: bool) -> Iterator[Use]:
 
 
 def _call_once(bench: Bench) -> Array:
+    if isinstance(bench.format, TensorFormat):
+        return bench.answer(bench.standard_weight(), None)
     with _on_disk(file_contents(*plain_file(bench.standard_weight(), bench.scope.revision))[0]) as path:
         return _load(bench, path)
 
@@ -179,7 +191,7 @@ def _loads_in_place(bench: Bench, model: Checkpoint, tensor: Tensor) -> bool:
 
 
 def _load_in_place(bench: Bench, tensor: Tensor) -> Iterator[tuple[str, Verdict]]:
-    format, (_, in_) = bench.format, tensor.matrix_shape
+    format, (_, in_) = bench.block_format, tensor.matrix_shape
     found = _load(bench, tensor.path, tensor.name)
     if _without_ones(found.shape) != _without_ones(tensor.shape):
         yield "the whole tensor", Verdict("failed", "has the wrong shape", diagnose_shape(found.shape, tensor.shape))

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -123,9 +124,18 @@ def _suite(specimen: Specimen, format: str, level: str) -> Suite:
     def members() -> Iterator[tuple[SubjectSpec, Specimen]]:
         for name, each in ((_SUBJECT, specimen), (_CONSUMER, specimen.feeds)):
             if each:
-                limits = Limits().within(contract.layout(each.declares.get("layout", SubjectSpec.layout)))
+                read = (format if name == _SUBJECT else specimen.declares.get("to", format),)
+                source, written = (contract.format(it) for it in (read[0], each.declares.get("to", read[0])))
+                declares: dict[str, Any] = {
+                    "layout": written.canonical_layout,
+                    "source_layout": source.canonical_layout,
+                    **each.declares,
+                }
+                limits = declares.pop("limits", Limits()).within(contract.layout(declares["layout"]))
+                if written is not source:
+                    limits &= Limits(written.rows_multiple, written.elements)
                 feeds = _CONSUMER if each.feeds else None
-                yield SubjectSpec(name, each.role, (format,), feeds=feeds, limits=limits, **each.declares), each
+                yield SubjectSpec(name, each.role, read, feeds=feeds, limits=limits, **declares), each
 
     subjects = {spec.name: each.open(spec) for spec, each in members()}
     return Suite(

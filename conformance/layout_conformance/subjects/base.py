@@ -3,47 +3,59 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
+from contract_fixtures import PackedWeight
 from contract_fixtures.arrays import DATA, Array, Arrays, Bytes, Shape
+from contract_fixtures.formats.tensors.tensor import Tensor
 
 from .spec import SubjectSpec
+
+_NO_BYTES = np.empty(0, np.uint8)
 
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """What a subject is given. It validates nothing, so that it can also carry bad input."""
+    """What a subject is given: bytes, or else tensors. It validates nothing, so that it can also carry bad input."""
 
     format: str
     layout: str
     shape: Shape
     data: Bytes
+    tensors: Arrays = field(default_factory=dict, kw_only=True)
+    params: Mapping[str, int] = field(default_factory=dict, kw_only=True)
     # Put zero bytes around it and around the arguments of its calls, not NaN. A command's memory is its own.
     among_zeros: bool = field(default=False, kw_only=True, repr=False)
 
     @staticmethod
-    def of(format: str, layout: str, shape: Shape, arrays: Arrays) -> "Weight":
-        if DATA in arrays:
-            return Weight(format, layout, shape, arrays[DATA])
-        return TensorWeight(format, layout, shape, np.empty(0, np.uint8), arrays)
+    def of(weight: PackedWeight) -> "Weight":
+        return Weight(weight.format, weight.layout, weight.shape, _NO_BYTES, params=weight.params).holding(
+            weight.arrays
+        )
+
+    def holding(self, arrays: Arrays) -> "Weight":
+        """The same labels on other arrays."""
+        if arrays.keys() == {DATA}:
+            return replace(self, data=arrays[DATA], tensors={})
+        return replace(self, data=_NO_BYTES, tensors=dict(arrays))
 
     @property
     def arrays(self) -> Arrays:
-        return {DATA: self.data}
+        return self.tensors or {DATA: self.data}
 
 
 @dataclass(frozen=True, eq=False)
-class TensorWeight(Weight):
-    """A weight of several arrays. Its `data` is empty."""
+class Packed:
+    """The weight that a call is to return, if that is not the blocks of the call's own format."""
 
-    tensors: Arrays
-
-    @property
-    def arrays(self) -> Arrays:
-        return self.tensors
+    size: int | None  # of all its bytes. None is a private layout, which may be any bytes or any tensors.
+    tensors: tuple[Tensor, ...] = ()  # whose bytes come back one after another
+    known: Arrays = field(default_factory=dict)  # those that hold the same in every weight of the shape
+    format: str | None = None  # if it is another
+    layout: str | None = None  # if the subject declares none
 
 
 @dataclass(frozen=True)
@@ -79,6 +91,8 @@ class Call:
     format: str | None = None
     shape: Shape = (0, 0)
     batch: int = 0
+    params: Mapping[str, int] = field(default_factory=dict)  # the format's
+    packed: Packed | None = None
 
     @property
     def arrays(self) -> Arrays:

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from contract_fixtures.errors import unknown_name
-from contract_fixtures.spec.contract import Contract
+from contract_fixtures.formats.blocks.format import BlockFormat
+from contract_fixtures.formats.layout import CHECKPOINT
+from contract_fixtures.formats.tensors.format import SHUFFLED_GROUPS, TensorRule
+from contract_fixtures.spec.contract import AnyFormat, Contract
 
 from ..errors import ConfigError
 from .base import Signature
@@ -20,6 +23,8 @@ _SPELLINGS: dict[str, Callable[[str], str]] = {
 }
 _OF_A_BUFFER = ("", "_offset", "_byte_offset", "_bytes")
 _OF_A_CALL = ("out", "in", "blocks", "elements", "format", "type")
+_OF_TENSOR_FORMATS = ("bits", "group")
+_WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
 _POINTERS = {"w": ctypes.c_void_p, "x": ctypes.c_void_p, "y": ctypes.c_void_p, "format": ctypes.c_char_p}
 # A narrower parameter reads the low half of a register or stack slot, so one width fits nearly every function.
 _INTEGERS = {"": ctypes.c_ssize_t, "i32": ctypes.c_int32, "i64": ctypes.c_int64}
@@ -30,8 +35,10 @@ class Block:
     """What the child needs to know of a format, without loading the contract."""
 
     elements: int
-    bytes: int
+    bytes: int  # 0 for a format of several tensors
     gguf_type: int | None
+    tensors: tuple[str, ...] = ()  # as arguments: "w.scales", "y.scales"
+    needed: tuple[str, ...] = ()  # those of them that the function must write
 
 
 @dataclass(frozen=True)
@@ -40,12 +47,36 @@ class CSignature:
     types: tuple[Any, ...]
 
     def fill(self, values: Mapping[str, object]) -> list[object]:
-        return [values[name] if name in values else int(name) for name in self.names]
+        """A tensor that this format does not have is a null pointer."""
+        return [values.get(name, None if "." in name or name in _POINTERS else _constant(name)) for name in self.names]
+
+    def takes_apart(self, buffer: str) -> bool:
+        """Whether it has a pointer for each tensor, and not one for all their bytes."""
+        return buffer not in self.names
+
+
+def _constant(name: str) -> int:
+    return int(name) if _WHOLE_NUMBER.fullmatch(name) else 0
 
 
 def block_facts(spec: SubjectSpec, contract: Contract) -> dict[str, Block]:
-    formats = map(contract.format, spec.formats)
-    return {format.name: Block(format.elements, format.bytes, format.ggml_type) for format in formats}
+    blocks = {}
+    for format in map(contract.format, spec.formats):
+        written = _tensor_rules(contract.format(spec.to or format.name), spec.layout, contract)
+        read = _tensor_rules(format, spec.source_layout, contract) + (written if spec.to is None else [])
+        tensors = (*(f"w.{rule.name}" for rule in read), *(f"y.{rule.name}" for rule in written))
+        needed = tuple(f"y.{rule.name}" for rule in written if rule.holds in (None, SHUFFLED_GROUPS))
+        if isinstance(format, BlockFormat):
+            blocks[format.name] = Block(format.elements, format.bytes, format.ggml_type, tensors, needed)
+        else:
+            blocks[format.name] = Block(format.elements, 0, None, tensors, needed)
+    return blocks
+
+
+def _tensor_rules(format: AnyFormat, layout: str, contract: Contract) -> list[TensorRule]:
+    if isinstance(format, BlockFormat) or contract.is_opaque(layout):
+        return []
+    return list(format.in_layout(contract.tensor_layouts.get(layout, contract.layout(CHECKPOINT))).rules)
 
 
 def symbol_for(spec: SubjectSpec, format: str) -> str:
@@ -72,21 +103,29 @@ def parse_c_signature(spec: SubjectSpec, signature: Signature, blocks: Mapping[s
     valid += _OF_A_CALL
     if "batch" in signature.axes:
         valid.append("batch")
+    holders = [each for each, is_packed in (("w", "w" in buffers), ("y", signature.returns_bytes)) if is_packed]
+    tensors = [name for block in blocks.values() for name in block.tensors if name[0] in holders]
+    if spec.is_opaque and not signature.returns_bytes:  # only the converter knows their names
+        tensors = [each for each in spec.arguments or () if each.startswith("w.")]
+    valid += [*dict.fromkeys(tensors), *(_OF_TENSOR_FORMATS if any(not each.bytes for each in blocks.values()) else ())]
     if spec.arguments is None:
         raise ConfigError(f"{where}: list the function's arguments in order, from: {', '.join(valid)}")
     names, types = [], []
     for argument in spec.arguments:
         name, _, width = argument.partition(":")
-        if name not in valid and not re.fullmatch(r"-?[0-9]{1,18}", name):
+        if name not in valid and not _WHOLE_NUMBER.fullmatch(name):
             raise ConfigError(
                 f"{where}: {unknown_name(f'{signature.operation} argument', name, valid)}, or a whole number"
             )
-        if width not in _INTEGERS or (width and name in _POINTERS):
+        pointer = ctypes.c_void_p if name in tensors else _POINTERS.get(name)
+        if width not in _INTEGERS or (width and pointer):
             raise ConfigError(f"{where}: {argument!r}: only an integer takes a width, which is :i32 or :i64")
         names.append(name)
-        types.append(_POINTERS.get(name) or _INTEGERS[width])
+        types.append(pointer or _INTEGERS[width])
     for buffer in buffers:
-        if buffer not in names:
+        if apart := [name for name in names if name.startswith(f"{buffer}.")]:
+            _check_tensors(where, buffer, apart, names, blocks)
+        elif buffer not in names:
             raise ConfigError(
                 f"{where}: a {signature.operation} function takes {', '.join(buffers)}, and {buffer!r} is missing"
             )
@@ -101,3 +140,11 @@ def parse_c_signature(spec: SubjectSpec, signature: Signature, blocks: Mapping[s
             "or `format` or `type` among its arguments"
         )
     return CSignature(tuple(names), tuple(types))
+
+
+def _check_tensors(where: str, buffer: str, apart: list[str], names: list[str], blocks: Mapping[str, Block]) -> None:
+    if whole := [name for name in names if name in (buffer + part for part in _OF_A_BUFFER)]:
+        raise ConfigError(f"{where}: give a pointer for each tensor, such as {apart[0]}, or {whole[0]}; not both")
+    for format, block in blocks.items():
+        if missing := [name for name in block.needed if name.startswith(buffer) and name not in apart]:
+            raise ConfigError(f"{where}: for {format} the function must also write {', '.join(missing)}")

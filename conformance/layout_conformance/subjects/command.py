@@ -3,14 +3,15 @@
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 
-from contract_fixtures.arrays import Array, Arrays
+from contract_fixtures.arrays import DATA, Array, Arrays, joined
+from contract_fixtures.formats.tensors.tensor import Tensor
 
 from .base import Ask, Call, Refused, Signature, Subject, SubjectError, Unsupported, Weight
 from .connection import Connection, TimedOut
@@ -39,7 +40,8 @@ class CommandSubject(Subject):
         def send() -> None:
             if not naming:  # the new weight takes the place of the only one
                 sent.clear()
-            self._ask(Request("weight", weight.format, weight.layout, weight.shape, 0, self._payload(weight), naming))
+            extras = {**naming, **self._facts(weight)}
+            self._ask(Request("weight", weight.format, weight.layout, weight.shape, 0, self._payload(weight), extras))
             sent.add(handle)
 
         def ask(call: Call) -> Arrays:
@@ -75,20 +77,35 @@ class CommandSubject(Subject):
         return {}
 
     def _payload(self, given: Weight | Call) -> bytes:
-        values = given.arrays.values() if isinstance(given, Weight) else given.arguments.values()
-        return b"\0".join(map(_as_bytes, values))
+        if isinstance(given, Weight):
+            return joined(given.arrays).tobytes()
+        return b"\0".join(map(_as_bytes, given.arguments.values()))
+
+    def _facts(self, given: Weight | Call) -> dict[str, object]:
+        """The extra header words that spare an adapter from working out a format's tensors."""
+        facts: dict[str, object] = dict(given.params)
+        if isinstance(given, Weight) and given.tensors:
+            facts["tensors"] = _listed(
+                Tensor(name, each.dtype.name, each.shape) for name, each in given.tensors.items()
+            )
+        if isinstance(given, Call) and given.packed:
+            facts |= {"to": given.packed.format, "result": _listed(given.packed.tensors)}
+        return {key: value for key, value in facts.items() if value}
+
+    def _packed(self, request: Request, words: list[str], data: bytes) -> Arrays:
+        if words:
+            raise SubjectError(f"answered {request} with spaces in its hex")
+        return {DATA: np.frombuffer(data, np.uint8).copy()}
 
     def _call(self, call: Call, naming: Mapping[str, object] | None = None, weight_bytes: int = 0) -> Arrays:
         signature = self.signature
         format, layout = (call.format, self.spec.layout) if call.format else (ABSENT, ABSENT)
-        request = Request(
-            signature.operation, format, layout, call.shape, call.batch, self._payload(call), naming or {}
-        )
+        layout = (call.packed and call.packed.layout) or layout
+        extras = {**(naming or {}), **self._facts(call)}
+        request = Request(signature.operation, format, layout, call.shape, call.batch, self._payload(call), extras)
         if signature.returns_bytes:
-            words, data = self._result(request, weight_bytes + len(request.payload))
-            if words:
-                raise SubjectError(f"answered {request} with spaces in its hex")
-            return {signature.result: np.frombuffer(data, np.uint8).copy()}
+            most = weight_bytes + len(request.payload) + (4 * math.prod(call.shape) if call.packed else 0)
+            return self._packed(request, *self._result(request, most))
         if shape := signature.result_shape(call):
             return {
                 signature.result: _numbers(*self._result(request, 4 * math.prod(shape)), shape, signature.axes_text)
@@ -126,6 +143,10 @@ class CommandSubject(Subject):
             raise SubjectError(f"answered {request} with the status {status}, not {valid}{self._connection.end()}")
         message = reason if reply.status == "unsupported" else f"answered `{reply.status}` to {request}: {reason}"
         raise ERRORS[reply.status](message)
+
+
+def _listed(tensors: Iterable[Tensor]) -> str:
+    return ",".join(f"{each.name}:{each.dtype}:{'x'.join(map(str, each.shape or [1]))}" for each in tensors)
 
 
 def _as_bytes(value: Array | str | Path) -> bytes:

@@ -18,7 +18,7 @@ from .base import Ask, Crashed, Refused, Skipped, Subject, SubjectError, Violati
 from .guarded import Overrun
 from .library import LibrarySubject
 from .python import PythonSubject
-from .wire import VERSION, Reply, Request, read_request, reply_line
+from .wire import PICKLED, VERSION, Reply, Request, read_request, reply_line
 
 
 class _Host:
@@ -58,8 +58,10 @@ class _Host:
     def _call(self, request: Request) -> bytes:
         ask = self._held[request.extras["handle"]][1] if "handle" in request.extras else self.subject.ask
         signature = self.subject.signature
-        result = ask(pickle.loads(request.payload))[signature.result]
-        words = []
+        results = ask(pickle.loads(request.payload))
+        if results.keys() != {signature.result}:
+            return b"%s %s" % (PICKLED.encode(), binascii.b2a_hex(pickle.dumps(results)))
+        result, words = results[signature.result], []
         if not signature.returns_bytes and not signature.axes:
             if not result.size:
                 raise SubjectError(f"returned an empty array, of shape {list(result.shape)}")

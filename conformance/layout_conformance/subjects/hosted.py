@@ -1,7 +1,8 @@
 """Isolated Python subjects and library subjects, as the kit sees them: commands whose adapter is host.py.
 
 The host speaks the line protocol with some additions, so that isolation hides no fault. It holds many weights, each
-under a `handle`, until a `release`. It can answer `violation` and `skipped`. Its payloads are pickled. And after
+under a `handle`, until a `release`. It can answer `violation` and `skipped`. Its payloads are pickled, and so are
+the tensors of a private layout. And after
 `hello`, whose payload says what to host, its errors are JSON, to keep their line breaks.
 """
 
@@ -11,6 +12,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from contract_fixtures.arrays import Arrays
 from contract_fixtures.spec.contract import Contract
 
 from .base import Call, Signature, Skipped, Violation, Weight
@@ -19,7 +21,7 @@ from .c_signature import block_facts
 from .command import ERRORS, CommandSubject
 from .connection import Connection
 from .spec import SubjectSpec
-from .wire import Reply, Request
+from .wire import PICKLED, Reply, Request
 
 # -P keeps the working folder from shadowing the kit's imports. -u keeps a crash from losing what C or Python printed.
 _HOST = (sys.executable, "-P", "-u", "-m", f"{__package__}.host")
@@ -36,6 +38,12 @@ class HostedSubject(CommandSubject):
 
     def _payload(self, given: Weight | Call) -> bytes:
         return pickle.dumps(given)
+
+    def _facts(self, given: Weight | Call) -> dict[str, object]:
+        return {}
+
+    def _packed(self, request: Request, words: list[str], data: bytes) -> Arrays:
+        return dict(pickle.loads(data)) if words == [PICKLED] else super()._packed(request, words, data)
 
     def _raise(self, reply: Reply, request: Request) -> NoReturn:
         if reply.status == "skipped":

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from contract_fixtures.arrays import Array, Arrays
+from contract_fixtures.arrays import DATA, Array, Arrays, joined
 
 from ..errors import ConfigError
 from .base import Ask, Call, Crashed, Refused, Signature, Subject, Violation, Weight
@@ -32,7 +32,7 @@ class _Job:
     """One run of the function."""
 
     call: Call
-    w: Guarded | None
+    weight: list[Guarded]
     around_inputs: int
     fill: int = POISON
     unshifted: str = ""  # a buffer that is passed with an offset of zero
@@ -74,23 +74,44 @@ class LibrarySubject(Subject):
     @contextmanager
     def hold(self, weight: Weight | None, *, recycle: bool = False) -> Iterator[Ask]:
         around = 0 if weight and weight.among_zeros else self._around_inputs
-        w = Guarded.copy("w", weight.data, around, partial(self._arena.copy, recycle=recycle)) if weight else None
+        originals = self._buffers_of(weight) if weight else {}
+        place = partial(self._arena.copy, recycle=recycle)
+        copies = [Guarded.copy(name, array, around, place) for name, array in originals.items()]
 
         def ask(call: Call) -> Arrays:
             calls = _row_by_row(call) if call.batch and "batch" not in self._c_signature.names else [call]
             results = []
             for some in filter(None, (calls[:1], calls[1:])):  # a second call may undo what the first did
                 try:
-                    results += [self._run(_Job(each, w, around)) for each in some]
+                    results += [self._run(_Job(each, copies, around)) for each in some]
                 finally:
-                    if w and weight:
-                        check_unchanged(w.data, weight.data, "weight")
+                    for copy in copies:
+                        check_unchanged(copy.data, originals[copy.name], "weight", copy.name[2:] or DATA)
             return {self.signature.result: np.concatenate(results)}
 
         try:
             yield ask
         finally:
-            w = None  # the caller may keep `ask`, but the address must be free for the next weight
+            copies = []  # the caller may keep `ask`, but the address must be free for the next weight
+
+    def _buffers_of(self, weight: Weight) -> dict[str, Array]:
+        if self._c_signature.takes_apart("w"):
+            return {f"w.{name}": joined({name: array}) for name, array in weight.arrays.items()}
+        return {"w": joined(weight.arrays)}
+
+    def _outputs(self, job: _Job) -> list[Guarded]:
+        """Their bytes, one after another, are the result."""
+        call, block, packed = job.call, self._blocks[str(job.call.format)], job.call.packed
+        if packed and self._c_signature.takes_apart("y"):
+            return [
+                Guarded.copy(f"y.{each.name}", packed.known.get(each.name, np.full(each.bytes, job.fill, np.uint8)))
+                for each in packed.tensors
+            ]
+        if self._gives_floats:
+            size = 4 * math.prod(self.signature.result_shape(call))
+        else:
+            size = (packed and packed.size) or call.shape[0] * math.ceil(call.shape[1] / block.elements) * block.bytes
+        return [Guarded.copy("y", np.full(size, job.fill, np.uint8))]
 
     def _run(self, job: _Job) -> Array:
         y = self._call(job)
@@ -118,13 +139,14 @@ class LibrarySubject(Subject):
     def _call(self, job: _Job) -> Array:
         format, (out, in_), shape = str(job.call.format), job.call.shape, self.signature.result_shape(job.call)
         block, given = self._blocks[format], job.call.arrays.get(self.signature.pointers.get("x", ""))
-        blocks = math.ceil(in_ / block.elements)
-        size = 4 * math.prod(shape) if self._gives_floats else out * blocks * block.bytes
-        y = Guarded.copy("y", np.full(size, job.fill, np.uint8))
+        outputs = self._outputs(job)
         x = None if given is None else Guarded.copy("x", given, job.around_inputs, self._place_x)
-        buffers = [buffer for buffer in (y, x, job.w) if buffer]
+        buffers = [buffer for buffer in (*outputs, x, *job.weight) if buffer]
         values: dict[str, object] = {"out": out, "in": in_, "batch": job.call.batch, "elements": out * in_}
         values |= {"blocks": in_ // block.elements, "format": format.encode(), "type": block.gguf_type}
+        if params := job.call.params:
+            group = params.get("group", in_)
+            values |= {"bits": params["bits"], "group": group, "blocks": math.ceil(in_ / group)}
         for buffer in buffers:
             name = buffer.name
             offset = _OFFSETS[name] if name in self._offsets and name != job.unshifted else 0
@@ -141,7 +163,8 @@ class LibrarySubject(Subject):
             check_unchanged(x.data, given, "x")
         if status:
             raise Refused(f"returned {status}, which with `guards = true` is a refusal")
-        return y.data.view(np.float32).reshape(shape) if self._gives_floats else y.data
+        y = joined({buffer.name: buffer.data for buffer in outputs})
+        return y.view(np.float32).reshape(shape) if self._gives_floats else y
 
 
 def _load(path: Path) -> ctypes.CDLL:

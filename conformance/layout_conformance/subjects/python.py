@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from importlib.machinery import PathFinder
 from operator import attrgetter
@@ -14,13 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from contract_fixtures.arrays import Array, Arrays
+from contract_fixtures.arrays import DATA, Array, Arrays
 from contract_fixtures.errors import unknown_name
 
 from ..errors import ConfigError
 from .base import Ask, Call, Refused, Signature, Skipped, Subject, SubjectError, Violation, Weight
 from .memory import Arena, argument_copier, copy_among_zeros
-from .results import as_bytes, as_numbers
+from .results import as_numbers, as_packed
 from .spec import SubjectSpec
 
 Function = Callable[..., Any]
@@ -46,17 +47,17 @@ class PythonSubject(Subject):
         among_zeros = weight is not None and weight.among_zeros
         place = partial(self._arena.copy, recycle=recycle, among_zeros=among_zeros)
         copies = {name: place(array) for name, array in originals.items()}
-        held: Any = weight and Weight.of(weight.format, weight.layout, weight.shape, copies)
+        held: Any = weight and replace(weight, params=dict(weight.params)).holding(copies)
         if self._prepare:
             held = _invoke(self._prepare, held)
 
         def ask(call: Call) -> Arrays:
             result = self._call(held, call, among_zeros)
             for name, original in originals.items():
-                check_unchanged(copies[name], original, "weight")
+                check_unchanged(copies[name], original, "weight", name)
             signature = self.signature
             if signature.returns_bytes:
-                return {signature.result: as_bytes(result)}
+                return as_packed(result, call.packed)
             return {signature.result: as_numbers(result, signature.result_shape(call), signature.axes_text)}
 
         try:
@@ -75,13 +76,15 @@ class PythonSubject(Subject):
         return result
 
 
-def check_unchanged(copy: Array, original: Array, name: str) -> None:
+def check_unchanged(copy: Array, original: Array, name: str, tensor: str = DATA) -> None:
     """Raise Violation if the subject wrote to its input `name`: the weight, or an array of numbers."""
     if copy.tobytes() == original.tobytes():
         return
     after, before = copy.reshape(-1), original.reshape(-1)
     changed = np.flatnonzero(after.view(np.uint8) != np.ascontiguousarray(before).view(np.uint8))
     where = f"{len(changed)} of {after.nbytes} bytes changed, the first at offset {changed[0]}"
+    if tensor != DATA:
+        where += f" of `{tensor}`"
     raise Violation("changed-by-use" if name == "weight" else "altered-input", f"altered its input `{name}`: {where}")
 
 

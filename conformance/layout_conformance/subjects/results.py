@@ -1,13 +1,16 @@
 """Turn whatever a subject returned into bytes or numbers, or say why that cannot be done."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from contract_fixtures.arrays import Array, Bytes
+from contract_fixtures.arrays import DATA, Array, Arrays, Bytes, joined
+from contract_fixtures.errors import ContractError
+from contract_fixtures.formats.tensors.tensor import accept_all
 
-from .base import SubjectError
+from .base import Packed, SubjectError, Violation
 
 
 def _view(result: Any) -> memoryview | None:
@@ -17,8 +20,12 @@ def _view(result: Any) -> memoryview | None:
         return None
 
 
+def _kind(result: Any) -> str:
+    return "None" if result is None else f"a {type(result).__name__}"
+
+
 def _array(result: Any, wanted: str) -> Array:
-    kind = "None" if result is None else f"a {type(result).__name__}"
+    kind = _kind(result)
     try:
         array = np.asarray(result)
         if array.dtype.kind == "V":  # bfloat16 and its kin
@@ -41,6 +48,34 @@ def as_bytes(result: Any) -> Bytes:
             raise SubjectError("returned a list of numbers that are not bytes")
         array = array.astype(np.uint8)
     return np.frombuffer(array.tobytes(), np.uint8)
+
+
+def as_packed(result: Any, packed: Packed | None) -> Arrays:
+    """Bytes, under the name DATA. Only a private layout's tensors stay apart."""
+    if packed is None or not (packed.tensors or packed.size is None):
+        return {DATA: as_bytes(result)}
+    if not isinstance(result, Mapping):
+        if packed.tensors and not isinstance(result, bytes | bytearray):
+            names = ", ".join(tensor.name for tensor in packed.tensors)
+            raise SubjectError(f"returned {_kind(result)}, not a mapping from the names {names} to arrays")
+        return {DATA: as_bytes(result)}
+    arrays = {str(name): _tensor(name, value) for name, value in result.items()}
+    if not packed.tensors:
+        return arrays
+    try:
+        return {DATA: joined(accept_all(arrays, packed.tensors))}
+    except ContractError as error:
+        raise Violation("wrong-tensors", f"returns other tensors than its format has: {error}") from None
+
+
+def _tensor(name: object, value: Any) -> Array:
+    try:
+        array = np.array(np.asarray(value), order="C")
+    except Exception as error:
+        raise SubjectError(f"returned {_kind(value)} as the tensor {name!r}, not an array: {error}") from None
+    if array.dtype.kind in "OSU":
+        raise SubjectError(f"returned {_kind(value)} as the tensor {name!r}, not an array of numbers")
+    return array
 
 
 def as_numbers(result: Any, shape: tuple[int, ...], axes: str) -> Array:

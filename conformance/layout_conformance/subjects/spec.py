@@ -14,13 +14,15 @@ DEFAULT_TIMEOUT = 60.0
 
 @dataclass(frozen=True)
 class SubjectSpec:
-    """One `[subjects.NAME]` table. BlockFormat and layout names are the contract's own spelling."""
+    """One `[subjects.NAME]` table. Format and layout names are the contract's own spelling."""
 
     name: str
     role: str
     formats: tuple[str, ...]
     layout: str = ROW_MAJOR
     source_layout: str = ROW_MAJOR  # what a converter reads
+    to: str | None = None  # the format that a converter writes, if it is another
+    is_opaque: bool = False  # whether `layout` is private to a converter and what it feeds
     feeds: str | None = None
     implements: str | None = None
     accuracy: Accuracy = field(default_factory=Accuracy)
@@ -43,6 +45,10 @@ class SubjectSpec:
     cwd: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     timeout: float | None = None
+
+    @property
+    def formats_written(self) -> tuple[str, ...]:
+        return (self.to,) if self.to else self.formats
 
     @property
     def gets_poison(self) -> bool:

@@ -8,6 +8,7 @@ from typing import BinaryIO
 VERSION = 1
 TAG = b"@layout-reply "
 ABSENT = "-"  # in place of a format or layout
+PICKLED = "pickled"  # before the hex of a result, from the kit's own host alone
 _SHOWN, _TEXT_BYTES = 60, 2000
 
 

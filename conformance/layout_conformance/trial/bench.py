@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from contract_fixtures import PackedWeight, fixture
-from contract_fixtures.arrays import Array, Shape
+from contract_fixtures.arrays import Array, Arrays, Shape, joined
 from contract_fixtures.formats.blocks.format import BlockFormat
-from contract_fixtures.formats.layout import ROW_MAJOR
-from contract_fixtures.spec.contract import Contract
+from contract_fixtures.spec.contract import AnyFormat, Contract
 from contract_fixtures.suite.accuracy import Accuracy
 from contract_fixtures.suite.probes import Inputs, InputsMaker, Probe, make_inputs
 from contract_fixtures.suite.scope import Limits, Scope
@@ -22,6 +22,7 @@ from ..subjects.base import Subject, Weight
 from ..subjects.spec import SubjectSpec
 from .case import Case, Diagnosis, Evidence, Reduction, Rounding, Verdict
 from .expectations import SameBytes, WithinBound
+from .packed import Target
 
 if TYPE_CHECKING:
     from .role import Role
@@ -49,7 +50,7 @@ class Trial:
     def evidence(self) -> Evidence:
         answer = self.answer
         arrays = {
-            "given": self.given.data,
+            "given": joined(self.given.arrays),
             "expected": answer.expected,
             "actual": answer.found,
             "bounds": answer.allowed,
@@ -74,7 +75,7 @@ class Learnt:
 class Bench:
     role: Role
     subject: Subject
-    format: BlockFormat
+    format: AnyFormat
     contract: Contract
     scope: Scope
     make_inputs: InputsMaker = make_inputs  # a pinned bundle has its own
@@ -84,6 +85,27 @@ class Bench:
     @property
     def spec(self) -> SubjectSpec:
         return self.subject.spec
+
+    @property
+    def block_format(self) -> BlockFormat:
+        assert isinstance(self.format, BlockFormat)
+        return self.format
+
+    @property
+    def layout_read(self) -> str:
+        return self.role.layout_read_by(self.spec) if "layout" in self.role.keys else self.format.canonical_layout
+
+    @property
+    def layout(self) -> str:
+        """The one that a wrong order is a fault in: that of the answer if bytes are compared, or else the one read."""
+        return self.spec.layout if self.role.writes_layout else self.layout_read
+
+    @cached_property
+    def target(self) -> Target:
+        """Of a converter or a quantizer."""
+        format = self.contract.format(self.spec.to) if self.spec.to else self.format
+        layout = self.spec.layout if "layout" in self.role.keys else format.canonical_layout
+        return Target(format, self.contract.layout(layout), self.contract, self.spec.to is not None)
 
     @property
     def limits(self) -> Limits:
@@ -106,7 +128,7 @@ class Bench:
     def evidence(self, inputs: Inputs) -> Evidence:
         """Of inputs that got no answer."""
         given = self.give(inputs.weight)
-        return Evidence({"given.bin": given.data}, inputs, given.layout)
+        return Evidence({"given.bin": joined(given.arrays)}, inputs, given.layout)
 
     def inputs(self, probe: Probe) -> Inputs:
         return self.make_inputs(probe, self.contract)
@@ -116,13 +138,17 @@ class Bench:
 
     def give(self, weight: PackedWeight) -> Weight:
         """The weight in the layout that the subject says it reads."""
-        layout = self.role.layout_read_by(self.spec)
-        given = Weight.of(weight.format, layout, weight.shape, weight.to_layout(layout).arrays)
+        given = Weight.of(weight.to_layout(self.layout_read))
         return replace(given, among_zeros=True) if self.among_zeros else given
 
     def weight_of_bits(self, bits: Array, shape: Shape) -> PackedWeight:
-        arrays = self.format.from_bits(bits.reshape(shape[0], -1, bits.shape[-1]))
-        return PackedWeight(self.format.name, ROW_MAJOR, shape, arrays, contract=self.contract)
+        return self.weight_of(self.block_format.from_bits(bits.reshape(shape[0], -1, bits.shape[-1])), shape)
+
+    def weight_of(self, arrays: Arrays, shape: Shape) -> PackedWeight:
+        return PackedWeight(self.format.name, self.format.canonical_layout, shape, arrays, contract=self.contract)
+
+    def blank(self, weight: PackedWeight) -> PackedWeight:
+        return self.weight_of(self.format.blank(weight.arrays, weight.shape), weight.shape)
 
     def answer(self, weight: PackedWeight, x: Array | None) -> Array:
         """Of one call, with nothing to compare it with."""
@@ -134,7 +160,9 @@ class Bench:
 
     def trial(self, inputs: Inputs, given: Weight | None = None) -> Trial:
         """Run the inputs. `given` replaces the weight's own bytes, as when they come from a converter."""
-        given = given or self.give(inputs.weight)
+        if given is None:
+            inputs = self.role.admit(self, inputs)
+            given = self.give(inputs.weight)
         with self.hold(given) as use:
             return self.compare(inputs, given, run_calls(use, inputs))
 

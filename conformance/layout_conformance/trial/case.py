@@ -100,6 +100,7 @@ class Case:
 class Cases:
     cases: list[Case]
     unfitted: tuple[str, ...] = ()  # the names of more, which the subject's limits rule out
+    note: str = ""  # on how they are judged, for the run's summary
 
 
 def run_check(case: Case) -> Verdict:

@@ -17,7 +17,7 @@ from contract_fixtures.suite.quantizer_inputs import quantizer_bounds, reserved_
 from contract_fixtures.suite.revisions import in_revision
 from contract_fixtures.suite.tolerance import RMS_ALLOWED
 
-from ..subjects.base import Refused, SubjectError, Unavailable, Unsupported
+from ..subjects.base import Refused, SubjectError, Unavailable, Unsupported, Violation
 from .case import PASSED, Diagnosis, Verdict
 
 
@@ -187,6 +187,9 @@ def expect_refusal(attempt: Callable[[], object], what: str) -> Verdict:
         return PASSED
     except (Unavailable, Unsupported):
         raise
+    except Violation as violation:
+        if violation.fault != "wrong-tensors":  # which is all that a bad input can be answered with
+            raise
     except SubjectError as error:
         diagnosis = Diagnosis("no-refusal", f"breaks on {what}, instead of refusing it")
         return Verdict("failed", str(error), diagnosis, excusable=False)

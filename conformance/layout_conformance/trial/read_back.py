@@ -11,9 +11,10 @@ from contract_fixtures.arrays import Array, Bytes, Shape, round_up
 from contract_fixtures.formats.anatomy import Terms
 from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.formats.layout import ROW_MAJOR
+from contract_fixtures.formats.protocol import Format
 from contract_fixtures.stream import Stream
 from contract_fixtures.suite import tolerance
-from contract_fixtures.suite.probes import Inputs
+from contract_fixtures.suite.probes import Inputs, grade_for
 
 from .bench import Bench, Trial
 
@@ -36,7 +37,14 @@ class ReadBack:
 
     @property
     def format(self) -> BlockFormat:
-        return self.bench.format
+        """For the explanations that apply to blocks alone."""
+        return self.bench.block_format
+
+    @property
+    def block_width(self) -> int:
+        """The columns of a block or, in a format of several tensors, a group."""
+        format = self.bench.format
+        return format.elements if isinstance(format, BlockFormat) else format.group or format.unit
 
     @property
     def batch(self) -> int | None:
@@ -61,7 +69,7 @@ class ReadBack:
 
     @cached_property
     def terms(self) -> Terms:
-        return self.format.terms(self.weight.arrays, self.weight.shape)
+        return self.bench.format.terms(self.weight.arrays, self.weight.shape)
 
     @cached_property
     def expected(self) -> Array:
@@ -87,6 +95,11 @@ class ReadBack:
         """The relative error to allow on values that, being wrong, need not be narrow."""
         return tolerance.tolerance("wide", self.bench.accuracy)
 
+    @property
+    def floor(self) -> float:
+        """The error to allow on values however small."""
+        return 2 * tolerance.FP16_STEP if self.bench.accuracy.has_f16 else 2.0**-126
+
     def bounds(self, weight: PackedWeight, grade: str = "wide") -> Array:
         with np.errstate(all="ignore"):
             bounds = tolerance.bounds(weight, None, grade, self.bench.accuracy)
@@ -110,7 +123,7 @@ class ReadBack:
     @cached_property
     def leftovers(self) -> Array:
         """Where the result is not zero for a weight of zero bytes: memory that the subject never wrote."""
-        return np.asarray(self.with_bits(np.zeros_like(self.bits)).found != 0)
+        return np.asarray(self.again(self.bench.blank(self.weight)).found != 0)
 
     def is_weight(self, guess: PackedWeight, twin: PackedWeight | None = None) -> bool:
         """Whether the subject used `guess`. Where its `twin` differs, it depends on bytes that the kit cannot know."""
@@ -161,7 +174,7 @@ def keep_columns(bench: Bench, trial: Trial, matrix: Array, columns: Array | Non
         return ReadBack(bench, trial, columns, matrix[:, columns].astype(np.float64))
 
 
-def sample_columns(format: BlockFormat, in_: int, most: int) -> Array:
+def sample_columns(format: Format, in_: int, most: int) -> Array:
     """All of them if possible. Else the last, then one from each block in turn, from both ends inwards."""
     if in_ <= most:
         return np.arange(in_)
@@ -173,11 +186,11 @@ def sample_columns(format: BlockFormat, in_: int, most: int) -> Array:
 
 def read_fixture(bench: Bench, shape: Shape, batch: int | None, content: str = "narrow") -> ReadBack:
     weight = fixture(bench.format.name, shape, content=content, contract=bench.contract).canonical
-    return read_back(bench, weight, batch, "narrow" if content == "narrow" else "wide")
+    return read_back(bench, weight, batch, grade_for(bench.format, "narrow") if content == "narrow" else "wide")
 
 
 def exam_shape(bench: Bench) -> Shape:
     """Small, but with two groups of every layout, so that no two of them coincide."""
     held = (layout.rows_multiple for layout in bench.contract.layouts.values() if layout.holds(bench.format))
-    rows = round_up(16, min(2 * math.lcm(*held), 256))
+    rows = max(round_up(16, min(2 * math.lcm(*held), 256)), bench.format.standard_rows)
     return bench.limits.telling_shape(bench.format, (rows, 3 * bench.format.unit))

@@ -14,18 +14,21 @@ from ..checkpoints.tensors import Checkpoint, Tensor
 from ..subjects.base import Call, Signature, Weight
 from ..subjects.spec import SubjectSpec
 from .bench import Bench, Use
-from .case import Cases, Verdict
+from .case import Case, Cases, Verdict
 from .expectations import SameBytes, WithinBound
 from .read_back import ReadBack, read_values
 
 
 @contextmanager
 def hold_weight(bench: Bench, given: Weight, recycle: bool) -> Iterator[Use]:
+    packed = bench.target.packed(given.shape) if bench.role.signature.returns_bytes else None
     with bench.subject.hold(given, recycle=recycle) as ask:
 
         def use(x: Array | None) -> Array:
             arguments, batch = ({}, 0) if x is None else ({"x": x}, len(x))
-            return ask(Call(arguments, given.format, given.shape, batch))[bench.role.signature.result]
+            return ask(Call(arguments, given.format, given.shape, batch, given.params, packed))[
+                bench.role.signature.result
+            ]
 
         yield use
 
@@ -50,9 +53,17 @@ class Role:
     expect: Callable[[Bench, Inputs, Array], SameBytes | WithinBound] = expect_reference
     # The matrix that the subject takes a weight for, at a batch, a grade and some columns.
     read_back: Callable[[Bench, PackedWeight, int | None, str, Array | None], ReadBack] = read_values
+    # The nearest inputs that the subject has to answer for.
+    admit: Callable[[Bench, Inputs], Inputs] = lambda _bench, inputs: inputs
+    # The cases of a converter together with a consumer, under the name given.
+    pair_cases: Callable[[Bench, Bench, str], list[Case]] | None = None
+    # The role that a subject with this one's name really has, if its config asks for another way to judge it.
+    variant_for: Callable[[SubjectSpec], "Role | None"] = lambda _spec: None
     call_once: Callable[[Bench], object] = use_standard_weight  # for `smoke`
     # For --layout-gguf: judge a tensor of a model, in every expert or not.
     check_tensor: Callable[[Bench, Checkpoint, Tensor, bool], Verdict] | None = None
+    writes_layout: bool = False  # whether its answer is compared as bytes, in `layout`
+    takes_any_probe: bool = True  # or only its own cases judge it rightly, so it cannot be fuzzed or identified
     takes_vectors: bool = False  # a 1-D tensor is no weight, but some roles meet one
 
     @property
@@ -68,13 +79,8 @@ class Role:
         return "x" in self.signature.parameters
 
     @property
-    def writes_layout(self) -> bool:
-        """Whether `layout` is that of its answer, and `source` that of the weight that it is given."""
-        return "source" in self.keys
-
-    @property
     def verb(self) -> str:
         return "writes" if self.writes_layout else "reads"
 
     def layout_read_by(self, spec: SubjectSpec) -> str:
-        return spec.source_layout if self.writes_layout else spec.layout
+        return spec.source_layout if "source" in self.keys else spec.layout

@@ -2,13 +2,11 @@
 
 from collections.abc import Generator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from contract_fixtures import PackedWeight
 from contract_fixtures.arrays import Array
-from contract_fixtures.formats.layout import ROW_MAJOR
 from contract_fixtures.suite import tolerance
 from contract_fixtures.suite.series import Series, series_inputs, series_plan
 
@@ -42,15 +40,12 @@ def _answers(bench: Bench, given: list[Weight], x: Array | None) -> Generator[tu
 
 
 def run_series(bench: Bench, series: Series) -> WrongInSeries | None:
-    stacked, count = series_inputs(series, bench.format, bench.contract), series.weights
-    parts, name = stacked.weight.data.reshape(count, -1), bench.format.name
-    weights = [PackedWeight(name, ROW_MAJOR, series.shape, each, contract=bench.contract) for each in parts]
-    given = [bench.give(weight) for weight in weights]
+    inputs, count = series_inputs(series, bench.format, bench.contract), series.weights
+    given = [bench.give(each.weight) for each in inputs.each]
     if bench.role.writes_layout:
-        expected, allowed = [weight.to_layout(bench.spec.layout).data for weight in weights], None
-    else:  # all the references at once
-        axis = 0 if stacked.x is None else 1
-        expected, allowed = (np.split(each, count, axis) for each in (stacked.expected, stacked.bounds(bench.accuracy)))
+        expected, allowed = [each.weight.to_layout(bench.spec.layout).data for each in inputs.each], None
+    else:
+        expected, allowed = inputs.references(bench.accuracy)
 
     def is_answer_for(index: int, found: Array) -> bool:
         if allowed is None:
@@ -58,10 +53,10 @@ def run_series(bench: Bench, series: Series) -> WrongInSeries | None:
         return not tolerance.outside(found, expected[index], allowed[index]).any()
 
     right: dict[int, bytes] = {}
-    with closing(_answers(bench, given, stacked.x)) as answers:
+    with closing(_answers(bench, given, inputs.each[0].x)) as answers:
         for index, found in answers:
             if right.get(index) != found.tobytes() and not is_answer_for(index, found):
-                trial = bench.compare(replace(stacked, weight=weights[index]), given[index], found)
+                trial = bench.compare(inputs.each[index], given[index], found)
                 # A cache may still hold any of these weights from an earlier series.
                 earlier = (other for other in range(count) if is_answer_for(other, found))
                 return WrongInSeries(series, trial, index, next(earlier, None))

@@ -11,33 +11,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ...arrays import Array, Bytes
-from ...errors import ContractError, unknown_name
 from ...stream import Stream
-from ..floats import FloatType
+from ..contents import check_content, scale_patterns
 from .packing import Base3
 from .parts import Integers, Scale
 
 if TYPE_CHECKING:  # which imports this module
     from .format import BlockFormat
 
-CONTENTS = {
-    "wide": "moderate scales with full mantissas, and sub-scales over their whole range",
-    "narrow": "power-of-two scales, and weights of at most 8 significant bits",
-    "subnormal": "subnormal scales, and one of zero",
-    "extreme": "scales of every exponent; for F16, every finite pattern",
-    "half-range": "scales of every exponent that keeps the weights within fp16",
-    "heavy": "blocks whose codes are all the highest or all the lowest, with weights of up to 8 to 16",
-}
-
 # About the largest value of a codebook format at scale 1.
 _CODEBOOK_PEAK = 256.0
 
 
 def make_blocks(format: BlockFormat, content: str, count: int, stream: Stream) -> Bytes:
-    if content not in CONTENTS:
-        raise ContractError(unknown_name("content", content, CONTENTS))
-    if content == "subnormal" and not format.scale.type.has_subnormals:
-        raise ContractError(f"{format.name} has no subnormal scales that engines agree on")
+    check_content(content, format.name, format.scale.type)
     if content == "heavy":
         return _heavy_blocks(format, count, stream)
     if format.is_float:
@@ -125,51 +112,12 @@ def _peak(format: BlockFormat, scale: Scale) -> float:
 
 def _scales(format: BlockFormat, scale: Scale, content: str, count: int, stream: Stream) -> Array:
     kind = scale.type
-    stride = 0.276 if scale is format.min else 0.382  # unlike strides keep the two signs independent
-    lowest = kind.exponents[0]
-    headroom = (
-        1 - math.frexp(_peak(format, scale))[1]
-    )  # a scale below 2 ** (headroom + n) keeps weights below 2 ** (n + 1)
-
-    def between(first: int, stop: int, step: int = 1) -> Array:
-        size = (stop - first) // step
-        index = stream.distinct(size * (2 if kind.signed else 1), count, stride)
-        negative = index >= size
-        patterns: Array = first + (index - negative * size) * step + negative * kind.sign_bit
-        return patterns
-
-    if content == "subnormal":
-        patterns = between(1, 1 << kind.mantissa_bits)
-        if count > 1:
-            patterns[-1] = 0
-        return patterns
     if content == "extreme" and format.is_float and kind.name == "f16":
         index = np.resize(stream.shuffled(2 * (kind.largest + 1)), count)
         return np.where(index > kind.largest, index - kind.largest - 1 + kind.sign_bit, index)
-    if content == "extreme":
-        return _every_exponent(kind, kind.exponents, count, stream)
-    if content == "half-range":
-        return _every_exponent(kind, range(max(lowest, -13), min(kind.exponents.stop, headroom + 13)), count, stream)
-    if content == "narrow":
-        first = max(lowest, -8)
-        step = 1 << max(0, kind.mantissa_bits - (7 if format.is_float else 0))
-        return between(kind.power_of_two(first), kind.power_of_two(first + 8), step)
-    # Few binades, so that no block drowns another, but enough patterns for the standard fixture's scales to differ.
-    binades = 4 if kind.bytes > 1 else 6 if kind.mantissa_bits else 12
-    first = max(lowest, headroom + 2 - binades)
-    return between(kind.power_of_two(first), kind.power_of_two(first + binades))
-
-
-def _every_exponent(kind: FloatType, exponents: range, count: int, stream: Stream) -> Array:
-    powers = np.array([kind.power_of_two(exponent) for exponent in exponents], np.int64)
-    if kind.bytes == 1:  # few enough to take every mantissa too
-        powers = np.arange(powers[0], min(powers[-1] + (1 << kind.mantissa_bits), kind.largest + 1))
-    patterns = np.resize(powers[stream.shuffled(len(powers))], count)
-    if kind.bytes == 1:
-        return patterns
-    mantissas = (stream / "mantissa").below(1 << kind.mantissa_bits, count)
-    result: Array = patterns + mantissas + (stream / "sign").below(2, count).astype(np.int64) * kind.sign_bit
-    return result
+    stride = 0.276 if scale is format.min else 0.382  # unlike strides keep the two signs independent
+    narrow_bits = 7 if format.is_float else 0
+    return scale_patterns(kind, content, _peak(format, scale), count, stream, stride=stride, narrow_bits=narrow_bits)
 
 
 def _narrow_mins(format: BlockFormat, scales: Array, stream: Stream) -> Array:

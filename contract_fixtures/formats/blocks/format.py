@@ -1,6 +1,5 @@
 """A block format: the fields of a block, what they mean, and how it meets the protocol of formats."""
 
-import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ...arrays import DATA, Array, Arrays, Bytes, Shape, round_up
+from ...arrays import DATA, Array, Arrays, Bytes, Shape, flat_bytes, round_up, two_sizes
 from ...errors import ContractError
 from ...stream import Stream
 from ..anatomy import Bit, Terms
 from ..field import Field
 from ..floats import Arithmetic, FloatType
-from ..layout import Layout
+from ..layout import ROW_MAJOR, Layout
 from . import anatomy, arranging, codec
 from .content import make_blocks
 from .parts import Codebook, Integers, Scale
@@ -37,6 +36,14 @@ class BlockFormat:
     sub_scales: Integers | None = None
     codes: Integers | None = None
     codebook: Codebook | None = None
+
+    canonical_layout = ROW_MAJOR
+    rows_multiple, standard_rows, first_revision = 1, 4, 1
+    has_separate_rows = has_narrow_weights = True
+
+    @property
+    def params(self) -> Mapping[str, int]:
+        return {}
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -105,12 +112,7 @@ class BlockFormat:
 
     def checked_shape(self, shape: Any, size: int | None = None) -> Shape:
         """`shape` as two ints, if it is whole blocks and, where `size` is given, that many bytes."""
-        try:
-            out, in_ = map(operator.index, shape)
-        except (TypeError, ValueError):
-            raise ContractError(f"shape must be two integers (out, in), not {shape!r}") from None
-        if out < 1 or in_ < 1:
-            raise ContractError(f"shape must be positive, not {(out, in_)}")
+        out, in_ = two_sizes(shape)
         if in_ % self.elements:
             message = f"in = {in_} is not a multiple of the {self.elements} elements in a {self.name} block (rule 1)"
             if out % self.elements == 0 and size in (None, self.size((in_, out))):
@@ -124,12 +126,15 @@ class BlockFormat:
             )
         return out, in_
 
-    def accept(self, data: Any, shape: Any) -> tuple[Arrays, Shape]:
-        flat = _flat_view(data[DATA] if isinstance(data, Mapping) and DATA in data else data)
+    def accept(self, data: Any, shape: Any, layout: Layout) -> tuple[Arrays, Shape]:
+        flat = flat_bytes(data[DATA] if isinstance(data, Mapping) and DATA in data else data)
         return {DATA: flat}, self.checked_shape(shape, flat.size)
 
     def generate(self, content: str, shape: Shape, stream: Stream) -> Arrays:
         return {DATA: make_blocks(self, content, shape[0] * shape[1] // self.elements, stream)}
+
+    def blank(self, arrays: Arrays, shape: Shape) -> Arrays:
+        return {DATA: np.zeros_like(arrays[DATA])}
 
     def take_rows(self, arrays: Arrays, shape: Shape, rows: Array) -> Arrays:
         return {DATA: arrays[DATA].reshape(shape[0], -1).take(rows, axis=0)}
@@ -167,17 +172,3 @@ class BlockFormat:
             for first in range(0, len(band), rows):
                 piece = band[first : first + rows]
                 yield slice(start + first, start + first + len(piece)), piece.reshape(-1, self.bytes)
-
-
-def _flat_view(data: Any) -> Bytes:
-    try:
-        view = memoryview(data)
-    except (TypeError, ValueError):
-        raise ContractError(f"data must be a buffer of bytes, not {type(data).__name__}") from None
-    if view.format == "O":
-        raise ContractError("data must be a buffer of bytes, not of Python objects")
-    if not view.c_contiguous:
-        raise ContractError("data is not contiguous; pass numpy.ascontiguousarray(data)")
-    flat = np.frombuffer(data, np.uint8)
-    flat.flags.writeable = False
-    return flat

@@ -1,0 +1,1 @@
+"""Formats that keep a weight in several named tensors."""

@@ -1,0 +1,134 @@
+"""How near to some values a format can come, whatever they are: the step between its codes at each of them.
+
+It follows from the values alone, so no choice of scale can widen it.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ..arrays import Array, Shape
+from ..formats.blocks.format import BlockFormat
+from ..formats.floats import FloatType
+from ..formats.tensors.grids import Grids
+from ..formats.tensors.operands import BIAS, CODE, OUTER, OUTER_OFFSET, SCALE, ZERO
+from ..spec.contract import AnyFormat
+from .quantizer_inputs import code_ladder
+
+_CODED_SCALE_ERROR = 1 / 32  # of the largest scale: what a scale that is itself a code may be off by, and more
+
+
+@dataclass(frozen=True, eq=False)
+class Grouping:
+    """What a format offers the elements of one weight."""
+
+    groups: Array  # `[out, in]`: which scale each element has
+    ladder: Array  # the values of the codes, less any zero that is always the same
+    scale_type: FloatType
+    has_offset: bool  # a zero point, a bias or a min of each group's own
+    is_lowest_zero_reserved: bool = False
+    outer: tuple[str, ...] = ()
+
+    @cached_property
+    def _count(self) -> int:
+        return int(self.groups.max()) + 1
+
+    def greatest(self, values: Array) -> Array:
+        """Of each element's group, and at least zero."""
+        greatest = np.zeros(self._count, values.dtype)
+        np.maximum.at(greatest, self.groups.reshape(-1), values.reshape(-1))
+        return np.asarray(greatest[self.groups], np.float64)
+
+
+def grouping(format: AnyFormat, shape: Shape, group_index: Array | None = None) -> Grouping:
+    if isinstance(format, BlockFormat):
+        assert format.codes is not None
+        groups = np.arange(shape[0] * shape[1]).reshape(shape) // (format.elements // format.scale.count)
+        return Grouping(groups, code_ladder(format.codes), format.scale_type, format.min is not None)
+    arrays = dict(format.storage(shape).known)
+    if format.group_index and group_index is not None:
+        arrays[format.group_index] = group_index
+    operands, zero = format.operands, format.operands.get(ZERO)
+    has_own_zero = zero is not None and zero.always is None
+    return Grouping(
+        Grids(format, shape, arrays, {}).entries(SCALE),
+        operands[CODE].ladder - ((zero.always or 0) if zero else 0),
+        format.scale_type,
+        has_own_zero or BIAS in operands,
+        zero is not None and has_own_zero and zero.ladder[0] > operands[CODE].ladder[0],
+        tuple(name for name in OUTER if name in operands),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class PlainRounding:
+    """The plainest quantizer: a scale that serves either sign, or the span from the least value and zero."""
+
+    grouping: Grouping
+    values: Array
+
+    @cached_property
+    def _peaks(self) -> Array:
+        return self.grouping.greatest(np.abs(self.values))
+
+    @cached_property
+    def _start(self) -> Array | float:
+        """The value of the ladder's first rung, where a group can choose it."""
+        return -self.grouping.greatest(-self.values) if self.grouping.has_offset else 0.0
+
+    @cached_property
+    def _ladder(self) -> Array:
+        ladder = self.grouping.ladder
+        return np.asarray(ladder - ladder[0]) if self.grouping.has_offset else ladder
+
+    @cached_property
+    def _reach(self) -> float:
+        ladder = self._ladder
+        if self.grouping.has_offset:
+            return float(ladder[-1] - self.grouping.is_lowest_zero_reserved)
+        return float(min(-ladder[0], ladder[-1]) if ladder[0] < 0 < ladder[-1] else np.abs(ladder).max())
+
+    @cached_property
+    def _scales(self) -> Array:
+        grouping, kind = self.grouping, self.grouping.scale_type
+        spans = grouping.greatest(self.values) - self._start if grouping.has_offset else self._peaks
+        scales = spans / self._reach
+        smallest = 2.0 ** kind.exponents[0]
+        if OUTER_OFFSET in grouping.outer:
+            scales = scales + _CODED_SCALE_ERROR * scales.max()
+        elif grouping.outer and kind.bytes == 1:
+            smallest *= max(scales.max(), 2.0**-64) / 2.0 ** kind.exponents[-1]
+        # A group of zeros is held to the finest step of the others.
+        scales = np.maximum(np.where(scales > 0, scales, scales[scales > 0].min(initial=scales.max())), smallest)
+        return np.asarray(scales if kind.mantissa_bits else np.exp2(np.ceil(np.log2(scales))))
+
+    def _rungs(self, ideal: Array) -> Array:
+        return np.searchsorted((self._ladder[:-1] + self._ladder[1:]) / 2, ideal)
+
+    @cached_property
+    def steps(self) -> Array:
+        """In an uneven table it is the wider gap beside the nearest entry, for either sign of the scale."""
+        gaps = np.pad(np.diff(self._ladder), 1, mode="edge")
+        beside, ideal = np.maximum(gaps[:-1], gaps[1:]), (self.values - self._start) / self._scales
+        if np.ptp(gaps) == 0:
+            return np.asarray(gaps[0] * self._scales)
+        steps = np.maximum(beside[self._rungs(ideal)], beside[self._rungs(-ideal)]) * self._scales
+        return np.asarray(np.maximum(steps, self._clipped))
+
+    @cached_property
+    def _clipped(self) -> Array | float:
+        """What a value may lose under a scale that is a power of two, and rounded down as the MX standard has it."""
+        if self.grouping.scale_type.mantissa_bits or self.grouping.has_offset:
+            return 0.0
+        lower = np.exp2(np.frexp(self._peaks)[1] - np.frexp(self._reach)[1])
+        return np.asarray(np.maximum(np.abs(self.values) - self._reach * lower, 0))
+
+    @property
+    def errors(self) -> Array:
+        nearest = self._ladder[self._rungs((self.values - self._start) / self._scales)] * self._scales + self._start
+        return np.asarray(np.maximum(np.abs(nearest - self.values), self._clipped))
+
+
+def float_steps(kind: FloatType, values: Array) -> Array:
+    return np.asarray(np.ldexp(1.0, np.maximum(np.frexp(values)[1] - 1, 1 - kind.bias) - kind.mantissa_bits))
