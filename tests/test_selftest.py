@@ -14,6 +14,9 @@ from layout_conformance.diagnosis.faults import FAULTS
 from layout_conformance.selftest import anatomy, engine
 from layout_conformance.selftest.run import FAILURES_JUDGED, Failure, Finding, examine, library
 from layout_conformance.selftest.score import holds, score_lines
+from layout_conformance.selftest.tensor_engine import Engine
+from layout_conformance.selftest.tensor_parts import TENSOR_FORMATS
+from layout_conformance.subjects.base import Weight
 from layout_conformance.trial.case import Diagnosis
 from subjects import IN_GGUF
 
@@ -41,14 +44,34 @@ def test_a_misread_scale_is_the_only_thing_misread(format):
     np.testing.assert_allclose(found.reshape(weight.shape), weight.decode(), rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.parametrize("format", TENSOR_FORMATS)
+def test_the_engine_for_tensors_reads_and_writes_what_the_codec_does(format):
+    weight, honest = fixture(format).canonical, Engine()
+    given = Weight.of(weight)
+    np.testing.assert_array_equal(honest.read(given), weight.decode())
+    np.testing.assert_array_equal(honest.read(given.holding(honest.move("CHECKPOINT", given))), weight.decode())
+
+
+def test_the_command_reaches_every_format_of_every_specimen():
+    assert {format for each in library() for format in each.formats} == {*engine.FORMATS, *TENSOR_FORMATS}
+
+
 @pytest.mark.parametrize("fault", [fault for fault in FAULTS if fault != "unknown"])
 def test_a_subject_of_each_fault_is_caught_and_named(fault):
     specimen = next(each for each in library() if each.fault == fault)
     assert examine(specimen, next(iter(specimen.formats))).rightly_named
 
 
-def test_honest_subjects_pass():
-    result = selftest("--formats", "q5_1", "--faults", "HONEST", "--json")
+@pytest.mark.parametrize("format", ["q5_1", "ct_b4_g32_zp"])
+def test_honest_subjects_pass(format):
+    result = selftest("--formats", format, "--faults", "HONEST", "--json")
+    report = json.loads(result.output)
+    assert (result.exit_code, report["holds"]) == (0, True)
+    assert {each["role"] for each in report["subjects"]} == {"convert", "decode", "matmul", "quantize", "load"}
+
+
+def test_a_fault_of_several_tensors_is_tried_in_every_role():
+    result = selftest("--formats", "GPTQ_V2_B4_G32", "--faults", "zero-point", "--json")
     report = json.loads(result.output)
     assert (result.exit_code, report["holds"]) == (0, True)
     assert {each["role"] for each in report["subjects"]} == {"convert", "decode", "matmul", "quantize", "load"}
@@ -102,6 +125,7 @@ def test_too_few_names_fail_it():
     ("arguments", "cause"),
     [
         (["--formats", "Q4K"], "did you mean 'Q4_K'"),
+        (["--formats", "AWQ_B4_G23"], "did you mean 'AWQ_B4_G32'"),
         (["--faults", "hi-bits"], "did you mean 'high-bits'"),
         (["--formats", "F32", "--faults", "codebook"], "none of these faults applies to F32"),
     ],

@@ -17,6 +17,7 @@ from ..selftest.engine import FORMATS
 from ..selftest.run import FAILURES_JUDGED, examine_format
 from ..selftest.score import holds, score_json, score_lines
 from ..selftest.specimen import HONEST
+from ..selftest.tensor_parts import TENSOR_FORMATS
 from . import VIOLATION, CouldNotCheck
 
 
@@ -44,7 +45,7 @@ def command(
     formats: str | None, faults: str | None, every_case: bool, every_role: bool, jobs: int | None, as_json: bool
 ) -> None:
     """Check that the kit catches and names faulty subjects, and passes honest ones."""
-    names = _chosen("format", formats, FORMATS)
+    names = _chosen("format", formats, [*FORMATS, *TENSOR_FORMATS])
     work = partial(
         examine_format, faults=_chosen("fault", faults, [*FAULTS, HONEST]), every_case=every_case, every_role=every_role
     )

@@ -19,6 +19,7 @@ from ..subjects.spec import SubjectSpec
 from . import (
     activation_faults,
     block_faults,
+    edge_faults,
     honest,
     loader_faults,
     loop_faults,
@@ -26,8 +27,13 @@ from . import (
     order_faults,
     quantizer_faults,
     state_faults,
+    tensor_honest,
+    tensor_order_faults,
+    tensor_scale_faults,
+    zero_point_faults,
 )
 from .specimen import HONEST, Specimen
+from .tensor_parts import TENSOR_FORMATS
 
 FAILURES_JUDGED = 3
 
@@ -77,6 +83,11 @@ def library() -> list[Specimen]:
         loader_faults,
         quantizer_faults,
         honest,
+        zero_point_faults,
+        tensor_order_faults,
+        tensor_scale_faults,
+        edge_faults,
+        tensor_honest,
     )
     return [*honest.undeclared(), *(specimen for module in modules for specimen in module.specimens())]
 
@@ -88,9 +99,10 @@ def examine_format(format: str, faults: Collection[str], every_case: bool, every
             variants[each.fault, each.variant].append(each)
     findings = []
     for (fault, _), roles in variants.items():
-        # A fault that is the same in several roles takes them in turn, format by format.
+        # A fault that is the same in several roles takes them in turn, format by format. Those of several
+        # tensors have too few formats for that.
         turn = list(roles[0].formats).index(format) % len(roles)
-        chosen = roles if every_role or fault == HONEST else [roles[turn]]
+        chosen = roles if every_role or fault == HONEST or format in TENSOR_FORMATS else [roles[turn]]
         findings += [examine(specimen, format, every_case) for specimen in chosen]
     return findings
 
@@ -131,7 +143,8 @@ def _suite(specimen: Specimen, format: str, level: str) -> Suite:
                     "source_layout": source.canonical_layout,
                     **each.declares,
                 }
-                limits = declares.pop("limits", Limits()).within(contract.layout(declares["layout"]))
+                layouts = (contract.layout(declares[key]) for key in ("layout", "source_layout"))
+                limits = declares.pop("limits", Limits()).within(*layouts)
                 if written is not source:
                     limits &= Limits(written.rows_multiple, written.elements)
                 feeds = _CONSUMER if each.feeds else None
