@@ -7,6 +7,7 @@ import arrays
 import checkpoints
 import jvm_cases
 import suite_cost
+import tensor_cases
 
 
 def checkpoint_rows() -> Iterator[arrays.Row]:
@@ -26,6 +27,6 @@ def jvm_rows() -> Iterator[arrays.Row]:
 
 if __name__ == "__main__":
     print("| work | measured | target |\n| --- | --- | --- |")
-    for rows in (arrays.rows, checkpoint_rows, suite_cost.rows, jvm_rows):
+    for rows in (arrays.rows, checkpoint_rows, suite_cost.rows, tensor_cases.rows, jvm_rows):
         for row in rows():
             print(f"| {' | '.join(row)} |", flush=True)

@@ -58,10 +58,6 @@ class Format(Protocol):
         """Whether its content `narrow` is meant to be exact in every precision."""
 
     @property
-    def has_separate_rows(self) -> bool:
-        """Whether any choice of a weight's rows is a weight too."""
-
-    @property
     def scale_type(self) -> FloatType: ...
 
     @property
@@ -84,8 +80,11 @@ class Format(Protocol):
     def blank(self, arrays: Arrays, shape: Shape) -> Arrays:
         """A canonical weight with zero bytes in place of these, as far as it is still a weight then."""
 
-    def take_rows(self, arrays: Arrays, shape: Shape, rows: Array) -> Arrays:
-        """The weight that has these rows of a canonical one."""
+    def separable_rows(self, in_: int) -> int:
+        """A canonical weight can be cut after every so many rows, through no word, tile or group."""
+
+    def repeat_rows(self, arrays: Arrays, shape: Shape, out: int) -> Arrays:
+        """A canonical weight's rows, over and over, up to `out`. Both counts are multiples of `separable_rows`."""
 
     def rearrange(self, arrays: Arrays, shape: Shape, layout: Layout, target: Layout) -> Arrays: ...
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -87,13 +88,23 @@ class Contract:
     def tensor_examples(self) -> list[str]:
         return [name for family in self.families.values() for name in family.examples]
 
+    @cached_property
+    def _tensor_formats(self) -> dict[str, TensorFormat]:
+        """Those that have been asked for, by name."""
+        return {}
+
     def format(self, name: str) -> AnyFormat:
         folded = str(name).upper()
         if folded in self.formats:
             return self.formats[folded]
-        if family := family_of(folded, self.families):
-            return family.format(folded)
-        raise ContractError(unknown_name("format", name, [*self.formats, *self.tensor_examples]))
+        if folded not in self._tensor_formats:
+            family = family_of(folded, self.families)
+            # MLX_MXFP5 begins as the names of the family MLX do, but is nearer to another family's.
+            others = [each for each in self.families if family and each.startswith(f"{family.name}_")]
+            if family is None or (not self.knows(folded) and get_close_matches(folded, others, cutoff=0.85)):
+                raise ContractError(unknown_name("format", name, [*self.formats, *self.tensor_examples]))
+            self._tensor_formats[folded] = family.format(folded)
+        return self._tensor_formats[folded]
 
     def block_format(self, name: str) -> BlockFormat:
         format = self.format(name)

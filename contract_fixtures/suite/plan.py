@@ -184,10 +184,11 @@ def _thin(format: Format, scope: Scope, multiplies: bool) -> Iterator[Probe]:
     name, unit = format.name, format.unit
     has_small_blocks = PAST_UINT16 * unit <= THIN_ELEMENTS
     takes_more = has_small_blocks or scope.level == "thorough"
+    tall = (round_up(PAST_UINT16, format.separable_rows(unit)), unit)
     if not has_small_blocks and (scope.has_largest_blocks or scope.level == "thorough"):
-        yield Probe("thin", name, (PAST_UINT16, unit), 1, since=2)
+        yield Probe("thin", name, tall, 1, since=2)
     if takes_more:  # a batch, and one row alone
-        yield Probe("thin", name, (PAST_UINT16, unit), 9, since=2)
+        yield Probe("thin", name, tall, 9, since=2)
     yield Probe("thin", name, (3, round_up(PAST_UINT16, unit)), 9, since=2)
     if scope.level == "thorough" and not format.is_float:
         yield Probe("thin", name, (1, PAST_UINT16 * unit), 1, since=2)

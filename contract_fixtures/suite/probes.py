@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from ..arrays import Array, Shape, round_up
+from ..arrays import Array, Shape
 from ..fixtures import fixture
 from ..formats.protocol import Format
 from ..matmul import matmul_weight_transposed
@@ -154,11 +154,12 @@ class _RepeatedInputs(Inputs):
 
     @cached_property
     def _period(self) -> Inputs:
-        count = _period_rows(self.weight.contract.format(self.weight.format))
-        return Inputs(_take_rows(self.weight, np.arange(count)), self.grade, self.x, self.calls)
+        count = _period_rows(self.weight.contract.format(self.weight.format), self.weight.shape[1])
+        return Inputs(_with_rows(self.weight, count), self.grade, self.x, self.calls)
 
     def _repeated(self, results: Array) -> Array:
-        return results.take(np.arange(self.weight.shape[0]) % rows.PERIOD, axis=0 if self.x is None else 1)
+        rows = np.arange(self.weight.shape[0]) % self._period.weight.shape[0]
+        return results.take(rows, axis=0 if self.x is None else 1)
 
     @cached_property
     def expected(self) -> Array:
@@ -168,9 +169,9 @@ class _RepeatedInputs(Inputs):
         return self._repeated(self._period.bounds(accuracy))
 
 
-def _take_rows(weight: PackedWeight, chosen: Array) -> PackedWeight:
-    arrays = weight.contract.format(weight.format).take_rows(weight.arrays, weight.shape, chosen)
-    return PackedWeight(weight.format, weight.layout, (len(chosen), weight.shape[1]), arrays, contract=weight.contract)
+def _with_rows(weight: PackedWeight, out: int) -> PackedWeight:
+    arrays = weight.contract.format(weight.format).repeat_rows(weight.arrays, weight.shape, out)
+    return PackedWeight(weight.format, weight.layout, (out, weight.shape[1]), arrays, contract=weight.contract)
 
 
 def _is_thin_and_tall(probe: Probe) -> bool:
@@ -178,12 +179,14 @@ def _is_thin_and_tall(probe: Probe) -> bool:
 
 
 def _repeats(probe: Probe, format: Format) -> bool:
-    return _is_thin_and_tall(probe) and format.has_separate_rows
+    out, in_ = probe.shape
+    return _is_thin_and_tall(probe) and out > _period_rows(format, in_) and out % format.separable_rows(in_) == 0
 
 
-def _period_rows(format: Format) -> int:
-    """Of the smallest weight that holds one period."""
-    return round_up(rows.PERIOD, format.rows_multiple)
+def _period_rows(format: Format, in_: int) -> int:
+    """An odd number of the parts that a weight can be cut into, so that no power of two is a multiple of it."""
+    part = format.separable_rows(in_)
+    return part * max(3, rows.PERIOD // part | 1)
 
 
 def _weight(format: str, shape: Shape, content: str, seed: int, contract: Contract) -> PackedWeight:
@@ -194,8 +197,8 @@ def make_inputs(probe: Probe, contract: Contract, weight: Callable[..., PackedWe
     (out, in_), format, content = probe.shape, contract.format(probe.format), KINDS[probe.kind].content
     if not _repeats(probe, format):
         return inputs_for(probe, weight(probe.format, probe.shape, content, probe.seed, contract))
-    period = weight(probe.format, (_period_rows(format), in_), content, probe.seed, contract)
-    return inputs_for(probe, _take_rows(period, np.arange(out) % rows.PERIOD))
+    period = weight(probe.format, (_period_rows(format, in_), in_), content, probe.seed, contract)
+    return inputs_for(probe, _with_rows(period, out))
 
 
 def remembering_maker() -> InputsMaker:

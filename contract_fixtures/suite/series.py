@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..arrays import Array, Arrays, Shape
+from ..arrays import Array, Arrays, Shape, round_up
 from ..fixtures import fixture
 from ..formats.blocks.format import BlockFormat
 from ..formats.protocol import Format
@@ -40,7 +40,8 @@ def series_plan(format: Format, scope: Scope, *, multiplies: bool) -> list[Serie
 
     No other case has these shapes, so a cache keyed by shape or length begins empty.
     """
-    limits, few, many = scope.limits, (192, 4 * format.unit), (10, 3 * format.unit)
+    tile = format.separable_rows(3 * format.unit)  # weights of whole tiles can be stacked, which is cheaper
+    limits, few, many = scope.limits, (192, 4 * format.unit), (round_up(10, tile if tile <= 32 else 1), 3 * format.unit)
     wanted = [(72, many, 1), (72, many, 33), (3, few, 1), (3, few, 8), (3, few, 33)]
     return scope.select(
         Series(weights, limits.shape(format, shape), limits.batch(batch) if multiplies else None)
@@ -107,7 +108,7 @@ def _tensor_series(series: Series, format: TensorFormat, contract: Contract) -> 
         return {**arrays, placement.tensor.name: placement.write(codes.reshape(placement.grid))}
 
     each = [with_codes(shared, series.shape, one) for one in codes]
-    if not format.has_separate_rows:
+    if out % format.separable_rows(in_):
         return each, None
-    repeated = format.take_rows(shared, series.shape, np.arange(count * out) % out)
+    repeated = format.repeat_rows(shared, series.shape, count * out)
     return each, with_codes(repeated, (count * out, in_), codes)

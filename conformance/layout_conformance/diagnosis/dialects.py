@@ -28,6 +28,11 @@ class Dialect:
     grids: Grids
     details: dict[str, str]
 
+    @property
+    def is_near(self) -> bool:
+        """Or it is another family that happens to fit, and a measurement says more."""
+        return self.fault != "wrong-format"
+
 
 def dialects(
     format: TensorFormat, layout: Layout, arrays: Arrays, shape: Shape, contract: Contract
@@ -151,4 +156,4 @@ def as_diagnosis(dialect: Dialect, verb: str) -> Diagnosis:
 
 def other_dialect(read: ReadBack) -> Diagnosis | None:
     dialect = dialect_read(read)
-    return as_diagnosis(dialect, read.bench.role.verb) if dialect else None
+    return as_diagnosis(dialect, read.bench.role.verb) if dialect and dialect.is_near else None

@@ -22,6 +22,22 @@ _OTHER_HALF = {"float16": "bfloat16", "bfloat16": "float16"}
 IsMisplaced = Callable[[str, Array], bool]
 
 
+@dataclass(frozen=True)
+class Side:
+    """How to speak of what the values call for, beside what is stored."""
+
+    verb: str
+    example: str
+
+    def says(self, place: str, needed: str, stored: float) -> str:
+        return self.example.format(place=place, needed=needed, stored=f"{stored:.5g}")
+
+
+READER = Side("uses", "{place} gets {needed}, not {stored}")
+MOVER = Side("writes", "{place} gets {needed}, not {stored}")  # a converter between layouts
+WRITER = Side("writes codes that need", "{place} needs {needed}, and it stores {stored}")
+
+
 @dataclass(frozen=True, eq=False)
 class GroupFit:
     """Arrays of one axis have an entry for each scale."""
@@ -108,19 +124,18 @@ class GroupFit:
         return self._mean(self._part(name))
 
 
-def wrong_operand(fit: GroupFit, verb: str, is_misplaced: IsMisplaced) -> Diagnosis | None:
-    """`verb` leads up to what was found: "uses", or "writes codes that need"."""
+def wrong_operand(fit: GroupFit, side: Side, is_misplaced: IsMisplaced) -> Diagnosis | None:
     if not fit.has_right_codes:
         return None
     if fit.scales_differ(fit.stored).any():
-        return _wrong_scales(fit, verb, is_misplaced)
+        return _wrong_scales(fit, side, is_misplaced)
     errors = fit.offsets - fit.of_groups(BIAS) + (fit.scales - fit.stored) * fit.mean_steps
     wrong = (np.abs(errors) > fit.noise) & fit.telling
     if not wrong.any():
         return None
     if BIAS in fit.grids.format.operands:
-        return _wrong_biases(fit, errors, wrong, verb, is_misplaced)
-    return _wrong_zeros(fit, errors, wrong, verb, is_misplaced)
+        return _wrong_biases(fit, errors, wrong, side, is_misplaced)
+    return _wrong_zeros(fit, errors, wrong, side, is_misplaced)
 
 
 def _place(fit: GroupFit, at: int) -> str:
@@ -162,37 +177,41 @@ def _scale_guesses(grids: Grids) -> Iterator[tuple[str, str, Array]]:
     yield "wrong-scale", f"the reciprocal of {scale.label}, which multiplies", 1 / right
 
 
-def _wrong_scales(fit: GroupFit, verb: str, is_misplaced: IsMisplaced) -> Diagnosis:
+def _wrong_scales(fit: GroupFit, side: Side, is_misplaced: IsMisplaced) -> Diagnosis:
     grids, wrong = fit.grids, fit.scales_differ(fit.stored)
     scale, at = (
         grids.format.operands[SCALE],
         int(np.argmax(wrong * np.abs(fit.scales - fit.stored) / fit.noise.clip(1e-300))),
     )
-    example = f"{_place(fit, at)} has {fit.scales[at]:.5g} for {fit.stored[at]:.5g}"
+    example = side.says(_place(fit, at), f"{fit.scales[at]:.5g}", fit.stored[at])
     for fault, words, guess in _scale_guesses(grids):
         if not fit.scales_differ(np.broadcast_to(guess, grids.scales.shape)).any():
-            return Diagnosis(fault, f"{verb} {words}: {example}")
+            return Diagnosis(fault, f"{side.verb} {words}: {example}")
     factor = float(np.median((fit.scales / fit.stored)[wrong]))
     if factor and not fit.scales_differ(factor * fit.stored).any() and fit.telling.sum() > 1:
         shift = np.log2(abs(factor))
         if not grids.format.scale_type.mantissa_bits and abs(shift - round(shift)) < 0.1:
             bias = grids.format.scale_type.bias
             return Diagnosis(
-                "wrong-scale", f"{verb} {scale.label} with an exponent bias of {bias - round(shift)}, not {bias}"
+                "wrong-scale", f"{side.verb} {scale.label} with an exponent bias of {bias - round(shift)}, not {bias}"
             )
-        return Diagnosis("constant-factor", f"{verb} every scale times {factor:.5g}", {"factor": factor})
+        return Diagnosis("constant-factor", f"{side.verb} every scale times {factor:.5g}", {"factor": factor})
     is_subnormal = np.abs(grids.numbers(SCALE)).reshape(-1) < 2.0 ** grids.format.scale_type.exponents[0]
     if grids.format.scale_type.has_subnormals and is_subnormal[wrong].all():
-        return Diagnosis("subnormal-scale", f"{verb} other values for the subnormal scales of {scale.label}: {example}")
+        return Diagnosis(
+            "subnormal-scale", f"{side.verb} other values for the subnormal scales of {scale.label}: {example}"
+        )
     for name in (each for each in (SCALE, *OUTER) if each in grids.format.operands):
         if grids[name].size > 1 and is_misplaced(name, wrong):
             label, fault = grids.format.operands[name].label, "scale-order" if name == SCALE else "global-scale"
             source = _source(fit, fit.scales, fit.stored, at)
-            return Diagnosis(fault, f"{verb} the entries of {label} in another order: {example}{source}")
-    return Diagnosis("wrong-scale", f"has the right codes, and {verb} other scales than {scale.label} gives: {example}")
+            return Diagnosis(fault, f"{side.verb} the entries of {label} in another order: {example}{source}")
+    return Diagnosis(
+        "wrong-scale", f"has the right codes, and {side.verb} other scales than {scale.label} gives: {example}"
+    )
 
 
-def _wrong_zeros(fit: GroupFit, errors: Array, wrong: Array, verb: str, is_misplaced: IsMisplaced) -> Diagnosis:
+def _wrong_zeros(fit: GroupFit, errors: Array, wrong: Array, side: Side, is_misplaced: IsMisplaced) -> Diagnosis:
     zero, stored, at = fit.grids.format.operands[ZERO], fit.of_groups(ZERO), int(wrong.argmax())
     used, slack = stored - errors / fit.stored, np.maximum(fit.noise / np.abs(fit.stored), 0.25)
     telling = fit.telling & (fit.stored != 0)
@@ -207,30 +226,31 @@ def _wrong_zeros(fit: GroupFit, errors: Array, wrong: Array, verb: str, is_mispl
             else f"{number:.3g}"
         )
 
-    example = f"{_place(fit, at)} has {shown(used[at])} for {stored[at]:g}"
+    example = side.says(_place(fit, at), shown(used[at]), stored[at])
     if is_all(used[at]):
         meant = f"and not those of {zero.label}" if zero.place else f"where the format has {zero.always}"
-        return Diagnosis("zero-point", f"{verb} a zero point of {shown(used[at])} everywhere, {meant}")
+        return Diagnosis("zero-point", f"{side.verb} a zero point of {shown(used[at])} everywhere, {meant}")
     if is_all(stored + used[at] - stored[at]):
         how = f"{shown(abs(used[at] - stored[at]))} {'above' if used[at] > stored[at] else 'below'}"
-        return Diagnosis("zero-point", f"{verb} zero points that are all {how} what {zero.label} stands for")
+        return Diagnosis("zero-point", f"{side.verb} zero points that are all {how} what {zero.label} stands for")
     if zero.place and is_misplaced(ZERO, wrong):
-        return Diagnosis("zero-order", f"{verb} the zero points of {zero.label} in another order: {example}")
+        return Diagnosis("zero-order", f"{side.verb} the zero points of {zero.label} in another order: {example}")
     if np.ptp(stored[wrong]) == 0:
         return Diagnosis(
-            "zero-point", f"{verb} a zero point of {shown(used[at])} where {zero.label} has {stored[at]:g}"
+            "zero-point", f"{side.verb} a zero point of {shown(used[at])} where {zero.label} has {stored[at]:g}"
         )
-    return Diagnosis("zero-point", f"has the right codes and scales, and {verb} other zero points: {example}")
+    return Diagnosis("zero-point", f"has the right codes and scales, and {side.verb} other zero points: {example}")
 
 
-def _wrong_biases(fit: GroupFit, errors: Array, wrong: Array, verb: str, is_misplaced: IsMisplaced) -> Diagnosis:
+def _wrong_biases(fit: GroupFit, errors: Array, wrong: Array, side: Side, is_misplaced: IsMisplaced) -> Diagnosis:
     label, stored, at = fit.grids.format.operands[BIAS].label, fit.of_groups(BIAS), int(wrong.argmax())
-    for words, term in ((f"{label}", stored), ("its scale", fit.stored)):
+    for words, term in ((label, stored), ("the scale", fit.stored)):
         factor = np.median((errors / term)[wrong])
         if (np.abs(errors - factor * term) <= 2 * fit.noise)[fit.telling].all():
             return Diagnosis(
-                "wrong-offset", f"{verb} a bias that is off by {factor:+.3g} times {words}, in every group"
+                "wrong-offset",
+                f"{side.verb} biases that are {label} {'plus' if factor > 0 else 'less'} {abs(factor):.3g} times {words}",
             )
-    example = f"{_place(fit, at)} has {stored[at] + errors[at]:.5g} for {stored[at]:.5g}"
+    example = side.says(_place(fit, at), f"{stored[at] + errors[at]:.5g}", stored[at])
     how = "in another order" if is_misplaced(BIAS, wrong) else "with other values"
-    return Diagnosis("wrong-offset", f"has the right codes and scales, and {verb} {label} {how}: {example}")
+    return Diagnosis("wrong-offset", f"has the right codes and scales, and {side.verb} {label} {how}: {example}")

@@ -19,7 +19,7 @@ from contract_fixtures.suite import tolerance
 from ..subjects.base import SubjectError
 from ..trial.case import Diagnosis
 from ..trial.read_back import ReadBack, read_fixture
-from .group_fit import GroupFit, wrong_operand
+from .group_fit import MOVER, READER, GroupFit, wrong_operand
 from .location import locate_read_back
 
 _MOST_TRACED = 1 << 17  # elements
@@ -85,7 +85,7 @@ def ragged_edge(read: ReadBack) -> Diagnosis | None:
 def misread_operand(read: ReadBack) -> Diagnosis | None:
     probe = _Probe(read)
     fit = GroupFit(probe.grids, read.columns, read.found, read.allowed, read.rounding)
-    if found := wrong_operand(fit, "writes" if read.bench.role.writes_layout else "uses", probe.is_misplaced):
+    if found := wrong_operand(fit, MOVER if read.bench.role.writes_layout else READER, probe.is_misplaced):
         return found
     flat = probe.again(probe.alike(probe.others))
     if flat.wrong.any() and (found := _code_values(_Probe(flat)) or _code_places(probe, _Probe(flat))):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from contract_fixtures.arrays import Array
+from contract_fixtures.formats.anatomy import Terms
 from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.formats.tensors.format import TensorFormat
 from contract_fixtures.formats.tensors.grids import Grids
@@ -18,9 +19,10 @@ from ..trial.approximation import Approximates
 from ..trial.case import Diagnosis
 from . import dialects
 from .code_choice import choice_in_runs
-from .group_fit import GroupFit, wrong_operand
+from .group_fit import WRITER, GroupFit, wrong_operand
 
 _ROUNDING = 2.0**-10
+_NEAREST = 0.62  # half a step, and room for a scale that was rounded after the codes were made
 _FAULT_OF_ORDER = {CODE: "code-order", ZERO: "zero-order", SCALE: "scale-order"}
 
 
@@ -55,14 +57,21 @@ def _in_tensors(failed: Approximates, grids: Grids) -> Diagnosis | None:
     others = dialects.dialects(
         failed.format, answer.contract.layout(answer.layout), answer.arrays, answer.shape, answer.contract
     )
-    if dialect := dialects.find_dialect(others, lambda each: _fits(failed, each.decode())):
+    if dialect := dialects.find_dialect(
+        (each for each in others if each.is_near), lambda each: _fits(failed, each.decode())
+    ):
         return dialects.as_diagnosis(dialect, "writes")
     for fault, words, other in _other_orders(grids):
         if _fits(failed, other.decode()):
             return Diagnosis(fault, f"writes {words}")
-    if failed.reserved and all(where[failed.wrong].all() for where in grids.reserved().values()):
-        fault = "zero-point" if ZERO in grids.reserved() else "reserved-code"
-        return Diagnosis(fault, f"writes a {failed.reserved}, on which readers disagree; the other groups are right")
+    if failed.reserved and any(where[failed.wrong].any() for where in grids.reserved().values()):
+        message = f"writes a {failed.reserved}, on which readers disagree"
+        if ZERO in grids.reserved():
+            least = grids.format.operands[ZERO].ladder[0]
+            return Diagnosis("zero-point", f"{message}; {grids.format.title} holds no zero point below {least:g}")
+        return Diagnosis("reserved-code", message)
+    if found := _not_finite(failed) or _unfit_scale(failed):
+        return found
     fit = GroupFit(grids, np.arange(answer.shape[1]), failed.values.astype(np.float64), failed.allowed, _ROUNDING)
 
     def is_misplaced(name: str, wrong: Array) -> bool:
@@ -75,7 +84,7 @@ def _in_tensors(failed: Approximates, grids: Grids) -> Diagnosis | None:
             (np.abs(np.sort(needed[wrong]) - np.sort(stored[wrong])) <= slack).all()
         )
 
-    return _not_finite(failed) or wrong_operand(fit, "writes codes that need", is_misplaced)
+    return wrong_operand(fit, WRITER, is_misplaced)
 
 
 def _other_orders(grids: Grids) -> Iterator[tuple[str, str, Grids]]:
@@ -118,18 +127,43 @@ def _not_finite(failed: Approximates) -> Diagnosis | None:
     return Diagnosis("not-finite", f"writes {spoilt.sum()} of {spoilt.size} values that decode to NaN or infinity")
 
 
-def _wrong_choice(failed: Approximates) -> Diagnosis | None:
-    """Only where it had to choose codes. In an exact conversion, it had to copy them."""
+def _terms(failed: Approximates) -> tuple[Terms, Array] | None:
+    """Of the answer, with its ladder of codes. None where it had no codes to choose, as in an exact conversion."""
     format, answer = failed.format, failed.answer
     if failed.is_all_exact or format.is_float:
         return None
-    canonical = answer.to_layout(format.canonical_layout)
-    terms = format.terms(canonical.arrays, answer.shape)
-    if isinstance(format, BlockFormat):
-        assert format.codes is not None
-        ladder = code_ladder(format.codes)
-    else:
-        ladder = format.operands[CODE].ladder
+    if failed.grids:
+        return failed.grids.terms(), failed.grids.format.operands[CODE].ladder
+    assert isinstance(format, BlockFormat) and format.codes is not None
+    return format.terms(answer.to_layout(format.canonical_layout).arrays, answer.shape), code_ladder(format.codes)
+
+
+def _rungs_off(failed: Approximates, terms: Terms, ladder: Array) -> Array:
+    """How far each code is from the best under the scale that was stored, in places of the ladder."""
+    rungs = np.arange(len(ladder))
+    ideal = np.interp((failed.values - terms.offsets) / terms.multipliers, ladder, rungs)
+    return np.asarray(np.where(terms.multipliers != 0, np.interp(terms.values, ladder, rungs) - ideal, 0))
+
+
+def _unfit_scale(failed: Approximates) -> Diagnosis | None:
+    known = _terms(failed)
+    if known is None or not (np.abs(_rungs_off(failed, *known)) <= _NEAREST).all():
+        return None
+    message = "takes the nearest codes, under a scale or zero point that does not fit its group"
+    return Diagnosis("quantizer-scale", f"{message}: {failed.summary()}")
+
+
+def _wrong_choice(failed: Approximates) -> Diagnosis | None:
+    if (known := _terms(failed)) is None:
+        return None
+    terms, ladder = known
+    off = _rungs_off(failed, terms, ladder)
+    missed = np.abs(off) > _NEAREST
+    if np.abs(off).max() < 1.1 and missed.mean() > 0.1:
+        signs, sides = np.sign(off[missed]), np.sign(terms.values[missed] - ladder.mean())
+        ways = {"down": -signs, "up": signs, "toward zero": -signs * sides}
+        how = next((f"rounds {way}" for way, agrees in ways.items() if agrees.mean() > 0.9), "misses the nearest code")
+        return Diagnosis("quantizer-rounding", f"{how}: {failed.summary()}")
     wrong = np.any(failed.wrong.reshape(-1, terms.run), axis=1)
     runs = wrong if wrong.any() else np.any(failed.values.reshape(-1, terms.run) != 0, axis=1)
     return choice_in_runs(terms, ladder, failed.values, failed.decoded, runs) if terms.run >= 16 else None

@@ -9,7 +9,6 @@ from typing import Any
 from contract_fixtures.errors import unknown_name
 from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.formats.layout import CHECKPOINT
-from contract_fixtures.formats.tensors.format import SHUFFLED_GROUPS, TensorRule
 from contract_fixtures.spec.contract import AnyFormat, Contract
 
 from ..errors import ConfigError
@@ -62,10 +61,10 @@ def _constant(name: str) -> int:
 def block_facts(spec: SubjectSpec, contract: Contract) -> dict[str, Block]:
     blocks = {}
     for format in map(contract.format, spec.formats):
-        written = _tensor_rules(contract.format(spec.to or format.name), spec.layout, contract)
-        read = _tensor_rules(format, spec.source_layout, contract) + (written if spec.to is None else [])
-        tensors = (*(f"w.{rule.name}" for rule in read), *(f"y.{rule.name}" for rule in written))
-        needed = tuple(f"y.{rule.name}" for rule in written if rule.holds in (None, SHUFFLED_GROUPS))
+        written = _tensors(contract.format(spec.to or format.name), spec.layout, contract)
+        read = _tensors(format, spec.source_layout, contract) | (written if spec.to is None else {})
+        tensors = (*(f"w.{name}" for name in read), *(f"y.{name}" for name in written))
+        needed = tuple(f"y.{name}" for name, varies in written.items() if varies)
         if isinstance(format, BlockFormat):
             blocks[format.name] = Block(format.elements, format.bytes, format.ggml_type, tensors, needed)
         else:
@@ -73,10 +72,12 @@ def block_facts(spec: SubjectSpec, contract: Contract) -> dict[str, Block]:
     return blocks
 
 
-def _tensor_rules(format: AnyFormat, layout: str, contract: Contract) -> list[TensorRule]:
+def _tensors(format: AnyFormat, layout: str, contract: Contract) -> dict[str, bool]:
+    """By name, whether it varies from one weight of a shape to another."""
     if isinstance(format, BlockFormat) or contract.is_opaque(layout):
-        return []
-    return list(format.in_layout(contract.tensor_layouts.get(layout, contract.layout(CHECKPOINT))).rules)
+        return {}
+    stored = format.in_layout(contract.tensor_layouts.get(layout, contract.layout(CHECKPOINT)))
+    return {rule.name: rule.name not in stored.fixed_tensors for rule in stored.rules}
 
 
 def symbol_for(spec: SubjectSpec, format: str) -> str:
@@ -134,7 +135,7 @@ def parse_c_signature(spec: SubjectSpec, signature: Signature, blocks: Mapping[s
     if "type" in names and (untyped := [name for name, block in blocks.items() if block.gguf_type is None]):
         raise ConfigError(f"{where}: `type` is a GGUF type id, which {', '.join(untyped)} does not have")
     symbols = {symbol_for(spec, format) for format in blocks}
-    if len(symbols) < len(blocks) and not {"format", "type"} & set(names):
+    if len(symbols) < len(blocks) and not {"format", "type", "bits", "group"} & set(names):
         raise ConfigError(
             f"{spec.where}.symbol: one function cannot tell {len(blocks)} formats apart; put {{format}} in its name, "
             "or `format` or `type` among its arguments"

@@ -101,7 +101,8 @@ class Approximates:
             words = f"the values are {_rms(steps):.3g} steps off, as a root mean square, and plain rounding leaves 0.29"
             shares[words] = _rms(steps) / in_revision(tolerance.WHOLE_RMS_ALLOWED, self.revision)
             lost = _rms(errors) / _rms(self.values)
-            shares[f"the RMS error is {lost:.0%} of the values' own size"] = lost / _SHARE_OF_THE_VALUES
+            plain = in_revision(tolerance.RMS_ALLOWED, self.revision) * _rms(self._plain.errors) / _rms(self.values)
+            shares[f"the RMS error is {lost:.0%} of the values' own size"] = lost / max(_SHARE_OF_THE_VALUES, plain)
         return shares
 
     @property

@@ -6,7 +6,6 @@ from contract_fixtures import ContractError, PackedWeight
 from contract_fixtures.arrays import Bytes, Shape, joined
 from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.formats.layout import Layout
-from contract_fixtures.formats.tensors.format import SHUFFLED_GROUPS
 from contract_fixtures.spec.contract import AnyFormat, Contract
 
 from ..subjects.base import Packed, Violation
@@ -27,8 +26,7 @@ class Target:
             return Packed(format.size(shape), format=name) if name else None
         stored = format.in_layout(self.layout)
         storage = stored.storage(shape)
-        fixed = {rule.name for rule in stored.rules if rule.holds != SHUFFLED_GROUPS}
-        known = {key: array for key, array in storage.known.items() if key in fixed}
+        known = {key: storage.known[key] for key in stored.fixed_tensors}
         return Packed(stored.size(shape), storage.tensors, known, name, self.layout.name)
 
     def weight(self, data: Bytes, shape: Shape) -> PackedWeight:

@@ -39,7 +39,7 @@ class BlockFormat:
 
     canonical_layout = ROW_MAJOR
     rows_multiple, standard_rows, first_revision = 1, 4, 1
-    has_separate_rows = has_narrow_weights = True
+    has_narrow_weights = True
 
     @property
     def params(self) -> Mapping[str, int]:
@@ -136,8 +136,11 @@ class BlockFormat:
     def blank(self, arrays: Arrays, shape: Shape) -> Arrays:
         return {DATA: np.zeros_like(arrays[DATA])}
 
-    def take_rows(self, arrays: Arrays, shape: Shape, rows: Array) -> Arrays:
-        return {DATA: arrays[DATA].reshape(shape[0], -1).take(rows, axis=0)}
+    def separable_rows(self, in_: int) -> int:
+        return 1
+
+    def repeat_rows(self, arrays: Arrays, shape: Shape, out: int) -> Arrays:
+        return {DATA: arrays[DATA].reshape(shape[0], -1).take(np.arange(out) % shape[0], axis=0)}
 
     def rearrange(self, arrays: Arrays, shape: Shape, layout: Layout, target: Layout) -> Arrays:
         canonical = arranging.restore(self, layout, shape, arrays[DATA])

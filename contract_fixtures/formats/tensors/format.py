@@ -25,6 +25,7 @@ from .tensor import Tensor, accept_all, split
 GROUPS, SHUFFLED_GROUPS = "groups", "shuffled-groups"
 _LEAST_ROWS = 16  # of the standard fixture: enough that every code and zero point occurs
 _SHORTEST_UNIT = 32
+_WORD_BITS = 64  # of the widest tensor
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,11 @@ class TensorFormat:
         return next((rule.name for rule in self.rules if rule.holds == SHUFFLED_GROUPS and self.group), None)
 
     @cached_property
+    def fixed_tensors(self) -> list[str]:
+        """Those that a weight's shape alone decides."""
+        return [rule.name for rule in self.rules if rule.holds not in (None, SHUFFLED_GROUPS) and not rule.may_differ]
+
+    @cached_property
     def unit(self) -> int:
         return math.lcm(_SHORTEST_UNIT, self.elements, self.group or 1)
 
@@ -103,10 +109,6 @@ class TensorFormat:
     @property
     def standard_rows(self) -> int:
         return self.row_tile * max(2, math.ceil(_LEAST_ROWS / self.row_tile))
-
-    @property
-    def has_separate_rows(self) -> bool:
-        return not self.is_flat and all(operand.per[0] in (1, None) for operand in self.operands.values())
 
     @cached_property
     def has_narrow_weights(self) -> bool:
@@ -213,11 +215,19 @@ class TensorFormat:
         zeroed = {placement.tensor.name for name, placement in placements.items() if name != OUTER_DIVISOR}
         return {name: np.zeros_like(array) if name in zeroed else array for name, array in arrays.items()}
 
-    def take_rows(self, arrays: Arrays, shape: Shape, rows: Array) -> Arrays:
-        grids = self.unpack(arrays, shape)
-        taken = {name: grids[name][rows] if each.per[0] else grids[name] for name, each in self.operands.items()}
-        kept = {rule.name: arrays[rule.name] for rule in self.rules if rule.holds == SHUFFLED_GROUPS or rule.may_differ}
-        return self.pack(Grids(self, (len(rows), shape[1]), kept, taken))
+    def separable_rows(self, in_: int) -> int:
+        if not self.is_flat:
+            return self.row_tile
+        span = math.lcm(_WORD_BITS, *(operand.per[1] or 1 for operand in self.operands.values()))
+        return math.lcm(self.rows_multiple, span // math.gcd(span, in_))
+
+    def repeat_rows(self, arrays: Arrays, shape: Shape, out: int) -> Arrays:
+        before, after = self.storage(shape), self.storage((out, shape[1]))
+        repeated = {**arrays, **{name: after.known[name] for name in self.fixed_tensors}}
+        for name, placement in before.placements.items():
+            tensor, axis = placement.tensor.name, "c" if self.is_flat else "r"
+            repeated[tensor] = placement.repeated(arrays[tensor], axis, after.placements[name])
+        return repeated
 
     def rearrange(self, arrays: Arrays, shape: Shape, layout: Layout, target: Layout) -> Arrays:
         before, after = self.in_layout(layout), self.in_layout(target)
@@ -269,16 +279,23 @@ def _storage(format: TensorFormat, shape: Shape) -> Storage:
         if min(sizes, default=1) < 1:
             raise ContractError(f"the tensor {tensor} is empty, for a weight of {list(shape)}")
         if isinstance(rule.holds, str):
-            known[rule.name] = tensor.accept((np.arange(shape[1]) // (format.group or shape[1])).astype(rule.dtype))
+            known[rule.name] = _holding(tensor, np.arange(shape[1]) // (format.group or shape[1]))
         elif rule.holds:
             numbers = [evaluate(each, variables) if isinstance(each, str) else each for each in rule.holds]
-            known[rule.name] = tensor.accept(np.array(numbers, rule.dtype))
+            known[rule.name] = _holding(tensor, np.array(numbers))
     for name, operand in format.operands.items():
         if operand.place:
             order, tensor = format.order_of(operand, shape), tensors[operand.place.tensor]
             placements[name] = Placement(order, format.grid_shape(name, shape), operand.bits, tensor)
             placements[name].check()
     return Storage(tuple(tensors.values()), placements, known)
+
+
+def _holding(tensor: Tensor, numbers: Array) -> Array:
+    stored = numbers.astype(tensor.numpy_dtype)
+    if not np.allclose(stored.astype(np.float64), numbers, rtol=2.0**-8, atol=0):
+        raise ContractError(f"the tensor {tensor} cannot hold the numbers that it is to")
+    return tensor.accept(stored)
 
 
 def _check_contents(rule: TensorRule, found: Array, known: Array) -> None:

@@ -145,6 +145,17 @@ class Placement:
         values = streams.unpack(np.ascontiguousarray(lines).view(np.uint8), self.bits)[:, :length]
         return self._stored(values).reshape(self._padded)[: self.grid[0], : self.grid[1]]
 
+    def repeated(self, array: Array, axis: str, other: "Placement") -> Array:
+        """The tensor of a grid that repeats this one along an axis, or stops sooner. No word may be cut by either."""
+        top = self.order.digits.index(min((each for each in self.order.digits if each.axis == axis), key=_significance))
+        words = array.reshape(-1).view(f"<u{array.itemsize}")
+        lines = words.reshape(-1, self._lines[0]).T if self.order.transposed else words
+        runs = lines.reshape(math.prod(self._sizes[:top]), -1)
+        length = math.prod(other.tensor.shape) // len(runs)
+        longer = np.tile(runs, math.ceil(length / runs.shape[1]))[:, :length]
+        stored = longer.reshape(other._lines[0], -1).T if self.order.transposed else longer
+        return np.ascontiguousarray(stored).view(array.dtype).reshape(other.tensor.shape)
+
     def write(self, patterns: Array, padding: int | None = None) -> Array:
         count, length = self._lines
         dtype, padding = f"<u{math.ceil(self.bits / 8)}", (_POISON if padding is None else padding) % (1 << self.bits)
