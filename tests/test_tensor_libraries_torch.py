@@ -131,7 +131,8 @@ def test_the_libraries_hold(torch):
 
 
 @pytest.mark.parametrize(
-    ("script", "lines"), [("fp8_partial_tile.py", 2), ("gptq_positive_group.py", 3), ("int8pack_tail.py", 2)]
+    ("script", "lines"),
+    [("fp8_partial_tile.py", 2), ("gptq_positive_group.py", 3), ("int8pack_tail.py", 2), ("nvfp4_zeros.py", 1)],
 )
 def test_a_fault_shows_without_the_kit(torch, script, lines):
     done = subprocess.run([sys.executable, EXAMPLE / script], capture_output=True, text=True, check=True)

@@ -31,6 +31,7 @@ PURPOSES = {
     "constant": "a block of one value comes back within about one step",
     "tiny": "values too small for any scale come back finite and near zero",
     "natural": "on natural values the error is no larger than that of plain rounding to the nearest code",
+    "blank": "a weight of nothing but zeros stays zero",
     "edge": "a partial group, tile or word is quantized right",
 }
 _SINCE = dict.fromkeys(("peaks", "constant", "tiny", "natural"), 2)
@@ -93,7 +94,7 @@ def _input_kinds(format: BlockFormat) -> list[str]:
         "small": format.scale.type.name == "f16",
         **dict.fromkeys(("peaks", "constant", "tiny"), format.codes is not None),
         "natural": len(ladder) > 2,
-        "edge": False,
+        **dict.fromkeys(("blank", "edge"), False),  # which are for formats of several tensors
     }
     return [kind for kind in PURPOSES if applies.get(kind, True)]
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..arrays import Array, Shape, round_up
 from ..formats.tensors.format import TensorFormat
-from ..formats.tensors.operands import BIAS, OUTER, SCALE
+from ..formats.tensors.operands import BIAS
 from ..stream import Stream
 from .plan import PAST_UINT16, edge_shapes
 from .quantizer_inputs import PEAK_MANTISSAS, QuantizerProbe
@@ -24,9 +24,7 @@ def tensor_quantizer_plan(format: TensorFormat, scope: Scope) -> list[QuantizerP
     wanted = [("steps", limits.shape(format, shape)) for shape in shapes]
     wanted += [("edge", shape) for shape in edge_shapes(format, scope)]
     wanted += [("one-sided", usual), ("peaks", larger), ("constant", larger), ("natural", larger)]
-    # With one scale, the whole weight is the group of zeros. No rule says what an outer scale would be then.
-    if np.prod(format.grid_shape(SCALE, usual)) > 1 or not set(OUTER) & set(format.operands):
-        wanted.append(("zeros", usual))
+    wanted += [("zeros", usual), ("blank", usual)]
     return scope.select(QuantizerProbe(kind, shape, since=2) for kind, shape in wanted)
 
 
@@ -48,6 +46,8 @@ def tensor_quantizer_input(format: TensorFormat, kind: str, shape: Shape) -> Arr
         units = signs[groups] * (start + (1 - start) * np.abs(units))
     elif kind == "zeros":
         sizes[min(1, index[-1]) :: 4] = 0
+    elif kind == "blank":
+        sizes[:] = 0
     elif kind == "peaks":
         units.flat[np.unique(groups, return_index=True)[1]] = signs
     return np.asarray(units * sizes[groups], np.float32)

@@ -175,7 +175,7 @@ def _other_codes(choices: _Choices, has_table: bool) -> Diagnosis | None:
     """In place of each right code it always writes one and the same other."""
     is_clear = np.abs(choices.ideal - np.rint(choices.ideal)) < 0.35
     nearest, chosen = np.rint(np.clip(choices.ideal, 0, choices.top))[is_clear], choices.chosen[is_clear]
-    changes = []
+    changes, moves = [], {}
     for rung in np.unique(nearest):
         written = chosen[nearest == rung]
         usual = np.median(written)
@@ -183,7 +183,11 @@ def _other_codes(choices: _Choices, has_table: bool) -> Diagnosis | None:
             return None
         if usual != rung and len(written) >= 4:
             meant, stands_for = np.interp([rung, usual], np.arange(choices.top + 1), choices.ladder)
+            moves[rung] = usual
             changes.append(f"that of {stands_for + 0:g} for {meant + 0:g}")
     if not changes or len(np.unique(chosen)) < min(3, choices.top + 1):
         return None  # one code for everything is no table
+    kept = np.setdiff1d(np.unique(nearest), list(moves))
+    if len(moves) > 1 and len(kept) and all(to == np.clip(rung, kept[0], kept[-1]) for rung, to in moves.items()):
+        return Diagnosis("clipping", f"clamps its codes before the format's last one: {choices.example()}")
     return Diagnosis("codebook" if has_table else "code-values", f"writes other codes: {'; '.join(changes[:3])}")

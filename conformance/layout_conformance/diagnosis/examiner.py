@@ -16,7 +16,7 @@ from ..subjects.base import SubjectError, Violation
 from ..trial.bench import Bench, Learnt, Trial
 from ..trial.case import Diagnosis, Rounding, Verdict
 from ..trial.read_back import ReadBack, read_back, read_fixture
-from . import activations, calls, conditions, gaps, history, matrices, rounding, scales, sums
+from . import activations, calls, conditions, gaps, history, matrices, operands, rounding, scales, sums
 from .location import locate_trial
 
 Check = Callable[[Bench, Trial], Diagnosis | None]
@@ -31,6 +31,7 @@ _BEFORE_READING: tuple[Check, ...] = (
 # For a kernel that reads each weight right.
 _AFTER_READING: tuple[Check, ...] = (
     calls.batch_rows,
+    operands.ragged_sums,
     sums.offset_sums,
     sums.integer_overflow,
     activations.other_activations,

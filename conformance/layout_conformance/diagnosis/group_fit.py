@@ -167,6 +167,11 @@ def _scale_guesses(grids: Grids) -> Iterator[tuple[str, str, Array]]:
         if not is_divisor:
             ways = {f"divided by {label}, which multiplies": 1 / factor, f"multiplied by {label} twice": factor**2}
         yield from (("global-scale", f"{scale.label} {how}", plain * by) for how, by in ways.items())
+    columns = np.arange(right.shape[1])
+    if scale.per[1] and len(columns) > 1:
+        yield "group-index", f"one entry of {scale.label} for a whole row", right[:, 0 * columns]
+        for times in (2, 4):
+            yield "group-index", f"groups of {times * scale.per[1]}, not {scale.per[1]}", right[:, columns // times]
     if scale.bits == 8:
         patterns, words = grids[SCALE].astype(np.float64), f"the stored byte of {scale.label} as a plain integer"
         yield "wrong-scale", f"{words}, still encoded", patterns
@@ -247,10 +252,8 @@ def _wrong_biases(fit: GroupFit, errors: Array, wrong: Array, side: Side, is_mis
     for words, term in ((label, stored), ("the scale", fit.stored)):
         factor = np.median((errors / term)[wrong])
         if (np.abs(errors - factor * term) <= 2 * fit.noise)[fit.telling].all():
-            return Diagnosis(
-                "wrong-offset",
-                f"{side.verb} biases that are {label} {'plus' if factor > 0 else 'less'} {abs(factor):.3g} times {words}",
-            )
+            change = f"{'plus' if factor > 0 else 'less'} {abs(factor):.3g} times {words}"
+            return Diagnosis("wrong-offset", f"{side.verb} biases that are {label} {change}")
     example = side.says(_place(fit, at), f"{stored[at] + errors[at]:.5g}", stored[at])
     how = "in another order" if is_misplaced(BIAS, wrong) else "with other values"
     return Diagnosis("wrong-offset", f"has the right codes and scales, and {side.verb} {label} {how}: {example}")

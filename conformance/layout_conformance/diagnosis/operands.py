@@ -5,20 +5,23 @@ If that cures the failure whichever value it is, the entries are taken from the 
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from contract_fixtures.arrays import Array, round_up
+from contract_fixtures.arrays import Array, Shape, round_up
 from contract_fixtures.formats.tensors.format import TensorFormat
 from contract_fixtures.formats.tensors.grids import Grids
 from contract_fixtures.formats.tensors.operands import CODE, SCALE, ZERO
 from contract_fixtures.suite import tolerance
 
 from ..subjects.base import SubjectError
+from ..trial.bench import Bench, Trial
 from ..trial.case import Diagnosis
 from ..trial.read_back import ReadBack, read_fixture
+from .conditions import fails
+from .dialects import other_dialect
 from .group_fit import MOVER, READER, GroupFit, wrong_operand
 from .location import locate_read_back
 
@@ -65,21 +68,49 @@ class _Probe:
         return all(self.is_right(self.alike([name], int(at))) for at in donors[[0, len(donors) // 2, -1]])
 
 
+def _whole_shapes(bench: Bench, shape: Shape) -> tuple[list[str], list[Shape]]:
+    """What is partial or padded at a shape and, if anything is, the next two at which nothing is."""
+    assert isinstance(bench.format, TensorFormat)
+    stored = [bench.format.in_layout(bench.contract.layout(each)) for each in {bench.layout, bench.layout_read}]
+
+    def edges(at: Shape) -> list[str]:
+        return sorted({edge for each in stored for edge in each.edges(at)})
+
+    rows, unit = round_up(shape[0], math.lcm(*(each.row_tile for each in stored))), bench.format.unit
+    first = math.ceil(shape[1] / unit)
+    shapes = dict.fromkeys(bench.limits.shape(bench.format, (rows, count * unit)) for count in range(first, first + 16))
+    return edges(shape), [each for each in shapes if not edges(each)][:2] if edges(shape) else []
+
+
+def _only_at(shape: Shape, edges: list[str], whole: Shape) -> str:
+    return f"is wrong at {list(shape)}, where {' and '.join(edges)}, and right at {list(whole)}"
+
+
 def ragged_edge(read: ReadBack) -> Diagnosis | None:
-    """It is right at the next shapes at which nothing is partial or padded."""
-    probe, (out, in_), bench = _Probe(read), read.weight.shape, read.bench
-    stored = probe.format.in_layout(bench.contract.layout(bench.layout))
-    if not (edges := stored.edges((out, in_))):
+    """If whole shapes are wrong too, the fault is measured there, where no padding gets mixed in."""
+    probe, bench = _Probe(read), read.bench
+    edges, whole = _whole_shapes(bench, read.weight.shape)
+    if not whole:
         return None
-    rows, units = round_up(out, stored.row_tile), math.ceil(in_ / stored.unit)
-    shapes = (bench.limits.shape(stored, (rows, count * stored.unit)) for count in range(units, units + 16))
-    whole = [shape for shape in shapes if not stored.edges(shape)][:2]
-    if not whole or any(read_fixture(bench, shape, read.batch, "wide").wrong.any() for shape in whole):
-        return None
-    how = f"is wrong at [{out}, {in_}], where {' and '.join(edges)}, and right at {list(whole[0])}"
-    if bench.layout == probe.format.canonical_layout and not np.array_equal(probe.again({}, 0).found, read.found, True):
+    for shape in whole:
+        if (other := read_fixture(bench, shape, read.batch, "wide")).wrong.any():
+            return other_dialect(other) or misread_operand(other)
+    how = _only_at(read.weight.shape, edges, whole[0])
+    is_canonical = bench.layout_read == probe.format.canonical_layout
+    if is_canonical and not np.array_equal(probe.again({}, 0).found, read.found, equal_nan=True):
         return Diagnosis("ragged-edge", f"takes padding for data: it {how}")
     return Diagnosis("ragged-edge", f"{how}; {locate_read_back(read)}")
+
+
+def ragged_sums(bench: Bench, trial: Trial) -> Diagnosis | None:
+    """The same for a kernel whose read-back is right or misleads, as when it reads on into the next row of x."""
+    probe = trial.inputs.probe
+    if probe is None or not isinstance(bench.format, TensorFormat):
+        return None
+    edges, whole = _whole_shapes(bench, probe.shape)
+    if not whole or any(fails(bench, replace(probe, shape=shape)) is not False for shape in whole):
+        return None
+    return Diagnosis("ragged-edge", _only_at(probe.shape, edges, whole[0]))
 
 
 def misread_operand(read: ReadBack) -> Diagnosis | None:

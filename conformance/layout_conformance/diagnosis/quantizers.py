@@ -40,7 +40,9 @@ _INPUTS_OF_KIND = {
 
 def examine_quantizer(bench: Bench, probe: QuantizerProbe, failed: DecodesTo, quantize: Quantize) -> Diagnosis:
     sample = quantize(quantizer_input(bench.block_format, "steps", _probe(bench, "steps", _SAMPLE_GRID).shape))
-    diagnosis = _fault(bench, failed, sample, quantize)
+    diagnosis = bench.learnt.of_ordinary_values or _fault(bench, failed, sample, quantize)
+    if not sample.is_near and diagnosis.fault != "unknown":
+        bench.learnt.of_ordinary_values = diagnosis
     needs = [_INPUTS_OF_KIND[probe.kind]] if sample.holds and probe.kind in _INPUTS_OF_KIND else []
     conditions = {"needs": needs, **_smallest(bench, probe, quantize)}
     note = f" (when {needs[0]}; ordinary inputs pass)" if needs else ""

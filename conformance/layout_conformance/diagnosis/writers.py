@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from contract_fixtures import PackedWeight
 from contract_fixtures.arrays import Array
 from contract_fixtures.formats.anatomy import Terms
 from contract_fixtures.formats.blocks.format import BlockFormat
@@ -33,9 +34,10 @@ def examine_writer(failed: Approximates, ordinary: Callable[[], Approximates]) -
         return _fault(sample)
     found = _fault(failed)
     shape = failed.answer.shape
-    if found.fault == "unknown" and failed.grids and (edges := failed.grids.format.edges(shape)):
-        message = f"is wrong at {list(shape)}, where {' and '.join(edges)}, and right at {list(sample.answer.shape)}"
-        return Diagnosis("ragged-edge", message)
+    edges = failed.grids.format.edges if failed.grids and not failed.reserved else lambda _shape: []
+    if new := [edge for edge in edges(shape) if edge not in edges(sample.answer.shape)]:
+        message = f"is wrong at {list(shape)}, where {' and '.join(new)}, and right at {list(sample.answer.shape)}"
+        return Diagnosis("ragged-edge", f"{message}: it {found.message}")
     return found
 
 
@@ -123,7 +125,8 @@ def _not_finite(failed: Approximates) -> Diagnosis | None:
     if not spoilt.any():
         return None
     if not failed.values[spoilt].any():
-        return Diagnosis("nan-from-zeros", "writes NaN or infinity for a group of zeros, and for no other")
+        what = "a group of zeros, and for no other" if failed.values.any() else "a weight that is all zeros"
+        return Diagnosis("nan-from-zeros", f"writes NaN or infinity for {what}")
     return Diagnosis("not-finite", f"writes {spoilt.sum()} of {spoilt.size} values that decode to NaN or infinity")
 
 
@@ -167,3 +170,19 @@ def _wrong_choice(failed: Approximates) -> Diagnosis | None:
     wrong = np.any(failed.wrong.reshape(-1, terms.run), axis=1)
     runs = wrong if wrong.any() else np.any(failed.values.reshape(-1, terms.run) != 0, axis=1)
     return choice_in_runs(terms, ladder, failed.values, failed.decoded, runs) if terms.run >= 16 else None
+
+
+def misread_source(source: PackedWeight, failed: Approximates) -> Diagnosis | None:
+    """What a converter wrote is right for another dialect of what it was given."""
+    contract = source.contract
+    format = contract.format(source.format)
+    if not isinstance(format, TensorFormat):
+        return None
+    others = dialects.dialects(format, contract.layout(source.layout), source.arrays, source.shape, contract)
+
+    def fits(grids: Grids) -> bool:
+        values = grids.decode()
+        return bool(np.isfinite(values).all()) and replace(failed, values=values).is_near
+
+    dialect = dialects.find_dialect((each for each in others if each.is_near), fits)
+    return dialects.as_diagnosis(dialect, "reads") if dialect else None

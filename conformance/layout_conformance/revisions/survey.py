@@ -117,7 +117,7 @@ class Surveyor:
     def _bounds(self, format: AnyFormat, revision: int) -> dict[str, dict[str, float]]:
         """One sample of each kind of probe, for a kernel and for a decoder; a long row; a model's; a quantizer's."""
         scope = Scope(accuracy=Accuracy(revision=revision))
-        probes = {"long": Probe("dense", format.name, (3, 4 * LONG_ROW), 1)}
+        probes = {"long": Probe("dense", format.name, scope.limits.shape(format, (3, 4 * LONG_ROW)), 1)}
         for role, multiplies in (("kernel", True), ("decoder", False)):
             for probe in plan(format, scope, multiplies=multiplies).probes:
                 if probe.kind != "thin":  # which is bounded as `dense` is

@@ -9,6 +9,7 @@ import numpy as np
 
 from contract_fixtures import PackedWeight
 from contract_fixtures.arrays import Array
+from contract_fixtures.formats.tensors.format import TensorFormat
 from contract_fixtures.spec.contract import AnyFormat, Contract
 from contract_fixtures.suite.conversions import Conversion
 from contract_fixtures.suite.plan import pair_plan
@@ -22,7 +23,7 @@ from ..cases.pairs import feed_conflict, through_consumer
 from ..cases.probes import probe_case
 from ..checkpoints.tensors import Checkpoint, Tensor
 from ..diagnosis.examiner import examine_trial
-from ..diagnosis.writers import examine_writer
+from ..diagnosis.writers import examine_writer, misread_source
 from ..errors import ConfigError
 from ..subjects.base import Refused, Weight
 from ..trial.approximation import Approximates
@@ -96,8 +97,14 @@ def _judge(bench: Bench, inputs: Inputs, result: Approximates) -> Verdict:
 
     def examine() -> Diagnosis:
         """What is wrong may show in the target's terms, or else in the source's."""
+        if not result.is_all_exact and (found := misread_source(inputs.weight.to_layout(bench.layout_read), result)):
+            return found
         found = examine_writer(result, lambda: _convert(bench, _admit(bench, _usual_inputs(bench)).weight))
-        return examine_trial(bench, trial) if found.fault == "unknown" and result.is_all_exact else found
+        has_edges = isinstance(bench.format, TensorFormat) and bench.format.edges(inputs.weight.shape)
+        if not result.is_all_exact or (found.fault != "unknown" and not has_edges):
+            return found
+        as_read = examine_trial(bench, trial)
+        return as_read if found.fault == "unknown" or as_read.fault == "ragged-edge" else found
 
     def evidence() -> Evidence:
         saved = trial.evidence()

@@ -93,7 +93,8 @@ def _partial_groups() -> Iterator[Specimen]:
     ragged = partial(Variant, "ragged-edge", shown_by="edge/")
     yield from ragged("a tile's size comes from the shapes", Engine(spread=_sizes_from_shapes)).readers("FP8_BLOCK128")
     yield from ragged("a partial group joins the one before", Engine(spread=_groups_rounded_down)).readers(V2)
-    yield from ragged("a partial group is left out", Engine(spread=_partial_group_dropped)).readers(NBITS)
+    dropped = Variant("dropped-blocks", "a partial group is left out", Engine(spread=_partial_group_dropped), "edge/")
+    yield from dropped.readers(NBITS)
     yield from ragged("each row starts a group", Engine(spread=_groups_start_with_rows)).readers(NF4)
     yield ragged("a partial group is not measured", Engine(fit=_fitted_to_whole_groups)).quantizer(NBITS, V2)
 
@@ -114,5 +115,7 @@ def _padding() -> Iterator[Specimen]:
 def specimens() -> Iterator[Specimen]:
     yield from _partial_groups()
     yield from _padding()
-    variant = Variant("nan-from-zeros", "an all-zero tile is quantized to 0 / 0", Engine(divide=np.divide), "zero")
+    variant = Variant(
+        "nan-from-zeros", "an all-zero tile is quantized to 0 / 0", Engine(divide=np.divide), "zero|blank"
+    )
     yield variant.quantizer(*FP8, "MODELOPT_NVFP4")

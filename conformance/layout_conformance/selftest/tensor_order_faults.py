@@ -81,10 +81,9 @@ def _codes() -> Iterator[Specimen]:
 
 def _scales() -> Iterator[Specimen]:
     name, how = "swizzled scales are taken as linear", Conventions(swizzle=_linear_places)
-    variant = Variant("scale-order", name, Engine(reads=how))
-    yield from variant.readers("MODELOPT_NVFP4", "MLX_MXFP8", layout=SWIZZLED)
-    yield variant.mover("CT_NVFP4", source=SWIZZLED)
-    yield Variant("scale-order", name, Engine(writes=how)).mover("HF_MXFP4", layout=SWIZZLED)
+    yield from Variant("wrong-layout", name, Engine(reads=how)).readers("MODELOPT_NVFP4", "MLX_MXFP8", layout=SWIZZLED)
+    yield Variant("wrong-layout", name, Engine(reads=how)).mover("CT_NVFP4", source=SWIZZLED)
+    yield Variant("wrong-layout", name, Engine(writes=how)).mover("HF_MXFP4", layout=SWIZZLED)
     name, how = "a tile's quarters are not interleaved", Conventions(swizzle=_quarters_not_interleaved)
     yield Variant("scale-order", name, Engine(reads=how)).kernel("CT_NVFP4", layout=SWIZZLED)
     yield Variant("scale-order", name, Engine(writes=how)).mover("MODELOPT_NVFP4", layout=SWIZZLED)

@@ -67,6 +67,7 @@ class Learnt:
     causes: dict[Reduction, Diagnosis] = field(default_factory=dict)  # the same, without their conditions
     has_run_series: bool = False
     stale_weight: Diagnosis | None = None
+    of_ordinary_values: Diagnosis | None = None  # a quantizer's, which then serves for all its cases
     unsteady: Diagnosis | None = None  # a fault that makes answers depend on earlier calls
     wider: dict[Accuracy, Bench] = field(default_factory=dict)  # the same subject under other declarations
 
