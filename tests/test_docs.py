@@ -86,7 +86,13 @@ def test_library_examples_run():
 
 
 @pytest.mark.parametrize(
-    ("page", "index"), [("README.md", 0), ("docs/configuration.md", 0), ("docs/loaders-and-quantizers.md", 0)]
+    ("page", "index"),
+    [
+        ("README.md", 0),
+        ("docs/configuration.md", 0),
+        ("docs/loaders-and-quantizers.md", 0),
+        ("docs/checking-tensor-formats.md", 0),
+    ],
 )
 def test_example_configs_pass(pytester, page, index):
     assert CliRunner().invoke(main, ["init"]).exit_code == 0

@@ -16,7 +16,7 @@ from ..formats.tensors.operands import BIAS, CODE, OUTER, OUTER_OFFSET, SCALE, Z
 from ..spec.contract import AnyFormat
 from .quantizer_inputs import code_ladder
 
-_CODED_SCALE_ERROR = 1 / 32  # of the largest scale: what a scale that is itself a code may be off by, and more
+_CODED_SCALE_STEP = 1 / 64  # of the largest scale: just over the widest gap in bitsandbytes' table for scales
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,9 +95,7 @@ class PlainRounding:
         spans = grouping.greatest(self.values) - self._start if grouping.has_offset else self._peaks
         scales = spans / self._reach
         smallest = 2.0 ** kind.exponents[0]
-        if OUTER_OFFSET in grouping.outer:
-            scales = scales + _CODED_SCALE_ERROR * scales.max()
-        elif grouping.outer and kind.bytes == 1:
+        if grouping.outer and kind.bytes == 1:
             smallest *= max(scales.max(), 2.0**-64) / 2.0 ** kind.exponents[-1]
         # A group of zeros is held to the finest step of the others.
         scales = np.maximum(np.where(scales > 0, scales, scales[scales > 0].min(initial=scales.max())), smallest)
@@ -114,6 +112,8 @@ class PlainRounding:
         if np.ptp(gaps) == 0:
             return np.asarray(gaps[0] * self._scales)
         steps = np.maximum(beside[self._rungs(ideal)], beside[self._rungs(-ideal)]) * self._scales
+        if OUTER_OFFSET in self.grouping.outer:  # each scale is itself a code
+            steps += np.abs(ideal) * _CODED_SCALE_STEP * self._scales.max()
         return np.asarray(np.maximum(steps, self._clipped))
 
     @cached_property
