@@ -28,7 +28,9 @@ class Stream:
         return pool.take(self.below(len(pool), count))
 
     def shuffled(self, count: int) -> Array:
-        return np.argsort(self.words(count, "<u4"), kind="stable")
+        """A stable argsort of random words. Sorting them with their indices attached is several times faster."""
+        keys = self.words(count, "<u4").astype(np.uint64) << np.uint64(32) | np.arange(count, dtype=np.uint64)
+        return np.asarray(np.sort(keys) & np.uint64(0xFFFFFFFF), np.intp)
 
     def distinct(self, limit: int, count: int, stride: float = 0.382) -> Array:
         """Numbers below `limit`: all different and well spread if there are enough of them, else random."""

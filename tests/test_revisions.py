@@ -123,6 +123,7 @@ def released(tmp_path_factory):
     with kit.editing_contract() as contract:
         contract["formats"] = {name: contract["formats"][name] for name in ("F32", "Q8_0")}
         contract["layouts"] = {name: each for name, each in contract["layouts"].items() if "formats" not in each}
+        del contract["families"], contract["tensor_layouts"]
     kit.replace(*ONE_FORMAT)
     status, output = kit.cli("bundle", "release")
     assert status == 0 and "suite-1.json" in output

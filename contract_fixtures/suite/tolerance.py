@@ -157,6 +157,8 @@ def first_bounds(weight: PackedWeight, x: Array | None, t: float, has_f16: bool)
 
 def _run_sums(values: Array, by_run: Array) -> Array:
     run = values.shape[1] // by_run.shape[1]
+    if run == 1:
+        return values
     sums: Array = (values.reshape(-1, run) @ np.ones(run)).reshape(len(values), -1)
     return sums
 

@@ -136,7 +136,8 @@ class Grids:
         Float codes of eight bits span so many binades that each has only its own size.
         """
         if self.format.has_wide_codes:
-            return np.abs(self.decode())
+            values = self.decode()
+            return np.abs(values, out=values)
         run = math.gcd(self.run, _LONGEST_RUN)
         with np.errstate(all="ignore"):
             sizes = self.spread(SCALE, np.abs(self.scales) * np.float32(self.format.peak), run=run)
