@@ -249,11 +249,11 @@ def _wrong_zeros(fit: GroupFit, errors: Array, wrong: Array, side: Side, is_misp
 
 def _wrong_biases(fit: GroupFit, errors: Array, wrong: Array, side: Side, is_misplaced: IsMisplaced) -> Diagnosis:
     label, stored, at = fit.grids.format.operands[BIAS].label, fit.of_groups(BIAS), int(wrong.argmax())
-    for words, term in ((label, stored), ("the scale", fit.stored)):
+    example = side.says(_place(fit, at), f"{stored[at] + errors[at]:.5g}", stored[at])
+    for term in (stored, fit.stored):
         factor = np.median((errors / term)[wrong])
         if (np.abs(errors - factor * term) <= 2 * fit.noise)[fit.telling].all():
-            change = f"{'plus' if factor > 0 else 'less'} {abs(factor):.3g} times {words}"
-            return Diagnosis("wrong-offset", f"{side.verb} biases that are {label} {change}")
-    example = side.says(_place(fit, at), f"{stored[at] + errors[at]:.5g}", stored[at])
+            what = f"{1 + factor:.3g} times {label}" if term is stored else f"{label} {factor:+.3g} times the scale"
+            return Diagnosis("wrong-offset", f"{side.verb} {what}: {example}")
     how = "in another order" if is_misplaced(BIAS, wrong) else "with other values"
     return Diagnosis("wrong-offset", f"has the right codes and scales, and {side.verb} {label} {how}: {example}")
