@@ -132,7 +132,7 @@ def doc_blocks(page, language):
 
 def test_the_documented_contracts_load_and_the_gate_says_what_the_page_shows(tmp_path, monkeypatch):
     monkeypatch.chdir(copy_example("engine", tmp_path / "engine"))
-    first, own = map(json.loads, doc_blocks("engine-contracts.md", "json"))
+    first, own, _of_tensors = map(json.loads, doc_blocks("engine-contracts.md", "json"))  # see test_own_families.py
     assert first == json.loads(Path("tinyengine/contract.json").read_bytes())
     Path("own.json").write_text(json.dumps(first | own))
     assert load_contract("own.json").layout("PLANAR").planar
