@@ -1,7 +1,9 @@
 """How a safetensors folder declares a format of several tensors, and what it calls them."""
 
 import json
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,10 @@ from ..formats.tensors.format import TensorFormat
 from .families import merged
 
 _CHANNEL_GROUP_SIZE = -1
+# How real configs differ from those that `config_of` writes, by key.
+_DEFAULTS = {"checkpoint_format": "gptq", "mode": "affine", "bnb_4bit_quant_type": "fp4"}
+_OTHER_SPELLINGS = {"format": "checkpoint_format", "w_bit": "bits", "q_group_size": "group_size"}
+_NOT_ABOUT_WEIGHTS = ("activation_scheme", "quantization_status")
 
 
 def config_of(format: TensorFormat) -> dict[str, Any]:
@@ -23,10 +29,8 @@ def config_of(format: TensorFormat) -> dict[str, Any]:
 
 def stored_tensors(format: TensorFormat, module: str, arrays: Arrays, shape: Shape) -> Arrays:
     """Under a checkpoint's keys. A number that the state holds has no tensor."""
-    keys, state = format.checkpoint.get("keys", {}), format.checkpoint.get("state", {})
-    stored = {
-        module + keys.get(name, f".{name}"): array for name, array in arrays.items() if f"@{name}" not in state.values()
-    }
+    state = format.checkpoint.get("state", {})
+    stored = {module + key_of(format, name): arrays[name] for name in arrays if f"@{name}" not in state.values()}
     if state:
         variables = {"B": format.params["bits"], "G": format.group or _CHANNEL_GROUP_SIZE}
         text = json.dumps(_filled(state, {**variables, "O": shape[0], "I": shape[1]}, arrays))
@@ -45,3 +49,71 @@ def _filled(template: Any, variables: Mapping[str, int], arrays: Arrays) -> Any:
     if isinstance(template, str) and template.startswith("@") and template[1:] in arrays:
         return float(arrays[template[1:]].flat[0])
     return template
+
+
+def key_of(format: TensorFormat, name: str) -> str:
+    """What follows a module's name in the key of one of its tensors."""
+    return str(format.checkpoint.get("keys", {}).get(name, f".{name}"))
+
+
+def sections_for(config: Mapping[str, Any], module: str) -> dict[str, Any]:
+    """The sections of a `config.json`, as they apply to one module."""
+    return {name: _settings_of(section, module) for name, section in config.items() if isinstance(section, Mapping)}
+
+
+def declares(sections: Mapping[str, Any], format: TensorFormat) -> bool:
+    """Whether a module's sections give it this format. A key that they leave out agrees, unless it has a default."""
+    if not format.checkpoint:
+        return False
+    return all(_agrees(wanted, sections.get(name), is_top=True) for name, wanted in config_of(format).items())
+
+
+def _settings_of(section: Mapping[str, Any], module: str) -> dict[str, Any]:
+    """With a module's own settings in place: MLX lists them under its name, and GPTQModel under a pattern."""
+    if isinstance(own := section.get(module), Mapping):
+        return dict(own)
+    settings = dict(section)
+    for other, usual in _OTHER_SPELLINGS.items():
+        if other in settings:
+            settings.setdefault(usual, settings[other])
+    patterns = section.get("dynamic")
+    for pattern, own in patterns.items() if isinstance(patterns, Mapping) else ():
+        with suppress(re.error):
+            if isinstance(own, Mapping) and re.match(pattern.removeprefix("+:"), module):
+                return settings | dict(own)
+    return settings
+
+
+def _agrees(wanted: Any, found: Any, is_top: bool = False) -> bool:
+    if not isinstance(wanted, Mapping):
+        return isinstance(wanted, list) or str(wanted).lower() == str(found).lower()
+    if not isinstance(found, Mapping):
+        return False
+    for at, (key, value) in enumerate(wanted.items()):
+        given = _DEFAULTS.get(key) if found.get(key) is None else found[key]
+        if key in _NOT_ABOUT_WEIGHTS:
+            continue
+        if given is not None:
+            agrees = _agrees(value, given)
+        elif isinstance(value, Mapping):  # a group, which the config may call anything
+            agrees = any(_agrees(value, each) for each in found.values())
+        else:
+            agrees = not (is_top and at == 0)  # the first key names the method
+        if not agrees:
+            return False
+    return True
+
+
+def state_of(format: TensorFormat, text: bytes) -> tuple[Shape, dict[str, float]] | None:
+    """The shape and the numbers that a weight's state holds, if it is the state of this format."""
+    template = format.checkpoint["state"]
+    try:
+        state = json.loads(text)
+        out, in_ = next(state[key] for key, value in template.items() if value == ["=O", "=I"])
+        numbers = {value[1:]: float(state[key]) for key, value in template.items() if str(value).startswith("@")}
+        variables = {"B": format.params["bits"], "G": format.group or _CHANNEL_GROUP_SIZE}
+        sizes = {key: value for key, value in template.items() if str(value).startswith("=")}
+        agrees = all(state[key] == size for key, size in _filled(sizes, variables, {}).items())
+        return ((int(out), int(in_)), numbers) if agrees else None
+    except (ValueError, KeyError, TypeError, StopIteration, RecursionError):
+        return None

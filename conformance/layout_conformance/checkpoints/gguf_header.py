@@ -133,7 +133,7 @@ def alignment_of(checkpoint: Checkpoint) -> int:
 
 def _read_keys(cursor: _Cursor, count: int) -> Checkpoint:
     keys: dict[str, range] = {}
-    integers, record = {}, None
+    integers, record, architecture = {}, None, None
     flaws: list[Flaw] = []
     for index in range(count):
         start, cursor.reading = cursor.at, f"key {index}"
@@ -148,6 +148,8 @@ def _read_keys(cursor: _Cursor, count: int) -> Checkpoint:
         flaws += key_flaws(cursor.path, key, value_type)
         if key == RECORD_KEY:
             record = cursor.string(MAX_JSON_BYTES)
+        elif key == "general.architecture" and value_type == STRING:
+            architecture = cursor.string(MAX_HEADER_BYTES).decode(errors="replace")
         elif is_integer:
             (integers[key],) = cursor.take(SCALARS[value_type])
         else:
@@ -155,7 +157,7 @@ def _read_keys(cursor: _Cursor, count: int) -> Checkpoint:
         keys[key] = range(start, cursor.at)
     if cursor.has_nested_array:
         flaws.append(Flaw(cursor.path, "nesting", "its metadata has an array of arrays", is_limit=True))
-    return Checkpoint("gguf", (cursor.path,), (), record, keys, integers, flaws=tuple(flaws))
+    return Checkpoint("gguf", (cursor.path,), (), record, keys, integers, flaws=tuple(flaws), architecture=architecture)
 
 
 def _read_tensors(cursor: _Cursor, count: int, contract: Contract) -> Iterator[Tensor]:

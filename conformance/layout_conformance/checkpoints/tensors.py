@@ -96,3 +96,4 @@ class Checkpoint:
     strings: Mapping[str, str] = field(default_factory=dict)  # safetensors only: the first file's metadata
     later_keys: tuple[str, ...] = ()  # of the metadata that only later files, or an index, have
     flaws: tuple["Flaw", ...] = ()
+    architecture: str | None = None  # GGUF only

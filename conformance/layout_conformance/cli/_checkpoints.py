@@ -1,4 +1,4 @@
-"""What `audit` and `relayout` share: their options, their progress bar and their way of showing a tensor."""
+"""What the commands on checkpoints share: their options, their progress bar and their way of showing a tensor."""
 
 from collections.abc import Iterable
 from typing import NoReturn
@@ -8,6 +8,9 @@ from tqdm import tqdm
 
 from ..checkpoints.placement import Placement
 from ..reports.escaping import printable
+from . import COULD_NOT_CHECK, VIOLATION
+
+EXIT_CODES = {"violation": VIOLATION, "incomplete": COULD_NOT_CHECK, "holds": 0}
 
 
 def split_rules(_context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[tuple[str, str]]:
@@ -30,9 +33,12 @@ override_option = click.option(
 
 
 def progress_bar(placements: Iterable[Placement]) -> "tqdm[NoReturn]":
+    return bar_of(sum(placement.tensor.size for placement in placements), "B")
+
+
+def bar_of(total: int, unit: str) -> "tqdm[NoReturn]":
     """On standard error, and only if that is a terminal."""
-    total = sum(placement.tensor.size for placement in placements)
-    return tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None)
+    return tqdm(total=total, unit=unit, unit_scale=True, leave=False, disable=None)
 
 
 def echo_line(text: str) -> None:

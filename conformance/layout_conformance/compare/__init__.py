@@ -1,0 +1,1 @@
+"""Whether a converted checkpoint holds the values of its source: `layout-conformance compare`."""

@@ -1,0 +1,264 @@
+"""Say what a converted tensor holds, when that is not what it is meant to."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from threading import Lock
+
+import numpy as np
+
+from contract_fixtures.arrays import Array, Shape
+from contract_fixtures.formats.floats import FLOAT_TYPES
+
+from .changes import PERMUTED, SAME, TRANSPOSED, UNPERMUTED, Change, Changes, changed, in_words
+from .likeness import distances, fingerprint, nearest_rows
+from .limits import Excesses, excesses
+from .measuring import Measurement
+from .model import CONFIG
+from .noise import RUN, float_noise
+from .pairing import Pair
+from .parts import FAULT, HOLDS, UNJUDGED, Finding, Part
+from .patterns import pattern_of
+from .reading import Reader, noise_for
+from .stored import DTYPES
+from .views import Held, Reshaped, spread_rows
+
+_PROBE_ROWS, _FITTED_ROWS = 16, 128
+_FITTED_ELEMENTS = 1 << 18
+_MOST_HEADS = 256
+
+
+class Lookalikes:
+    """The source's parts by shape, each as it is meant to be converted. Their fingerprints are read on first use."""
+
+    def __init__(self, pairs: Sequence[Pair], unpaired: Sequence[Part]) -> None:
+        self._parts: dict[Shape, list[Part]] = defaultdict(list)
+        self._prints: dict[Shape, Array] = {}
+        self._lock = Lock()
+        for part, changes in [*((pair.source, pair.expected) for pair in pairs), *((each, ()) for each in unpaired)]:
+            for form in {(), changes} if part.values else ():
+                if result := changed(part, form):
+                    self._parts[result.shape].append(result)
+
+    def nearest(self, part: Part) -> list[Part]:
+        others = self._parts.get(part.shape, [])
+        if not others:
+            return []
+        with self._lock:
+            if part.shape not in self._prints:
+                self._prints[part.shape] = np.array([fingerprint(other.matrix) for other in others])
+        return [others[at] for at in distances(fingerprint(part.matrix), self._prints[part.shape]).argsort()[:2]]
+
+
+@dataclass(frozen=True, eq=False)
+class Mismatch:
+    pair: Pair
+    reader: Reader
+    is_calibrated: bool
+    lookalikes: Lookalikes
+
+    @cached_property
+    def wanted(self) -> Part | None:
+        """The source as it is meant to be converted, if that has the converted tensor's shape."""
+        wanted = changed(self.pair.source, self.pair.expected)
+        return wanted if wanted and wanted.shape == self.pair.converted.shape else None
+
+    @cached_property
+    def measured(self) -> Measurement:
+        assert self.wanted is not None
+        return self.reader.measure(self.wanted, self.pair.converted)
+
+    @cached_property
+    def beyond(self) -> Excesses:
+        return excesses(self.measured, self.is_calibrated)
+
+    @cached_property
+    def flagged_rows(self) -> Array:
+        return np.asarray(self.measured.rows[self.beyond.flagged]) if self.wanted else np.zeros(0, int)
+
+    def holds(self, wanted: Part | None, converted: Part | None = None) -> bool:
+        """Whether another reading is right. A few rows refute most."""
+        converted = converted or self.pair.converted
+        if wanted is None or wanted.shape != converted.shape:
+            return False
+        few = np.union1d(spread_rows(wanted.shape[0], _PROBE_ROWS), self.flagged_rows[:2] % wanted.shape[0])
+        if excesses(self.reader.measure(wanted, converted, few), is_calibrated=True):
+            return False
+        return not excesses(self.reader.measure(wanted, converted), self.is_calibrated)
+
+
+def explain(mismatch: Mismatch) -> Finding:
+    with np.errstate(all="ignore"):
+        for check in (_other_dialect, _not_finite, _other_change, _other_tensor, _other_shape, _other_precision):
+            if finding := check(mismatch):
+                return finding
+        return _wrong_values(mismatch)
+
+
+def _other_dialect(mismatch: Mismatch) -> Finding | None:
+    pair, wanted = mismatch.pair, changed(mismatch.pair.source, mismatch.pair.expected)
+    readings = [(pair.converted, other, wanted, other) for other in pair.converted.other_readings()]
+    readings += [
+        (pair.source, each, changed(each, pair.expected), pair.converted) for each in pair.source.other_readings()
+    ]
+    for part, other, source, converted in readings:
+        if mismatch.holds(source, converted):
+            if part.problem:
+                return replace(part.problem, detail=f"its bytes are right as {other.type}")
+            whose = "its" if part is pair.converted else "the source's"
+            return Finding(FAULT, "dialect", f"{whose} bytes are {other.type}, but {CONFIG} declares {part.type}")
+    return None
+
+
+def _not_finite(mismatch: Mismatch) -> Finding | None:
+    if not mismatch.wanted or not mismatch.beyond.not_finite.any():
+        return None
+    row = mismatch.measured.rows[mismatch.beyond.not_finite][:1]
+    is_converted = not np.isfinite(mismatch.pair.converted.matrix.take(row)).all()
+    detail = f"{mismatch.measured.sums.not_finite.sum():,.0f} of them, the first in row {row[0]}"
+    if is_converted:
+        return Finding(FAULT, "not-finite", "it has values that are NaN or infinite", detail)
+    return Finding(FAULT, "not-finite", "it is finite where the source is NaN or infinite", detail)
+
+
+def _other_changes(pair: Pair) -> Iterator[Changes]:
+    yield from ((), (Change(TRANSPOSED),), (*pair.expected, *pair.expected), (*pair.expected, Change(TRANSPOSED)))
+    outputs, meant = pair.source.outputs, [int(change.amount) for change in pair.expected if change.kind == PERMUTED]
+    counts = [heads for heads in range(1, min(outputs // 4, _MOST_HEADS) + 1) if outputs % (2 * heads) == 0]
+    for heads in meant + counts:
+        permuted = Change(PERMUTED, heads)
+        yield from ((permuted,), (permuted, permuted), (Change(UNPERMUTED, heads),))
+
+
+def _other_change(mismatch: Mismatch) -> Finding | None:
+    pair = mismatch.pair
+    for changes in dict.fromkeys(_other_changes(pair)):
+        if changes != pair.expected and mismatch.holds(changed(pair.source, changes)):
+            if [Change(change.kind) for change in changes] == list(pair.expected):
+                message = f"it holds the source {in_words(changes)}, and neither side states its head count"
+                return Finding(UNJUDGED, PERMUTED, message)
+            relation = changes[0].kind.replace(UNPERMUTED, PERMUTED) if changes else SAME
+            message = f"it holds the source {in_words(changes)}, and should hold it {in_words(pair.expected)}"
+            return Finding(FAULT, relation, message)
+    if pair.source.is_vector or pair.source.shape[0] == pair.source.shape[1]:
+        return None
+    for changes in ((), (Change(TRANSPOSED),)):
+        source = changed(pair.source, changes)
+        if source and source.shape == pair.converted.shape[::-1]:
+            reshaped = replace(source, values=Reshaped(source.matrix, pair.converted.shape))
+            if mismatch.holds(reshaped):
+                moved, kept = ("values are", "shape is") if changes else ("shape is", "values are")
+                return Finding(FAULT, TRANSPOSED, f"its {moved} transposed, but its {kept} not")
+    return None
+
+
+def _other_tensor(mismatch: Mismatch) -> Finding | None:
+    for other in mismatch.lookalikes.nearest(mismatch.pair.converted):
+        if other.label != mismatch.pair.source.label and mismatch.holds(other):
+            return Finding(FAULT, "other-tensor", "it holds another tensor's values", f"those of {other.label}")
+    return None
+
+
+def _other_shape(mismatch: Mismatch) -> Finding | None:
+    if mismatch.wanted:
+        return None
+    pair = mismatch.pair
+    meant = changed(pair.source, pair.expected)
+    if meant is None:
+        return Finding(FAULT, "differs", f"it does not hold the source {in_words(pair.expected)}")
+    return Finding(FAULT, "shape", "it has another shape", f"{list(pair.converted.shape)}, not {list(meant.shape)}")
+
+
+def _other_precision(mismatch: Mismatch) -> Finding | None:
+    """Floats that were widened after they were rounded, and a source that is the coarser of the two."""
+    assert mismatch.wanted is not None
+    wanted, converted, reader = mismatch.wanted, mismatch.pair.converted, mismatch.reader
+    if mismatch.measured.noise.is_bound:
+        values = converted.matrix.take(spread_rows(converted.shape[0], _PROBE_ROWS))
+        for name in ("F16", "BF16"):
+            noise = float_noise(FLOAT_TYPES[name.lower()])
+            is_narrow = name != converted.type and (values.astype(DTYPES[name]).astype(np.float32) == values).all()
+            if is_narrow and not excesses(reader.measure(wanted, converted, noise=noise), is_calibrated=False):
+                return Finding(HOLDS, SAME, f"it was rounded to {name} before it was stored as {converted.type}")
+    if noise_for(wanted).relative > 2 * noise_for(converted).relative and mismatch.holds(converted, wanted):
+        message = (
+            "the source could be a rounding of it, but not it of the source; are the arguments the wrong way round?"
+        )
+        return Finding(UNJUDGED, "finer", message)
+    return None
+
+
+def _wrong_values(mismatch: Mismatch) -> Finding:
+    assert mismatch.wanted is not None
+    wanted, converted, measured = mismatch.wanted, mismatch.pair.converted, mismatch.measured
+    flagged, read = mismatch.flagged_rows, len(measured.rows)
+    whole_rows = measured.rows[mismatch.beyond.in_rows]
+    count = max(_PROBE_ROWS, min(_FITTED_ROWS, _FITTED_ELEMENTS // measured.columns))
+    rows = spread_rows(wanted.shape[0], count)
+    source_values, values = wanted.matrix.take(rows), converted.matrix.take(rows)
+    pattern = pattern_of(np.nan_to_num(source_values), np.nan_to_num(values), measured.noise)
+    is_local = 0 < len(flagged) <= read / 2 and np.median(measured.sums.excess) < 2
+    if pattern and (pattern.status == UNJUDGED or not is_local):
+        return pattern
+    if converted.is_vector:
+        return _wrong_elements(source_values[0], values[0], measured)
+    if moved := _moved_rows(mismatch, wanted, whole_rows):
+        return moved
+    # One bad run can lift a whole row over its limit, but then it is most of the row's error.
+    runs = -(-measured.columns // RUN)
+    is_in_blocks = measured.sums.worst > measured.sums.excess * min(0.5 * runs, 7)
+    if len(flagged) and runs > 2 and is_in_blocks[mismatch.beyond.flagged].mean() > 0.5:
+        first = int(measured.sums.worst_at[mismatch.beyond.flagged][0])
+        where = "" if converted.group_order is not None else f", columns {first} to {first + RUN - 1}"
+        detail = f"in {len(flagged):,} of {read:,} rows; the first is row {flagged[0]}{where}"
+        return Finding(FAULT, "wrong-blocks", "some of its blocks are wrong", detail)
+    if len(flagged) and len(flagged) < read and np.quantile(measured.sums.excess, 0.05) < 2 and not _is_even(measured):
+        return Finding(FAULT, "wrong-rows", "some of its rows are wrong", _listed("row", flagged, read))
+    return _differs(measured)
+
+
+def _is_even(measured: Measurement) -> bool:
+    return bool(measured.sums.excess.max() < 3 * np.quantile(measured.sums.excess, 0.05))
+
+
+def _differs(measured: Measurement) -> Finding:
+    detail = f"error {measured.error:.2g}, cosine {measured.cosine:.2f}"
+    if measured.cosine < 0.3:
+        return Finding(FAULT, "differs", "its values are unrelated to the source's", detail)
+    detail += f", {measured.excess:.3g} times the format's rounding"
+    return Finding(FAULT, "differs", "its values differ from the source's by more than rounding", detail)
+
+
+def _listed(what: str, numbers: Array, total: int) -> str:
+    if len(numbers) == 1:
+        return f"{what} {numbers[0]} of {total:,}"
+    if len(numbers) == numbers[-1] - numbers[0] + 1:
+        return f"{what}s {numbers[0]} to {numbers[-1]} of {total:,}"
+    more = f" and {len(numbers) - 4:,} more" if len(numbers) > 4 else ""
+    return f"{what}s {', '.join(map(str, numbers[:4]))}{more} of {total:,}"
+
+
+def _wrong_elements(wanted: Array, found: Array, measured: Measurement) -> Finding:
+    wrong = np.flatnonzero(np.abs(found - wanted) > np.abs(wanted) * 2 * measured.noise.relative + measured.noise.floor)
+    if measured.noise.is_bound and 0 < len(wrong) <= len(wanted) / 2:
+        return Finding(FAULT, "wrong-rows", "some of its elements are wrong", _listed("element", wrong, len(wanted)))
+    return _differs(measured)
+
+
+def _moved_rows(mismatch: Mismatch, wanted: Part, wrong: Array) -> Finding | None:
+    """Whether some of the wrong rows, from all over, are each another row of the source."""
+    if not len(wrong):
+        return None
+    rows, converted = wrong[spread_rows(len(wrong), _PROBE_ROWS)], mismatch.pair.converted
+    found = converted.matrix.take(rows)
+    nearest = nearest_rows(found, wanted.matrix)
+    parts = replace(wanted, values=Held(wanted.matrix.take(nearest))), replace(converted, values=Held(found))
+    again = mismatch.reader.measure(*parts, np.arange(len(rows)))
+    if (nearest == rows).any() or not found.any() or excesses(again, mismatch.is_calibrated):
+        return None
+    listed = _listed("row", wrong, len(mismatch.measured.rows))
+    detail = f"{listed}; row {rows[0]} holds the source's row {nearest[0]}"
+    if len(wrong) > len(mismatch.measured.rows) / 2:
+        return Finding(FAULT, "reordered", "its rows are in another order", detail)
+    return Finding(FAULT, "wrong-rows", "some of its rows hold other rows' values", detail)

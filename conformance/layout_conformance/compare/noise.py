@@ -1,0 +1,104 @@
+"""The error that rounding to a format gives: its noise. It follows from the source's values, so no scale widens it."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from contract_fixtures.formats.blocks.format import BlockFormat
+from contract_fixtures.formats.floats import FloatType
+from contract_fixtures.formats.tensors.format import TensorFormat
+from contract_fixtures.formats.tensors.operands import BIAS, OUTER_OFFSET, SCALE
+from contract_fixtures.spec.contract import AnyFormat
+from contract_fixtures.suite.steps import PlainRounding, grouping
+
+RUN = 32  # the elements whose error is weighed together
+_NEGLIGIBLE = 1e-18  # its square is near the least float32
+_TYPICAL_PEAK = 2.3  # of a run of bell-shaped values, over their root mean square
+_CODEBOOK_EXCESS = 1.5  # ggml's codebooks are this far above the least error that their bits allow, 2^−bits
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The root mean square error of a run is `of_peak · peak`, `of_size · size` and the floors, added as squares."""
+
+    of_peak: float = 0.0  # of the largest magnitude among the values that share a scale
+    of_size: float = 0.0  # of the run's own root mean square
+    floor: float = _NEGLIGIBLE
+    of_far_peak: float = 0.0  # of the largest magnitude in the rows around, where scales have a scale of their own
+    group: int | None = RUN  # the columns that share a scale. None if rows share scales too.
+    block: int = RUN  # the columns whose scales are themselves rounded against the largest of them
+    step: float = 0.0  # between evenly spaced codes, over the noise
+    slope: float = 1.0  # of plainly rounded values against the source's
+    is_codebook: bool = False
+    is_bound: bool = False  # a float's: it is the most that rounding can do, not the usual
+
+    @property
+    def relative(self) -> float:
+        """The usual error of bell-shaped values, over their size."""
+        return math.hypot(self.of_peak * _TYPICAL_PEAK, self.of_size)
+
+
+def float_noise(kind: FloatType) -> Noise:
+    """A whole unit in the last place, since bf16 is often cut short, not rounded."""
+    least_normal = 2.0 ** (1 - kind.bias)
+    floor = max(least_normal * 2.0**-kind.mantissa_bits, _NEGLIGIBLE)
+    # A decoder's own float32 arithmetic rounds a few times.
+    return Noise(of_size=max(2.0**-kind.mantissa_bits, 2.0**-20), floor=floor, is_bound=True)
+
+
+@cache
+def noise_of(format: AnyFormat | None, columns: int) -> Noise:
+    if format is None:  # integers, and floats that the contract does not describe
+        return Noise(of_size=2.0**-20, is_bound=True)
+    if isinstance(format, TensorFormat):
+        return _tensor_noise(format, columns)
+    if format.is_float:
+        return float_noise(format.scale_type)
+    return _block_noise(format)
+
+
+def _least_scale(kind: FloatType) -> float:
+    return max(2.0 ** (1 - kind.bias - kind.mantissa_bits), _NEGLIGIBLE)
+
+
+def _block_noise(format: BlockFormat) -> Noise:
+    block = format.elements // format.scale.count
+    subs = float(np.abs(format.sub_scales.meanings.astype(np.float32)).max()) if format.sub_scales else 1.0
+    floor = _least_scale(format.scale_type) * format.scale.factor * subs
+    if format.codes is None:
+        relative = _CODEBOOK_EXCESS * 2.0 ** -(8 * format.bytes / format.elements)
+        floor *= format.arithmetic.magnifier
+        return Noise(relative / _TYPICAL_PEAK, floor=floor, block=block, is_codebook=True)
+    of_peak, step = _plain_rounding(format, RUN if format.sub_scales else block)
+    group = RUN if format.sub_scales else block
+    return Noise(of_peak, floor=floor * format.codes.peak / 2, group=group, block=block, step=step)
+
+
+def _tensor_noise(format: TensorFormat, columns: int) -> Noise:
+    kind, group = format.scale_type, format.group or columns
+    has_outer = any(name.startswith("outer") for name in format.operands)
+    floor = _NEGLIGIBLE if has_outer else _least_scale(kind) * format.peak / 2
+    shares_rows = format.operands[SCALE].per[0] != 1 or (format.is_flat and columns % group != 0)
+    if format.has_wide_codes:  # a float of eight bits, which rounds each value by its own size
+        is_clipped = kind.mantissa_bits == 0  # under a scale that is a power of two, and rounded down
+        return Noise(2.0**-17, 0.04 if is_clipped else 0.027, floor, group=None if shares_rows else group)
+    of_peak, step = _plain_rounding(format, min(group, 128))
+    slope = _TYPICAL_PEAK if format.params["bits"] == 1 else 1.0  # every value becomes its group's least or greatest
+    if kind.mantissa_bits:  # the stored scale is rounded too, perhaps after the codes were chosen
+        of_peak = math.hypot(of_peak, 2.0**-kind.mantissa_bits / (3 if BIAS in format.operands else 8))
+    far = 2.0**-9 if OUTER_OFFSET in format.operands else 2.0**-16 if has_outer else 0.0
+    return Noise(of_peak, 0.0, floor, far, None if shares_rows else group, step=step, slope=slope)
+
+
+def _plain_rounding(format: AnyFormat, group: int) -> tuple[float, float]:
+    """What the plainest quantizer does to bell-shaped values: its error over the peak, and its step over that."""
+    offered = grouping(format, (format.rows_multiple, format.unit))
+    values = np.random.default_rng(0).standard_normal((256, max(group, RUN)))
+    values *= 2.0 ** (np.arange(256)[:, None] / 256)  # scales may be powers of two, so cover an octave
+    groups = np.repeat(np.arange(len(values))[:, None], values.shape[1], axis=1)
+    errors = PlainRounding(replace(offered, groups=groups), values).errors
+    of_peak = float(np.sqrt(np.mean((errors / np.abs(values).max(axis=1, keepdims=True)) ** 2)))
+    is_even = np.ptp(np.diff(offered.ladder)) == 0
+    return of_peak, math.sqrt(12) if is_even else 0.0

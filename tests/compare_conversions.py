@@ -1,0 +1,73 @@
+"""Real models, and their conversions by other people's tools. Each is made once, under COMPARE_TOOLS."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from layout_conformance.compare.architectures import ARCHITECTURES
+
+TESTS = Path(__file__).parent
+MODELS = {"smol": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
+MODEL_TYPES = [name for each in ARCHITECTURES.values() for name in each.model_types if name != "gemma3"]  # multimodal
+MLX_TYPES = [name for name in MODEL_TYPES if name not in ("arcee", "olmo", "gpt2")]  # mlx_lm cannot load these
+MLX_SETTINGS = {
+    "mlx2": {"q_bits": 2, "q_group_size": 32},
+    "mlx4": {},
+    "mlx8": {"q_bits": 8},
+    "mlxmixed": {"quant_predicate": "mixed_3_6"},
+    **{f"mlx{mode}": {"q_mode": mode} for mode in ("mxfp4", "mxfp8", "nvfp4")},
+}
+
+
+def tool(path):
+    return Path(os.environ["COMPARE_TOOLS"], path)
+
+
+def run(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def on(library, *arguments):
+    """With -P, so that tests/kernels.py does not hide the `kernels` that transformers imports."""
+    run(tool(f"{library}/bin/python"), "-P", TESTS / f"compare_on_{library}.py", *arguments)
+
+
+def made(name):
+    """`smol`, `smol-Q4_0.gguf`, `smol-iIQ1_S.gguf` (with an importance matrix), `gpt2-mlx4`, `smol-bnbnf4`, ..."""
+    path, unfinished = tool("models") / name, tool("models") / f"unfinished-{name}"
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        shutil.rmtree(unfinished, ignore_errors=True)
+        make(name, unfinished)
+        unfinished.rename(path)
+    return path
+
+
+def make(name, target):
+    model, _, kind = name.removesuffix(".gguf").partition("-")
+    if name in MODELS:
+        on("mlx", "download", MODELS[name], target)
+    elif name == "small":
+        on("torch", "small_models", tool("converter"), target, *MODEL_TYPES)
+    elif name == "small-mlx":
+        on("mlx", "small_models", made("small"), target, *MLX_TYPES)
+    elif kind == "resaved":
+        on("torch", "resave", made(model), target)
+    elif kind in MLX_SETTINGS:
+        on("mlx", "quantize", made(model), target, json.dumps(MLX_SETTINGS[kind]))
+    elif kind.startswith("bnb"):
+        on("torch", "bitsandbytes", made(model), target, kind.removeprefix("bnb"))
+    elif kind.startswith("ct"):
+        on("torch", "compressed_tensors", made(model), target, kind.removeprefix("ct"))
+    elif kind == "F16":
+        script, folder = tool("converter/convert_hf_to_gguf.py"), made("gpt2-resaved" if model == "gpt2" else model)
+        run(tool("torch/bin/python"), script, folder, "--outtype", "f16", "--outfile", target)
+    elif kind == "imatrix":
+        text = TESTS.parent / "docs/verdicts.md"
+        run(tool("llama/bin/llama-imatrix"), "-m", made(f"{model}-F16.gguf"), "-f", text, "--chunks", 3, "-o", target)
+    else:
+        weighted = ["--imatrix", made(f"{model}-imatrix.gguf")] if kind.startswith("i") else []
+        run(tool("llama/bin/llama-quantize"), *weighted, made(f"{model}-F16.gguf"), target, kind.removeprefix("i"))
