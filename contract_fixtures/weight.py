@@ -1,10 +1,14 @@
 """A packed weight that knows its format, layout and shape."""
 
+import operator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NoReturn, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .arrays import Array, Arrays, Bytes, Shape, joined
 from .errors import ContractError
@@ -12,6 +16,8 @@ from .formats.layout import Layout
 from .formats.protocol import Format
 from .formats.tensors.format import TensorFormat
 from .spec.contract import Contract, builtin_contract
+
+AXES = ("out", "in")
 
 
 class _NoTranspose(ContractError, AttributeError):
@@ -75,6 +81,43 @@ class PackedWeight:
         """The float32 values `[out, in]`, whatever the layout."""
         return self._format.decode(self.arrays, self.shape, self._layout)
 
+    def take_rows(self, rows: ArrayLike) -> "PackedWeight":
+        """These rows, in this order and in the same layout. They may repeat."""
+        indices, out = np.asarray(rows), self.shape[0]
+        with _refusing(f"take these rows of {self.format} {list(self.shape)}"):
+            if indices.ndim != 1 or indices.dtype.kind not in "iu" or not indices.size:
+                raise ContractError(f"give a list of one or more integers, not {indices.dtype} {list(indices.shape)}")
+            if (outside := indices[(indices < 0) | (indices >= out)]).size:
+                raise ContractError(f"there is no row {outside[0]}; they go from 0 to {out - 1}")
+            return self._taken(indices, range(self.shape[1]))
+
+    def shard(self, axis: str, rank: int, world: int) -> "PackedWeight":
+        """Part `rank` of `world` equal ones along "out" or "in", in the same layout."""
+        with _refusing(f"cut {self.format} {list(self.shape)} into {world} along {axis!r}"):
+            if axis not in AXES:
+                raise ContractError('the axis must be "out" or "in"')
+            if not 0 <= operator.index(rank) < operator.index(world):
+                raise ContractError(f"the rank must be from 0 to one less than the world's size, not {rank}")
+            index, spans = AXES.index(axis), [range(size) for size in self.shape]
+            size, left = divmod(self.shape[index], world)
+            if left:
+                raise ContractError(f"{axis} = {self.shape[index]} is not a multiple of {world}")
+            if world > 1 and size % (uncut := self._format.uncut[index]):
+                raise ContractError(f"parts of {size} would cut through a block or group of {uncut}")
+            spans[index] = range(rank * size, (rank + 1) * size)
+            return self._taken(np.array(spans[0]), spans[1])
+
+    def _taken(self, rows: Array, columns: range) -> "PackedWeight":
+        shape = self._format.checked_shape((len(rows), len(columns)))
+        return self._like(shape, self._format.take(self._canonical_arrays(), self.shape, rows, columns))
+
+    def _canonical_arrays(self) -> Arrays:
+        return self.to_layout(self._format.canonical_layout).arrays
+
+    def _like(self, shape: Shape, canonical: Arrays) -> "PackedWeight":
+        weight = PackedWeight(self.format, self._format.canonical_layout, shape, canonical, contract=self.contract)
+        return weight.to_layout(self.layout)
+
     def transpose(self, *_axes: object) -> NoReturn:
         raise _NoTranspose(
             f"a packed {self.format} weight has no transpose: its blocks run along `in` (rule 5). For x · Wᵀ call "
@@ -97,3 +140,25 @@ class PackedWeight:
 
     def __hash__(self) -> int:
         return hash((self.format, self.layout, self.shape))
+
+
+def concatenate(weights: Iterable[PackedWeight]) -> PackedWeight:
+    """One weight with the rows of all, in order. They have one format, layout and `in`, and so has the result."""
+    parts = list(weights)
+    with _refusing("concatenate these weights"):
+        if not parts or not all(isinstance(part, PackedWeight) for part in parts):
+            raise ContractError("give one or more of PackedWeight")
+        kinds = list(dict.fromkeys(f"{part.format} in {part.layout} with in = {part.shape[1]}" for part in parts))
+        if len(kinds) > 1:
+            raise ContractError(f"one is {kinds[0]}, and another {kinds[1]}")
+        first, out = parts[0], sum(part.shape[0] for part in parts)
+        arrays = first._format.join([(part._canonical_arrays(), part.shape) for part in parts])
+        return first._like((out, first.shape[1]), arrays)
+
+
+@contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except ContractError as error:
+        raise ContractError(f"cannot {what}: {error}") from None

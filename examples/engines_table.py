@@ -29,6 +29,7 @@ def candle_version():
 
 ENGINES = {
     "ggml": lambda: conda_version("GGML_PREFIX", "llama.cpp", "b"),
+    "ggml-native": lambda: conda_version("GGML_PREFIX", "llama.cpp", "b"),
     "ggml-avx2": lambda: conda_version("GGML_AVX2_PREFIX", "ollama"),
     "candle": candle_version,
 }

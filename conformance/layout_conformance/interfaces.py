@@ -12,7 +12,7 @@ from .runner import Suite
 from .trial.case import Case, Verdict
 
 # No `xfail` lets a release through with a failure in these, which show what the bytes are taken to mean.
-_PROVING_KINDS = ("implements", "narrow", "wide", "levels")
+_PROVING_KINDS = ("implements", "narrow", "wide", "levels", "rows", "routed", "shard-out", "shard-in", "parts")
 
 
 def formats_without_subject(config: Config) -> list[str]:

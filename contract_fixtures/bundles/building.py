@@ -2,12 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from ..arrays import Array
 from ..spec.contract import Contract
 from ..spec.parsing import Json
 from ..suite.accuracy import PRECISIONS, Accuracy
@@ -19,33 +15,10 @@ from ..suite.tolerance import applied_tolerance
 from ..weight import PackedWeight
 from .catalogue import catalogue, covered_formats, covered_layouts, in_order, tolerances
 from .documents import inputs_digest, new_document, sha256
+from .files import Files, packed_entry, raw
+from .operations import operation_entries
 
 _LARGEST_LOADER_TENSOR = 1 << 14  # elements
-
-
-def raw(array: Array) -> Array:
-    """The array as a file holds it: little-endian, last axis fastest."""
-    return np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
-
-
-@dataclass(frozen=True)
-class Files:
-    """The files of a bundle. Equal ones in a folder are stored once, under the first name offered."""
-
-    data: dict[str, bytes] = field(default_factory=dict)
-    _paths: dict[tuple[str, str], str] = field(default_factory=dict)
-
-    def add(self, path: str, array: Array) -> str:
-        key = (path.rpartition("/")[0], sha256(raw(array)))
-        if key not in self._paths:
-            while path in self.data:  # the name is taken by other bytes
-                path = path.replace(".", "_.", 1)
-            self._paths[key], self.data[path] = path, raw(array).tobytes()
-        return self._paths[key]
-
-    def listing(self) -> list[Json]:
-        digests = {path: digest for (_, digest), path in self._paths.items()}
-        return [{"path": path, "bytes": len(self.data[path]), "sha256": digests[path]} for path in sorted(self.data)]
 
 
 def generate(
@@ -61,6 +34,8 @@ def generate(
         large |= generated_digests([probe for probe, stored in listed.items() if not stored], contract)
     manifest = new_document("manifest", contract, revision, names)
     manifest |= {"tolerances": tolerances(revision), "cases": cases, "large_cases": large}
+    if operations := operation_entries(contract, names, revision, files):
+        manifest["operation_cases"] = operations
     if gguf_files:
         manifest["loader_files"] = [
             entry for name in names for entry in _loader_entries(name, contract, revision, files)
@@ -92,26 +67,8 @@ def generated_digests(probes: list[Probe], contract: Contract) -> dict[str, str]
 
 def weight_entry(weight: PackedWeight, stem: str, files: Files, layouts: Iterable[str] = ()) -> dict[str, Any]:
     """`weight` is canonical, which is also the default for `layouts`."""
-    moved = {name: weight.to_layout(name) for name in layouts or [weight.layout]}
-    entry = {
-        "format": weight.format,
-        "shape": list(weight.shape),
-        "layouts": {name: files.add(f"{stem}.{name}.bin", each.data) for name, each in moved.items()},
-        "decoded": files.add(f"{stem}.decoded.bin", weight.decode()),
-    }
-    if weight.tensors:
-        entry["tensors"] = {name: tensor_listing(each) for name, each in moved.items()}
-    return entry
-
-
-def tensor_listing(weight: PackedWeight) -> list[Json]:
-    """Where each tensor is in the weight's file."""
-    listing: list[Json] = []
-    offset = 0
-    for name, array in weight.tensors.items():
-        listing.append({"name": name, "dtype": array.dtype.name, "shape": list(array.shape), "offset": offset})
-        offset += array.nbytes
-    return listing
+    packed = packed_entry(weight, stem, files, layouts or [weight.layout])
+    return {"format": weight.format, **packed, "decoded": files.add(f"{stem}.decoded.bin", weight.decode())}
 
 
 def _stored_case(probe: Probe, contract: Contract, revision: int, files: Files) -> Json:

@@ -18,6 +18,7 @@ from ..spec.schema import parse_json
 from ..suite.probes import Inputs
 from ..weight import PackedWeight
 from .documents import MAX_DOCUMENT_BYTES, inputs_digest, parse_document, render, revision_of, sha256
+from .operations import operation_paths
 from .storage import Store, check_path, is_archive, open_store, write_store
 
 MANIFEST = "manifest.json"
@@ -169,6 +170,8 @@ def _used_paths(manifest: Json) -> Iterator[str]:
         yield from (*case["layouts"].values(), *case.get("bounds", {}).values())
         yield from (case[key] for key in ("decoded", "activations", "expected") if key in case)
     yield from (array["path"] for array in manifest.get("failure", {}).get("arrays", {}).values())
+    for entry in manifest.get("operation_cases", ()):
+        yield from (path for path, _ in operation_paths(entry))
     for file in manifest.get("loader_files", ()):
         yield from (file["path"], *(tensor["decoded"] for tensor in file["tensors"]))
 

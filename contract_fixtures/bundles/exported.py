@@ -16,8 +16,8 @@ from ..suite.probes import Inputs, Probe, inputs_for, make_inputs
 from ..suite.scope import Limits, Scope
 from ..suite.tolerance import envelope, outside
 from ..weight import PackedWeight
-from .building import Files
 from .catalogue import covered_layouts
+from .files import Files
 
 TALL_ROWS = 16  # at least; a layout whose groups are taller gets two of them
 

@@ -15,10 +15,12 @@ from ..suite.probes import Inputs, Probe, inputs_for
 from ..suite.revisions import NEWEST_REVISION
 from ..suite.tolerance import EXPONENTS, applied_tolerance, first_bounds
 from ..weight import PackedWeight
-from .building import generated_digests, raw, tensor_listing
+from .building import generated_digests
 from .bundle import Bundle, case_inputs
 from .catalogue import catalogue, tolerances
 from .changes import Bump, definition_changes, tighter_tolerances
+from .files import Files, raw, tensor_listing
+from .operations import operation_entries, operation_paths
 from .releases import formats_of, version_number
 
 
@@ -132,6 +134,38 @@ def _departures(bundle: Bundle, base: Contract) -> Iterator[str]:
     for probe in probes:
         if probe.id in bundle.cases and generated[probe.id] == listed[probe.id]:
             yield from _looser_bounds(bundle, probe)
+    yield from operation_problems(bundle, [format.name for format in formats])
+
+
+def operation_problems(bundle: Bundle, formats: list[str]) -> Iterator[str]:
+    """Where its lookups, experts, shards and fusions are not those that the installed release generates."""
+    files, held = Files(), {entry["id"]: entry for entry in bundle.manifest.get("operation_cases", ())}
+    made = {entry["id"]: entry for entry in operation_entries(bundle.contract, formats, bundle.revision, files)}
+    for name in sorted(held.keys() - made.keys()):
+        if held[name]["format"] in formats:
+            yield f"{name}: suite revision {bundle.revision} has no such case"
+    for name, entry in made.items():
+        if name not in held:
+            yield f"{name}: the bundle lacks this case"
+        elif _without_paths(held[name]) != _without_paths(entry):
+            yield f"{name}: its shapes or settings are not those of suite revision {bundle.revision}"
+        else:
+            for (path, is_bounds), (own, _) in zip(operation_paths(held[name]), operation_paths(entry), strict=True):
+                found, right = bundle.read(path), files.data[own]
+                is_tighter = (
+                    is_bounds and len(found) == len(right) and (np.frombuffer(found) <= np.frombuffer(right)).all()
+                )
+                if found != right and not is_tighter:
+                    yield f"{name}: {path} is not what suite revision {bundle.revision} generates"
+
+
+def _without_paths(value: object) -> object:
+    """And without purposes: either may change from one release to the next."""
+    if isinstance(value, dict):
+        return {key: _without_paths(each) for key, each in value.items() if key != "purpose"}
+    if isinstance(value, list):
+        return [_without_paths(each) for each in value]
+    return "" if isinstance(value, str) and value.endswith(".bin") else value
 
 
 def _looser_bounds(bundle: Bundle, probe: Probe) -> Iterator[str]:

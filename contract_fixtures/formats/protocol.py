@@ -3,7 +3,7 @@
 Fixtures, `PackedWeight`, the reference matmul, the plan of probes and their bounds use nothing else of a format.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from ..arrays import Array, Arrays, Shape
@@ -85,6 +85,16 @@ class Format(Protocol):
 
     def repeat_rows(self, arrays: Arrays, shape: Shape, out: int) -> Arrays:
         """A canonical weight's rows, over and over, up to `out`. Both counts are multiples of `separable_rows`."""
+
+    @property
+    def uncut(self) -> Shape:
+        """The rows and columns of a block, a group or a tile, through which no shard may cut."""
+
+    def take(self, arrays: Arrays, shape: Shape, rows: Array, columns: range) -> Arrays:
+        """Of a canonical weight, cut between its blocks. Raises ContractError if a value would change."""
+
+    def join(self, parts: Sequence[tuple[Arrays, Shape]]) -> Arrays:
+        """The rows of canonical weights with one `in`. Raises ContractError if a value would change."""
 
     def rearrange(self, arrays: Arrays, shape: Shape, layout: Layout, target: Layout) -> Arrays: ...
 

@@ -27,6 +27,10 @@ INTERFACE_ROLES = {
     "convert": ("layout", "source"),
     "decode": ("layout",),
     "matmul": ("layout",),
+    "experts": ("layout",),
+    "lookup": ("layout",),
+    "shard": ("layout",),
+    "fuse": ("layout",),
     "quantize": (),
     "load": (),
 }

@@ -94,6 +94,11 @@ class Scope:
     def revision(self) -> int:
         return self.accuracy.revision
 
+    @property
+    def levels(self) -> tuple[str, ...]:
+        """Its own, and those that it includes."""
+        return LEVELS[: LEVELS.index(self.level) + 1]
+
     def select(self, planned: Iterable[P]) -> list[P]:
         """Those of this revision, each once. Where limits make two alike, the older keeps the name."""
         chosen: dict[str, P] = {}

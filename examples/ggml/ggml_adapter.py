@@ -45,9 +45,11 @@ type_traits = bind("ggml_get_type_traits", POINTER(TypeTraits), c_int)
 row_size = bind("ggml_row_size", c_size_t, c_int, c_int64)
 init = bind("ggml_init", c_void_p, InitParams)
 free = bind("ggml_free", None, c_void_p)
-new_tensor = bind("ggml_new_tensor_2d", c_void_p, c_void_p, c_int, c_int64, c_int64)
+new_tensor = bind("ggml_new_tensor", c_void_p, c_void_p, c_int, c_int, POINTER(c_int64))
 data_of = bind("ggml_get_data", c_void_p, c_void_p)
 new_mul_mat = bind("ggml_mul_mat", c_void_p, c_void_p, c_void_p, c_void_p)
+new_mul_mat_id = bind("ggml_mul_mat_id", c_void_p, c_void_p, c_void_p, c_void_p, c_void_p)
+new_get_rows = bind("ggml_get_rows", c_void_p, c_void_p, c_void_p, c_void_p)
 new_graph = bind("ggml_new_graph_custom", c_void_p, c_void_p, c_size_t, c_bool)
 add_to_graph = bind("ggml_build_forward_expand", None, c_void_p, c_void_p)
 compute = bind("ggml_graph_compute_with_ctx", c_int, c_void_p, c_void_p, c_int)
@@ -67,10 +69,23 @@ def context(size):
 
 
 def tensor(handle, format, shape, array=None):
-    made = new_tensor(handle, TYPES[format], shape[1], shape[0])  # ne is [in, out]
+    sizes = (c_int64 * len(shape))(*reversed(shape))  # ne has the fastest axis first
+    made = new_tensor(handle, TYPES[format], len(shape), sizes)
     if array is not None:
         ctypes.memmove(data_of(made), array.ctypes.data, array.nbytes)
     return made
+
+
+def run(operation, shape, *inputs):
+    """The float32 result of a graph of one operation. Each input is a type, a shape and an array."""
+    y = np.empty(shape, np.float32)
+    with context(4 * sum(array.nbytes for *_, array in inputs) + y.nbytes) as handle:
+        result, graph = operation(handle, *(tensor(handle, *each) for each in inputs)), new_graph(handle, 8, False)
+        add_to_graph(graph, result)
+        if status := compute(handle, graph, THREADS):
+            raise RuntimeError(f"ggml_graph_compute_with_ctx returned {status}")
+        ctypes.memmove(y.ctypes.data, data_of(result), y.nbytes)
+    return y
 
 
 def to_float(weight):
@@ -82,15 +97,18 @@ def to_float(weight):
 
 
 def mul_mat(weight, x):
-    y = np.empty((len(x), weight.shape[0]), np.float32)
-    with context(weight.data.nbytes + 2 * x.nbytes + y.nbytes) as handle:
-        w = tensor(handle, weight.format, weight.shape, weight.data)
-        product, graph = new_mul_mat(handle, w, tensor(handle, "F32", x.shape, x)), new_graph(handle, 8, False)
-        add_to_graph(graph, product)
-        if status := compute(handle, graph, THREADS):
-            raise RuntimeError(f"ggml_graph_compute_with_ctx returned {status}")
-        ctypes.memmove(y.ctypes.data, data_of(product), y.nbytes)
-    return y
+    return run(new_mul_mat, (len(x), weight.shape[0]), (weight.format, weight.shape, weight.data), ("F32", x.shape, x))
+
+
+def mul_mat_id(weights, x, ids):
+    stack = weights.format, (len(weights), *weights.shape), weights.data
+    row_for_every_choice = "F32", (len(x), 1, x.shape[1]), x
+    return run(new_mul_mat_id, (*ids.shape, weights.shape[0]), stack, row_for_every_choice, ("I32", ids.shape, ids))
+
+
+def get_rows(weight, rows):
+    shape = (len(rows), weight.shape[1])
+    return run(new_get_rows, shape, (weight.format, weight.shape, weight.data), ("I32", rows.shape, rows))
 
 
 # What follows calls functions that ggml exports but does not document, so it is tied to one build.

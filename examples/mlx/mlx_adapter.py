@@ -53,6 +53,19 @@ def quantized_matmul_f16(weight, x):
     return quantized_matmul(weight, x.astype(np.float16))
 
 
+def gather_qmm(weights, x, ids):
+    """The tensors of `weights` have an axis for the experts. MLX wants a matrix of one row for each choice."""
+    y = mx.gather_qmm(
+        mx.array(x[:, None, None]), *operands(weights), rhs_indices=mx.array(ids), **options(weights.format)
+    )
+    return np.array(y[:, :, 0])
+
+
+def embedding(weight, rows):
+    """As `mlx.nn.QuantizedEmbedding` does it."""
+    return decoded(*(each[mx.array(rows)] for each in operands(weight)), **options(weight.format))
+
+
 def quantize(values, format):
     """MLX gives scales and biases the type of the values, so they are rounded afterwards."""
     dtype = mx.float16

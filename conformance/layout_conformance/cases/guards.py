@@ -8,10 +8,11 @@ import numpy as np
 from contract_fixtures.arrays import Array
 from contract_fixtures.suite.bad_inputs import BadInput, bad_weights
 
-from ..subjects.base import Call, Weight
+from ..subjects.base import Weight
 from ..trial.bench import Bench
 from ..trial.case import PASSED, Case, Verdict
 from ..trial.expectations import expect_refusal
+from ..trial.role import hold_alone
 
 
 def guard_cases(bench: Bench) -> list[Case]:
@@ -49,8 +50,8 @@ def _check(bench: Bench, bad: BadInput) -> Verdict:
             if bench.role.signature.returns_bytes
             else None
         )
-        with bench.subject.hold(weight) as ask:
-            ask(Call({} if x is None else {"x": x}, weight.format, weight.shape, bad.batch or 0, weight.params, packed))
+        with hold_alone(bench.subject, weight) as ask:
+            ask(replace(bench.role.plain_call(weight, x), packed=packed))
 
     for what, weight in _bad_weights(bench, bad):
         verdict = expect_refusal(partial(attempt, weight), what)

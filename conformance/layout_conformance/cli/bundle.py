@@ -7,10 +7,11 @@ import click
 
 from contract_fixtures.atomic import write_file
 from contract_fixtures.bundles import gate
-from contract_fixtures.bundles.building import Files, generate
+from contract_fixtures.bundles.building import generate
 from contract_fixtures.bundles.bundle import Bundle, check_target, open_bundle, open_goldens, write_bundle
 from contract_fixtures.bundles.catalogue import released_formats
 from contract_fixtures.bundles.exporting import DEFAULT_PACKAGE, TEMPLATES, check_export_target, export
+from contract_fixtures.bundles.files import Files
 from contract_fixtures.bundles.releases import release_of
 from contract_fixtures.bundles.verifying import verify
 from contract_fixtures.spec.contract import Contract

@@ -34,7 +34,7 @@ def command(name: str, config: Config) -> None:
     spec, status = config.subjects[name], 0
     if not ROLES[spec.role].takes_weight:
         others = ", ".join(role.name for role in ROLES.values() if role.takes_weight)
-        raise CouldNotCheck(f"{name!r} is a {spec.role} subject; only {others} ones have a layout")
+        raise CouldNotCheck(f"{name!r} is a {spec.role} subject; only {others} ones can be probed for their layout")
     if spec.is_opaque or spec.to:
         raise CouldNotCheck(f"{name!r} has `to` or a private layout; `pytest --layout-conformance` says what it writes")
     with closing(open_subject(Opener(config.contract), config.subjects, name)) as subject:

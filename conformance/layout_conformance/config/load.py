@@ -16,6 +16,7 @@ from contract_fixtures.suite.scope import Limits
 
 from ..errors import ConfigError
 from ..roles import ROLES
+from ..subjects.activation_types import activation_type
 from ..subjects.spec import SubjectSpec
 from .discovery import PYPROJECT, TOOL_KEY, read_table
 from .model import Config
@@ -26,7 +27,7 @@ _WAYS = ("python", "command", "library")
 # A key that would have no effect is a mistake: the user believes that something is checked, and it is not.
 # But `layout = "ROW_MAJOR"` is true of any role.
 _ROLE_KEYS = {key for role in ROLES.values() for key in role.keys} - {"layout"}
-_ONLY_WITH = {"prepare": "python", "symbol": "library", "arguments": "library"}
+_ONLY_WITH = {"prepare": "python", "symbol": "library", "arguments": "library", "setup": "library"}
 _LEAST_PEAK, _GREATEST_PEAK = 1e-30, 1e30  # so that every product is a normal float32
 _NEED_A_CHILD = ("cwd", "env", "timeout")
 
@@ -139,9 +140,10 @@ def _subject(name: str, table: Table, contract: Contract, folder: Path, where: s
     limits = Limits(
         keys.get("rows_multiple", 1), keys.get("in_multiple", 1), keys.get("max_batch"), row_by_row=row_by_row
     )
+    limits &= Limits(in_multiple=activation_type(keys.get("arguments", ())).elements)
     if to:
         limits &= Limits(to.rows_multiple, to.elements)
-    as_given = ("feeds", "implements", "guards", "xfail", "python", "prepare", "isolate", "library", "symbol")
+    as_given = ("feeds", "implements", "guards", "xfail", "python", "prepare", "isolate", "library", "symbol", "setup")
     passed: dict[str, Any] = {key: keys[key] for key in (*as_given, *_NEED_A_CHILD) if key in keys}
     passed |= {key: tuple(keys[key]) for key in ("command", "arguments", "build") if key in keys}
     return SubjectSpec(
@@ -211,8 +213,9 @@ def _activation_range(keys: Table, where: str) -> tuple[float, float] | None:
 
 def _warnings(spec: SubjectSpec, table: Table) -> Iterator[str]:
     """For keys that have no effect, but that configs have long been allowed to hold."""
-    for key in ("activations", "max_batch"):
-        if key in table and not ROLES[spec.role].multiplies:
+    role = ROLES[spec.role]
+    for key, applies in {"activations": role.multiplies, "max_batch": role.takes_batch}.items():
+        if key in table and not applies:
             yield f"{spec.where}.{key} is ignored: a {spec.role} subject takes no activations"
 
 
@@ -261,7 +264,9 @@ def _check_feeds(spec: SubjectSpec, subjects: Mapping[str, SubjectSpec], contrac
         others = [name for name in (*subjects, *contract.interfaces) if name != spec.name]
         raise ContractError(unknown_name("subject or interface", spec.feeds, others))
     if fed is spec or not ROLES[fed.role].takes_weight:
-        raise ContractError(f"a converter feeds another subject that is handed a weight, which {fed.name!r} is not")
+        raise ContractError(
+            f"a converter feeds another subject that is handed a weight to read, which {fed.name!r} is not"
+        )
     if not set(spec.formats_written) & set(fed.formats):
         raise ContractError(f"{fed.name!r} takes none of this converter's formats, only {', '.join(fed.formats)}")
 

@@ -361,6 +361,41 @@ FAULTS = {
         "Step over a value of every GGUF type by its real size. An array may hold strings or arrays.",
         None,
     ),
+    "wrong-expert": Fault(
+        "A row of `x` is multiplied by another expert than its id names.",
+        "Keep ids in 32 bits, step through them by `k` for each row, and undo any sorting by expert.",
+        None,
+    ),
+    "missed-experts": Fault(
+        "Some experts, or some of a row's choices, give no output.",
+        "Go through every expert and all `k` choices. An expert may get no row, every row, or one row twice.",
+        None,
+    ),
+    "later-experts": Fault(
+        "The first expert of a stack is read right, and the others are not.",
+        "Each expert is a whole weight in the layout. Step over it in every tensor, and repack each on its own.",
+        None,
+    ),
+    "wrong-part": Fault(
+        "A shard or a fusion has other rows or columns than its own, or too few or too many.",
+        "Rank `r` has `size / world` rows or columns, from `r · size / world` on. A fusion has every row of each part.",
+        None,
+    ),
+    "part-order": Fault(
+        "The parts of a fusion are in another order than they were given in.",
+        "Place each part by its index, not by when it is loaded, its name or its size.",
+        None,
+    ),
+    "flat-buffer": Fault(
+        "A buffer is cut or joined as one run of bytes, where the rows or columns are spread over it.",
+        f"Cut or join each line of the array on its own. {_EXPLAIN} shows which axis is which.",
+        None,
+    ),
+    "mismatched-tensors": Fault(
+        "Some tensors of a weight are cut or joined rightly, and others not.",
+        "Give scales and zero points the same cut as the codes, each along its own axis and in its own unit.",
+        9,
+    ),
     "unknown": Fault(
         "The result is wrong, and no known fault explains it.",
         f"Start from where it is wrong. {_EXPLAIN} shows the bytes, and --layout-repro DIR saves the inputs.",

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from contract_fixtures import ContractError
-from contract_fixtures.bundles.building import Files, weight_entry
+from contract_fixtures.bundles.building import weight_entry
 from contract_fixtures.bundles.bundle import MAX_FILE_BYTES, check_target, write_bundle
 from contract_fixtures.bundles.documents import new_document, sha256
+from contract_fixtures.bundles.files import Files
 from contract_fixtures.spec.contract import Contract
 from contract_fixtures.suite.probes import Inputs
 
@@ -45,14 +46,7 @@ def write_reproduction(folder: Path, case: Case, verdict: Verdict, contract: Con
         "message": verdict.message,
         "diagnosis": diagnosis_json(verdict.diagnosis),
         "layout": evidence.layout,
-        "arrays": {
-            Path(name).stem: {
-                "path": files.add(f"failure/{name}", array),
-                "dtype": array.dtype.name,
-                "shape": [*array.shape],
-            }
-            for name, array in arrays.items()
-        },
+        "arrays": {Path(name).stem: files.described(f"failure/{name}", array) for name, array in arrays.items()},
     }
     manifest = new_document(
         "manifest", contract, revision, [case.format, *(each["format"] for each in cases)], [evidence.layout]

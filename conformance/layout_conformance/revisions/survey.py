@@ -9,8 +9,8 @@ import numpy as np
 
 from contract_fixtures import fixture
 from contract_fixtures.arrays import Array
-from contract_fixtures.bundles.building import raw
 from contract_fixtures.bundles.documents import sha256
+from contract_fixtures.bundles.files import raw
 from contract_fixtures.bundles.releases import DIGEST_LENGTH
 from contract_fixtures.fixtures import standard_shape
 from contract_fixtures.formats.layout import CHECKPOINT
@@ -99,8 +99,9 @@ class Surveyor:
         return True
 
     def _digest(self, case: Case, revision: int) -> str:
-        # A weight follows from the id alone. The file around one may be corrected by a revision.
-        key = case.id, None if ROLES[case.subject.partition("-")[2]].takes_weight else revision
+        # A weight follows from the case's name alone, in any role. The file around one may be corrected by a revision.
+        variant, _, role = case.subject.partition("-")
+        key = (f"{variant}/{case.format}/{case.name}", None) if ROLES[role].takes_weight else (case.id, revision)
         if key not in self._digests:
             self._digests[key] = _digest_of_arrays(case.given() if case.given else ())
         return self._digests[key]

@@ -2,9 +2,10 @@
 
 from ..subjects.spec import SubjectSpec
 from ..trial.role import Role
-from . import convert, decode, load, matmul, quantize
+from . import convert, decode, experts, fuse, load, lookup, matmul, quantize, shard
 
-ROLES = {role.name: role for role in (convert.ROLE, decode.ROLE, matmul.ROLE, quantize.ROLE, load.ROLE)}
+_FILES = (convert, decode, matmul, experts, lookup, shard, fuse, quantize, load)
+ROLES: dict[str, Role] = {file.ROLE.name: file.ROLE for file in _FILES}
 
 
 def role_of(spec: SubjectSpec) -> Role:

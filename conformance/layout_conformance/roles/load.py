@@ -220,6 +220,7 @@ ROLE = Role(
     Signature("load", ("path", "tensor_name"), "W"),
     keys=(),
     cases=_cases,
+    takes_weight=False,
     hold=_hold,
     call_once=_call_once,
     check_tensor=_check_tensor,

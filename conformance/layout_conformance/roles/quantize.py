@@ -120,5 +120,6 @@ ROLE = Role(
     Signature("quantize", ("values", "format"), DATA, pointers={"x": "values"}),
     keys=("guards",),
     cases=_cases,
+    takes_weight=False,
     call_once=lambda bench: _ask(bench, bench.standard_weight().decode()),
 )

@@ -25,7 +25,9 @@ from . import (
     loop_faults,
     memory_faults,
     order_faults,
+    part_faults,
     quantizer_faults,
+    routing_faults,
     state_faults,
     tensor_honest,
     tensor_order_faults,
@@ -88,6 +90,8 @@ def library() -> list[Specimen]:
         tensor_scale_faults,
         edge_faults,
         tensor_honest,
+        routing_faults,
+        part_faults,
     )
     return [*honest.undeclared(), *(specimen for module in modules for specimen in module.specimens())]
 

@@ -1,10 +1,13 @@
 """What every subject offers, and the ways in which a call can go wrong."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
@@ -36,7 +39,7 @@ class Weight:
             weight.arrays
         )
 
-    def holding(self, arrays: Arrays) -> "Weight":
+    def holding(self, arrays: Arrays) -> Self:
         """The same labels on other arrays."""
         if arrays.keys() == {DATA}:
             return replace(self, data=arrays[DATA], tensors={})
@@ -48,14 +51,55 @@ class Weight:
 
 
 @dataclass(frozen=True, eq=False)
+class Stack(Weight, Sequence[Weight]):
+    """A sequence of weights, which are views of one buffer, or of one for each tensor. `shape` is the first one's.
+
+    `data` has their bytes one after another. Each of `tensors` has a new first axis or, if they differ in it, is flat.
+    """
+
+    # Of each weight: its shape, and that of each of its arrays.
+    shapes: tuple[tuple[Shape, Mapping[str, tuple[int, ...]]], ...] = field(default=(), kw_only=True, repr=False)
+
+    @staticmethod
+    def of_all(weights: Sequence[Weight]) -> "Stack":
+        first, arrays = weights[0], {}
+        for name in first.arrays:
+            parts = [weight.arrays[name] for weight in weights]
+            is_even = name != DATA and len({part.shape for part in parts}) == 1
+            arrays[name] = np.stack(parts) if is_even else np.concatenate(parts, axis=None)
+        shapes = tuple((each.shape, {name: array.shape for name, array in each.arrays.items()}) for each in weights)
+        labels = first.format, first.layout, first.shape, _NO_BYTES
+        return Stack(*labels, params=first.params, among_zeros=first.among_zeros, shapes=shapes).holding(arrays)
+
+    @cached_property
+    def _weights(self) -> tuple[Weight, ...]:
+        weights, starts = [], dict.fromkeys(self.arrays, 0)
+        for shape, array_shapes in self.shapes:
+            arrays = {}
+            for name, sizes in array_shapes.items():
+                arrays[name] = self.arrays[name].reshape(-1)[starts[name] :][: math.prod(sizes)].reshape(sizes)
+                starts[name] += math.prod(sizes)
+            weight = Weight(self.format, self.layout, shape, _NO_BYTES, params=self.params)
+            weights.append(weight.holding(arrays))
+        return tuple(weights)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._weights[index]
+
+
+@dataclass(frozen=True, eq=False)
 class Packed:
-    """The weight that a call is to return, if that is not the blocks of the call's own format."""
+    """The weight that a call is to return."""
 
     size: int | None  # of all its bytes. None is a private layout, which may be any bytes or any tensors.
     tensors: tuple[Tensor, ...] = ()  # whose bytes come back one after another
     known: Arrays = field(default_factory=dict)  # those that hold the same in every weight of the shape
     format: str | None = None  # if it is another
     layout: str | None = None  # if the subject declares none
+    is_checked: bool = True  # or a mapping of tensors comes back as it is, for the role to say what is wrong with it
 
 
 @dataclass(frozen=True)
@@ -63,12 +107,20 @@ class Signature:
     """What a subject takes and returns, in terms that every transport can carry."""
 
     operation: str  # its name in the line protocol
-    # Of a Python callable, in order: "weight", "format", and the names of a call's arguments.
+    # Of a Python callable, in order: "weight" or "weights", "format", and names of a call's arguments and settings.
     parameters: tuple[str, ...]
     result: str  # the name of the array that comes back. DATA is bytes, and any other is numbers.
-    axes: tuple[str, ...] = ()  # of the numbers, from "batch", "out" and "in". With none, the subject gives the shape.
+    axes: tuple[
+        str, ...
+    ] = ()  # of the numbers, from "batch", "out", "in" and the settings. With none, it is any shape.
     # The input pointers of a C function, and the parameter that each carries. With none, there is no C form.
     pointers: Mapping[str, str] = field(default_factory=dict)
+    # The names of a call's settings. Python gets a word in place of each number of one that has words here.
+    settings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    @property
+    def takes_stack(self) -> bool:
+        return "weights" in self.parameters
 
     @property
     def returns_bytes(self) -> bool:
@@ -79,7 +131,7 @@ class Signature:
         return f"[{', '.join(self.axes)}]"
 
     def result_shape(self, call: "Call") -> tuple[int, ...]:
-        sizes = {"batch": call.batch, "out": call.shape[0], "in": call.shape[1]}
+        sizes = {"batch": call.batch, "out": call.shape[0], "in": call.shape[1], **call.settings}
         return tuple(sizes[axis] for axis in self.axes)
 
 
@@ -93,6 +145,7 @@ class Call:
     batch: int = 0
     params: Mapping[str, int] = field(default_factory=dict)  # the format's
     packed: Packed | None = None
+    settings: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def arrays(self) -> Arrays:

@@ -8,10 +8,11 @@ from typing import Any
 
 from contract_fixtures.errors import unknown_name
 from contract_fixtures.formats.blocks.format import BlockFormat
-from contract_fixtures.formats.layout import CHECKPOINT
+from contract_fixtures.formats.layout import CHECKPOINT, ROW_MAJOR
 from contract_fixtures.spec.contract import AnyFormat, Contract
 
 from ..errors import ConfigError
+from .activation_types import ACTIVATION_TYPES, ActivationType, activation_type
 from .base import Signature
 from .spec import SubjectSpec
 
@@ -19,12 +20,17 @@ _SPELLINGS: dict[str, Callable[[str], str]] = {
     "{FORMAT}": str,
     "{format}": str.lower,
     "{short}": lambda name: name.lower().replace("_k", "k"),
+    "{ggml}": lambda name: re.sub("_k$", "_K", name.lower()),
 }
+_BUFFERS = ("w", "x", "y")
 _OF_A_BUFFER = ("", "_offset", "_byte_offset", "_bytes")
+_STRIDES = ("_stride", "_byte_stride")
+# A function that has none of these cannot know how many rows there are.
+_TELL_THE_ROWS = {"out", "elements", "batch", "w_bytes", "x_bytes", "y_bytes"}
 _OF_A_CALL = ("out", "in", "blocks", "elements", "format", "type")
 _OF_TENSOR_FORMATS = ("bits", "group")
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
-_POINTERS = {"w": ctypes.c_void_p, "x": ctypes.c_void_p, "y": ctypes.c_void_p, "format": ctypes.c_char_p}
+_TEXTS = {"format": ctypes.c_char_p}
 # A narrower parameter reads the low half of a register or stack slot, so one width fits nearly every function.
 _INTEGERS = {"": ctypes.c_ssize_t, "i32": ctypes.c_int32, "i64": ctypes.c_int64}
 
@@ -44,10 +50,16 @@ class Block:
 class CSignature:
     names: tuple[str, ...]
     types: tuple[Any, ...]
+    activations: ActivationType
+    takes_one_row: bool  # of the weight, so that it is called for each
+
+    def argument(self, buffer: str, what: str) -> str | None:
+        """The name under which it takes a buffer's "offset" or "stride", if it does."""
+        return next((name for name in (f"{buffer}_{what}", f"{buffer}_byte_{what}") if name in self.names), None)
 
     def fill(self, values: Mapping[str, object]) -> list[object]:
         """A tensor that this format does not have is a null pointer."""
-        return [values.get(name, None if "." in name or name in _POINTERS else _constant(name)) for name in self.names]
+        return [values.get(name, None if "." in name or name in _BUFFERS else _constant(name)) for name in self.names]
 
     def takes_apart(self, buffer: str) -> bool:
         """Whether it has a pointer for each tensor, and not one for all their bytes."""
@@ -99,39 +111,19 @@ def parse_c_signature(spec: SubjectSpec, signature: Signature, blocks: Mapping[s
         raise ConfigError(
             f"{spec.where}.library: a {signature.operation} subject has no fixed C signature; use `command`"
         )
-    buffers = (*signature.pointers, "y")
-    valid = [buffer + part for buffer in buffers for part in _OF_A_BUFFER]
-    valid += _OF_A_CALL
-    if "batch" in signature.axes:
-        valid.append("batch")
-    holders = [each for each, is_packed in (("w", "w" in buffers), ("y", signature.returns_bytes)) if is_packed]
-    tensors = [name for block in blocks.values() for name in block.tensors if name[0] in holders]
-    if spec.is_opaque and not signature.returns_bytes:  # only the converter knows their names
-        tensors = [each for each in spec.arguments or () if each.startswith("w.")]
-    valid += [*dict.fromkeys(tensors), *(_OF_TENSOR_FORMATS if any(not each.bytes for each in blocks.values()) else ())]
+    valid = _valid_names(spec, signature, blocks)
     if spec.arguments is None:
         raise ConfigError(f"{where}: list the function's arguments in order, from: {', '.join(valid)}")
-    names, types = [], []
-    for argument in spec.arguments:
-        name, _, width = argument.partition(":")
+    names = [argument.partition(":")[0] for argument in spec.arguments]
+    for name in names:
+        if name not in valid and name.startswith("w_") and name.endswith("_stride") and "w" in valid:
+            raise ConfigError(f"{where}: only blocks in {ROW_MAJOR} have rows that `{name}` could step over")
         if name not in valid and not _WHOLE_NUMBER.fullmatch(name):
             raise ConfigError(
                 f"{where}: {unknown_name(f'{signature.operation} argument', name, valid)}, or a whole number"
             )
-        pointer = ctypes.c_void_p if name in tensors else _POINTERS.get(name)
-        if width not in _INTEGERS or (width and pointer):
-            raise ConfigError(f"{where}: {argument!r}: only an integer takes a width, which is :i32 or :i64")
-        names.append(name)
-        types.append(pointer or _INTEGERS[width])
-    for buffer in buffers:
-        if apart := [name for name in names if name.startswith(f"{buffer}.")]:
-            _check_tensors(where, buffer, apart, names, blocks)
-        elif buffer not in names:
-            raise ConfigError(
-                f"{where}: a {signature.operation} function takes {', '.join(buffers)}, and {buffer!r} is missing"
-            )
-        if f"{buffer}_offset" in names and f"{buffer}_byte_offset" in names:
-            raise ConfigError(f"{where}: give {buffer}_offset or {buffer}_byte_offset, not both")
+    types = [_c_type(where, argument, signature) for argument in spec.arguments]
+    _check_buffers(where, names, signature, blocks)
     if "type" in names and (untyped := [name for name, block in blocks.items() if block.gguf_type is None]):
         raise ConfigError(f"{where}: `type` is a GGUF type id, which {', '.join(untyped)} does not have")
     symbols = {symbol_for(spec, format) for format in blocks}
@@ -140,7 +132,58 @@ def parse_c_signature(spec: SubjectSpec, signature: Signature, blocks: Mapping[s
             f"{spec.where}.symbol: one function cannot tell {len(blocks)} formats apart; put {{format}} in its name, "
             "or `format` or `type` among its arguments"
         )
-    return CSignature(tuple(names), tuple(types))
+    has_plain_rows = spec.layout == spec.source_layout == ROW_MAJOR and set(signature.pointers) <= set(_BUFFERS)
+    takes_one_row = has_plain_rows and not signature.settings and not _TELL_THE_ROWS & set(names)
+    return CSignature(tuple(names), tuple(types), activation_type(spec.arguments), takes_one_row)
+
+
+def _buffers(signature: Signature) -> list[str]:
+    return [name for name in (*signature.pointers, "y") if name in _BUFFERS]
+
+
+def _valid_names(spec: SubjectSpec, signature: Signature, blocks: Mapping[str, Block]) -> list[str]:
+    buffers = _buffers(signature)
+    has_rows = {"w": spec.layout == spec.source_layout == ROW_MAJOR, "x": True, "y": not signature.returns_bytes}
+    valid = [buffer + part for buffer in buffers for part in _OF_A_BUFFER + (_STRIDES if has_rows[buffer] else ())]
+    valid += [*signature.pointers, *signature.settings, *_OF_A_CALL]
+    if "batch" in signature.axes:
+        valid.append("batch")
+    if signature.takes_stack:
+        valid.append("count")
+    holders = [each for each, is_packed in (("w", "w" in buffers), ("y", signature.returns_bytes)) if is_packed]
+    if spec.is_opaque and not signature.returns_bytes:  # only the converter knows their names
+        valid += [each for each in spec.arguments or () if each.startswith("w.")]
+    else:
+        valid += [name for block in blocks.values() for name in block.tensors if name[0] in holders]
+    if any(not each.bytes for each in blocks.values()):
+        valid += _OF_TENSOR_FORMATS
+    return list(dict.fromkeys(valid))
+
+
+def _c_type(where: str, argument: str, signature: Signature) -> Any:
+    name, _, width = argument.partition(":")
+    if name == "x" and width and "x" in signature.parameters:
+        if width.lower() not in ACTIVATION_TYPES:
+            raise ConfigError(f"{where}: {unknown_name('type of activations', width, ACTIVATION_TYPES)}")
+        return ctypes.c_void_p
+    pointer = ctypes.c_void_p if "." in name or name in (*signature.pointers, "y") else _TEXTS.get(name)
+    if width not in _INTEGERS or (width and pointer):
+        raise ConfigError(f"{where}: {argument!r}: only an integer takes a width, which is :i32 or :i64")
+    return pointer or _INTEGERS[width]
+
+
+def _check_buffers(where: str, names: list[str], signature: Signature, blocks: Mapping[str, Block]) -> None:
+    buffers = _buffers(signature)
+    for buffer in buffers:
+        if apart := [name for name in names if name.startswith(f"{buffer}.")]:
+            _check_tensors(where, buffer, apart, names, blocks)
+        elif buffer not in names:
+            raise ConfigError(
+                f"{where}: a {signature.operation} function takes {', '.join(buffers)}, and {buffer!r} is missing"
+            )
+        for what in ("offset", "stride"):
+            if f"{buffer}_{what}" in names and f"{buffer}_byte_{what}" in names:
+                raise ConfigError(f"{where}: give {buffer}_{what} or {buffer}_byte_{what}, not both")
 
 
 def _check_tensors(where: str, buffer: str, apart: list[str], names: list[str], blocks: Mapping[str, Block]) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from contract_fixtures.arrays import DATA, Array, Arrays, joined
 from contract_fixtures.formats.tensors.tensor import Tensor
 
-from .base import Ask, Call, Refused, Signature, Subject, SubjectError, Unsupported, Weight
+from .base import Ask, Call, Refused, Signature, Stack, Subject, SubjectError, Unsupported, Weight
 from .connection import Connection, TimedOut
 from .hangs import HangCounter
 from .spec import SubjectSpec
@@ -41,7 +41,11 @@ class CommandSubject(Subject):
             if not naming:  # the new weight takes the place of the only one
                 sent.clear()
             extras = {**naming, **self._facts(weight)}
-            self._ask(Request("weight", weight.format, weight.layout, weight.shape, 0, self._payload(weight), extras))
+            labels, count = (
+                (weight.format, weight.layout, weight.shape),
+                len(weight) if isinstance(weight, Stack) else 0,
+            )
+            self._ask(Request("weight", *labels, count, self._payload(weight), extras))
             sent.add(handle)
 
         def ask(call: Call) -> Arrays:
@@ -79,15 +83,17 @@ class CommandSubject(Subject):
     def _payload(self, given: Weight | Call) -> bytes:
         if isinstance(given, Weight):
             return joined(given.arrays).tobytes()
-        return b"\0".join(map(_as_bytes, given.arguments.values()))
+        settings = np.array([given.settings[name] for name in self.signature.settings], "<i4")
+        between_texts = b"" if given.arrays else b"\0"
+        return settings.tobytes() + between_texts.join(map(_as_bytes, given.arguments.values()))
 
     def _facts(self, given: Weight | Call) -> dict[str, object]:
         """The extra header words that spare an adapter from working out a format's tensors."""
         facts: dict[str, object] = dict(given.params)
         if isinstance(given, Weight) and given.tensors:
-            facts["tensors"] = _listed(
-                Tensor(name, each.dtype.name, each.shape) for name, each in given.tensors.items()
-            )
+            facts["tensors"] = _listed(_tensors_of(given))
+            if isinstance(given, Stack) and any(each.shape != given.shape for each in given):
+                facts["parts"] = ";".join(_listed(_tensors_of(each)) for each in given)
         if isinstance(given, Call) and given.packed:
             facts |= {"to": given.packed.format, "result": _listed(given.packed.tensors)}
         return {key: value for key, value in facts.items() if value}
@@ -143,6 +149,10 @@ class CommandSubject(Subject):
             raise SubjectError(f"answered {request} with the status {status}, not {valid}{self._connection.end()}")
         message = reason if reply.status == "unsupported" else f"answered `{reply.status}` to {request}: {reason}"
         raise ERRORS[reply.status](message)
+
+
+def _tensors_of(weight: Weight) -> list[Tensor]:
+    return [Tensor(name, each.dtype.name, each.shape) for name, each in weight.tensors.items()]
 
 
 def _listed(tensors: Iterable[Tensor]) -> str:

@@ -14,7 +14,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from ..errors import ConfigError
-from .base import Ask, Crashed, Refused, Skipped, Subject, SubjectError, Violation
+from .base import Ask, Crashed, Refused, Skipped, Subject, SubjectError, Unavailable, Violation
 from .guarded import Overrun
 from .library import LibrarySubject
 from .python import PythonSubject
@@ -81,8 +81,9 @@ def _answer(operation: Callable[[Request], bytes], request: Request) -> Reply:
         headline, _, frames = str(error).partition("\n")
         print(frames, end="", file=sys.stderr)
         return Reply("error", headline.encode(errors="backslashreplace"))
-    except Skipped as error:
-        return Reply("skipped", " ".join(str(error).splitlines()).encode(errors="backslashreplace"))
+    except Unavailable as error:
+        status = "skipped" if isinstance(error, Skipped) else "unavailable"
+        return Reply(status, " ".join(str(error).splitlines()).encode(errors="backslashreplace"))
     except SubjectError as error:
         problem = {"message": str(error), "corrupting": isinstance(error, Crashed)}
         return Reply("refused" if isinstance(error, Refused) else "error", json.dumps(problem).encode())

@@ -1,9 +1,9 @@
 """Isolated Python subjects and library subjects, as the kit sees them: commands whose adapter is host.py.
 
 The host speaks the line protocol with some additions, so that isolation hides no fault. It holds many weights, each
-under a `handle`, until a `release`. It can answer `violation` and `skipped`. Its payloads are pickled, and so are
-the tensors of a private layout. And after
-`hello`, whose payload says what to host, its errors are JSON, to keep their line breaks.
+under a `handle`, until a `release`. It can answer `violation`, `unavailable` and `skipped`. Its payloads are pickled,
+and so are tensors that come back apart. And after `hello`, whose payload says what to host, its errors are JSON, to
+keep their line breaks.
 """
 
 import json
@@ -15,7 +15,7 @@ from typing import NoReturn
 from contract_fixtures.arrays import Arrays
 from contract_fixtures.spec.contract import Contract
 
-from .base import Call, Signature, Skipped, Violation, Weight
+from .base import Call, Signature, Skipped, Unavailable, Violation, Weight
 from .building import Builder
 from .c_signature import block_facts
 from .command import ERRORS, CommandSubject
@@ -48,6 +48,8 @@ class HostedSubject(CommandSubject):
     def _raise(self, reply: Reply, request: Request) -> NoReturn:
         if reply.status == "skipped":
             raise Skipped(reply.text)
+        if reply.status == "unavailable":
+            raise Unavailable(reply.text)
         problem = json.loads(reply.body)
         if problem["corrupting"]:
             self._connection.end()

@@ -16,15 +16,18 @@ import numpy as np
 from contract_fixtures.arrays import DATA, Array, Arrays, joined
 
 from ..errors import ConfigError
-from .base import Ask, Call, Crashed, Refused, Signature, Subject, Violation, Weight
+from .base import Ask, Call, Crashed, Refused, Signature, Stack, Subject, Unavailable, Violation, Weight
 from .c_signature import Block, parse_c_signature, symbol_for
 from .guarded import FINITE, Guarded
-from .memory import POISON, Arena, argument_copier
+from .memory import POISON, Arena, aligned_copy, argument_copier
 from .python import check_unchanged
+from .rows import Rows
 from .spec import SubjectSpec
 
 # In bytes. They differ, so that an offset applied to the wrong buffer shows too.
 _OFFSETS = {"x": 64, "w": 192, "y": 320}
+# The same for the gap after a row of floats, which keeps its alignment. After a row of blocks comes one block.
+_GAPS = {"x": 64, "w": 128, "y": 192}
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +35,11 @@ class _Job:
     """One run of the function."""
 
     call: Call
-    weight: list[Guarded]
+    weight: Weight | None
+    placed: list[Guarded]  # the weight's buffers
     around_inputs: int
     fill: int = POISON
-    unshifted: str = ""  # a buffer that is passed with an offset of zero
+    trivial: str = ""  # an argument that is passed so as to make no difference: no offset, or no gap between rows
 
 
 class LibrarySubject(Subject):
@@ -48,42 +52,47 @@ class LibrarySubject(Subject):
         self._arena, self._place_x = Arena(spec.gets_poison), argument_copier(spec.gets_poison)
         self._around_inputs = POISON if spec.gets_poison else FINITE
         self._gives_floats = not signature.returns_bytes
-        names = self._c_signature.names
-        self._offsets = {name.partition("_")[0]: name for name in names if name.endswith("_offset")}
-        self._misread_offset: dict[str | None, str | None] = {}  # by format
+        self._is_misread: dict[tuple[str | None, str], bool] = {}  # by format and argument
         path = (spec.folder / str(spec.library)).absolute()
         try:
             library = library or _load(path)
         except OSError as error:
             reason = error if path.exists() else f"{path} does not exist"
             raise ConfigError(f"{spec.where}.library: cannot load it: {reason}") from None
-        self._functions = {format: self._function(library, format) for format in blocks}
+        self._functions = {}
+        for format in blocks:
+            with suppress(AttributeError):
+                self._functions[format] = function = library[symbol_for(spec, format)]
+                function.argtypes, function.restype = self._c_signature.types, ctypes.c_int if spec.guards else None
+        if not self._functions:
+            raise ConfigError(self._not_exported("symbol", symbol_for(spec, next(iter(blocks)))))
+        if spec.setup:
+            if not hasattr(library, spec.setup):
+                raise ConfigError(self._not_exported("setup", spec.setup))
+            library[spec.setup]()
 
-    def _function(self, library: ctypes.CDLL, format: str) -> Any:
-        symbol = symbol_for(self.spec, format)
-        try:
-            function = library[symbol]
-        except AttributeError:
-            raise ConfigError(
-                f"{self.spec.where}.symbol: {self.spec.library} does not export {symbol!r}, for {format}. The function "
-                'must not be static or hidden, and in C++ needs extern "C"'
-            ) from None
-        function.argtypes, function.restype = self._c_signature.types, ctypes.c_int if self.spec.guards else None
-        return function
+    def _not_exported(self, key: str, symbol: str) -> str:
+        return (
+            f"{self.spec.where}.{key}: {self.spec.library} does not export {symbol!r}. The function must not be "
+            'static or hidden, and in C++ needs extern "C"'
+        )
 
     @contextmanager
     def hold(self, weight: Weight | None, *, recycle: bool = False) -> Iterator[Ask]:
         around = 0 if weight and weight.among_zeros else self._around_inputs
-        originals = self._buffers_of(weight) if weight else {}
+        originals = self._buffers_of(weight, around) if weight else {}
         place = partial(self._arena.copy, recycle=recycle)
         copies = [Guarded.copy(name, array, around, place) for name, array in originals.items()]
 
         def ask(call: Call) -> Arrays:
-            calls = _row_by_row(call) if call.batch and "batch" not in self._c_signature.names else [call]
+            if call.format not in self._functions:
+                missing = self._not_exported("symbol", symbol_for(self.spec, str(call.format)))
+                raise Unavailable(f"cannot be called for {call.format}: {missing}")
+            calls = _row_by_row(call) if self._is_called_for_each_row else [call]
             results = []
             for some in filter(None, (calls[:1], calls[1:])):  # a second call may undo what the first did
                 try:
-                    results += [self._run(_Job(each, copies, around)) for each in some]
+                    results += [self._run(_Job(each, weight, copies, around)) for each in some]
                 finally:
                     for copy in copies:
                         check_unchanged(copy.data, originals[copy.name], "weight", copy.name[2:] or DATA)
@@ -94,27 +103,55 @@ class LibrarySubject(Subject):
         finally:
             copies = []  # the caller may keep `ask`, but the address must be free for the next weight
 
-    def _buffers_of(self, weight: Weight) -> dict[str, Array]:
+    @property
+    def _is_called_for_each_row(self) -> bool:
+        return "batch" in self.signature.axes and "batch" not in self._c_signature.names
+
+    def _rows(self, buffer: str, length: int, elements: int, size: int, trivial: str) -> Rows:
+        """Of `length` bytes, in floats or blocks of so many elements and bytes."""
+        stride = self._c_signature.argument(buffer, "stride")
+        gap = 0 if stride in (None, trivial) else _GAPS[buffer] if elements == 1 else size
+        return Rows(length, gap, size if elements == 1 and buffer != "w" else 1)
+
+    def _rows_of_weight(self, weight: Weight, trivial: str = "") -> Rows:
+        block = self._blocks[weight.format]
+        length = weight.shape[1] // block.elements * block.bytes
+        if not length or weight.data.size % length:  # several tensors, or a guard's bad input
+            return Rows(length)
+        return self._rows("w", length, block.elements, block.bytes, trivial)
+
+    def _buffers_of(self, weight: Weight, around: int, trivial: str = "") -> dict[str, Array]:
         if self._c_signature.takes_apart("w"):
             return {f"w.{name}": joined({name: array}) for name, array in weight.arrays.items()}
-        return {"w": joined(weight.arrays)}
+        return {"w": self._rows_of_weight(weight, trivial).spaced(joined(weight.arrays), around)}
 
-    def _outputs(self, job: _Job) -> list[Guarded]:
+    def _outputs(self, job: _Job) -> tuple[list[Guarded], Rows]:
         """Their bytes, one after another, are the result."""
-        call, block, packed = job.call, self._blocks[str(job.call.format)], job.call.packed
-        if packed and self._c_signature.takes_apart("y"):
-            return [
-                Guarded.copy(f"y.{each.name}", packed.known.get(each.name, np.full(each.bytes, job.fill, np.uint8)))
+        packed = job.call.packed
+        if packed is None:
+            shape = self.signature.result_shape(job.call)
+            rows = self._rows("y", 4 * shape[-1], 1, 4, job.trivial)
+            return [Guarded.copy("y", rows.spaced(np.full(4 * math.prod(shape), job.fill, np.uint8), FINITE))], rows
+        if self._c_signature.takes_apart("y"):
+            arrays = {
+                f"y.{each.name}": packed.known.get(each.name, np.full(each.bytes, job.fill, np.uint8))
                 for each in packed.tensors
-            ]
-        if self._gives_floats:
-            size = 4 * math.prod(self.signature.result_shape(call))
+            }
         else:
-            size = (packed and packed.size) or call.shape[0] * math.ceil(call.shape[1] / block.elements) * block.bytes
-        return [Guarded.copy("y", np.full(size, job.fill, np.uint8))]
+            arrays = {"y": np.full(packed.size or 0, job.fill, np.uint8)}
+        return [Guarded.copy(name, array) for name, array in arrays.items()], Rows(
+            (packed.size or 0) // job.call.shape[0]
+        )
 
     def _run(self, job: _Job) -> Array:
         y = self._call(job)
+        for name in self._telling_arguments(job):
+            if (job.call.format, name) not in self._is_misread:
+                # A function that never gives the same answer twice has some other fault.
+                is_misread = _far(y, self._call(replace(job, trivial=name))) and not _far(y, self._call(job))
+                self._is_misread[job.call.format, name] = is_misread
+            if self._is_misread[job.call.format, name]:
+                raise Violation("out-of-bounds", f"ignores `{name}` or takes it in another unit: it changes the result")
         if self._gives_floats and (left := np.isnan(y)).any():
             # Adding to a NaN leaves it as it was, so only a second call tells accumulating from not writing.
             again = self._call(replace(job, fill=0))[left]
@@ -123,48 +160,90 @@ class LibrarySubject(Subject):
         # A result that is made of the poison around an input has the same bytes as one that was never written.
         if (y.view(np.uint8) == POISON).all() and not self._call(replace(job, fill=0)).any():
             raise Violation("unwritten-rows", f"writes nothing to `y`, for a weight of shape {list(job.call.shape)}")
-        if job.call.format not in self._misread_offset:
-            self._misread_offset[job.call.format] = self._find_misread_offset(job, y)
-        if offset := self._misread_offset[job.call.format]:
-            raise Violation("out-of-bounds", f"ignores `{offset}` or takes it in another unit: it changes the result")
         return y
 
-    def _find_misread_offset(self, job: _Job, y: Array) -> str | None:
-        for buffer, name in self._offsets.items():
-            # A function that never gives the same answer twice has some other fault.
-            if buffer != "y" and _far(y, self._call(replace(job, unshifted=buffer))) and not _far(y, self._call(job)):
-                return name
-        return None
+    def _telling_arguments(self, job: _Job) -> list[str]:
+        """The inputs' offsets, and the strides of those that have several rows."""
+        x = job.call.arrays.get(self.signature.pointers.get("x", ""), ())
+        wanted = [("x", "offset"), ("w", "offset")]
+        wanted += [(buffer, "stride") for buffer, rows in (("x", len(x)), ("w", job.call.shape[0])) if rows > 1]
+        return [name for each in wanted if (name := self._c_signature.argument(*each))]
 
-    def _call(self, job: _Job) -> Array:
-        format, (out, in_), shape = str(job.call.format), job.call.shape, self.signature.result_shape(job.call)
-        block, given = self._blocks[format], job.call.arrays.get(self.signature.pointers.get("x", ""))
-        outputs = self._outputs(job)
-        x = None if given is None else Guarded.copy("x", given, job.around_inputs, self._place_x)
-        buffers = [buffer for buffer in (*outputs, x, *job.weight) if buffer]
+    def _numbers(self, job: _Job) -> dict[str, object]:
+        """The arguments that belong to no buffer."""
+        format, (out, in_) = str(job.call.format), job.call.shape
+        block = self._blocks[format]
         values: dict[str, object] = {"out": out, "in": in_, "batch": job.call.batch, "elements": out * in_}
         values |= {"blocks": in_ // block.elements, "format": format.encode(), "type": block.gguf_type}
         if params := job.call.params:
             group = params.get("group", in_)
             values |= {"bits": params["bits"], "group": group, "blocks": math.ceil(in_ / group)}
+        if isinstance(job.weight, Stack):
+            values["count"] = len(job.weight)
+        return values | dict(job.call.settings)
+
+    def _inputs(self, job: _Job) -> tuple[dict[str, Array], dict[str, Rows]]:
+        """By pointer, the bytes of the call's arrays, and how their rows lie."""
+        pointers, arrays, rows = self.signature.pointers.items(), job.call.arrays, {}
+        data = {pointer: joined({name: arrays[name]}) for pointer, name in pointers if name in arrays}
+        if "x" in data:
+            kind = self._c_signature.activations
+            x = arrays[self.signature.pointers["x"]]
+            encoded = kind.encode(np.pad(x, ((0, 0), (0, spare))) if (spare := -x.shape[1] % kind.elements) else x)
+            rows["x"] = self._rows("x", encoded.shape[1], kind.elements, kind.bytes, job.trivial)
+            data["x"] = rows["x"].spaced(encoded.reshape(-1), job.around_inputs)
+        return data, rows
+
+    def _call(self, job: _Job) -> Array:
+        (outputs, rows_of_y), (data, rows), placed = self._outputs(job), self._inputs(job), job.placed
+        rows["y"] = rows_of_y
+        if job.weight:
+            rows["w"] = self._rows_of_weight(job.weight, job.trivial)
+            if job.trivial == self._c_signature.argument("w", "stride"):
+                placed = [Guarded.copy("w", joined(job.weight.arrays), job.around_inputs)]
+        inputs = [
+            Guarded.copy(name, array, job.around_inputs, self._place_x if name == "x" else aligned_copy)
+            for name, array in data.items()
+        ]
+        buffers, values = [*outputs, *inputs, *placed], self._numbers(job)
         for buffer in buffers:
-            name = buffer.name
-            offset = _OFFSETS[name] if name in self._offsets and name != job.unshifted else 0
-            unit = 4 if name == "x" or (name == "y" and self._gives_floats) else 1
+            name, lie = buffer.name, rows.get(buffer.name, Rows(0))
+            offset = 0 if self._c_signature.argument(name, "offset") in (None, job.trivial) else _OFFSETS[name]
             values |= {name: buffer.address - offset, f"{name}_bytes": buffer.data.size}
-            values |= {f"{name}_offset": offset // unit, f"{name}_byte_offset": offset}
+            values |= {f"{name}_offset": offset // lie.unit, f"{name}_byte_offset": offset}
+            values |= {f"{name}_stride": lie.stride // lie.unit, f"{name}_byte_stride": lie.stride}
         try:
-            status = self._functions[format](*self._c_signature.fill(values))
+            status = self._invoke(job, self._c_signature.fill(values), rows)
         except OSError as error:  # what ctypes makes of a crash on Windows
-            raise Crashed(f"crashed on a weight of shape {[out, in_]}: {error}") from None
+            raise Crashed(f"crashed on a weight of shape {list(job.call.shape)}: {error}") from None
         for buffer in buffers:
             buffer.check()
-        if x and given is not None:
-            check_unchanged(x.data, given, "x")
+        for buffer in inputs:
+            check_unchanged(buffer.data, data[buffer.name], buffer.name)
         if status:
             raise Refused(f"returned {status}, which with `guards = true` is a refusal")
-        y = joined({buffer.name: buffer.data for buffer in outputs})
-        return y.view(np.float32).reshape(shape) if self._gives_floats else y
+        y = rows_of_y.gathered(joined({buffer.name: buffer.data for buffer in outputs}), FINITE, "y")
+        return y.view(np.float32).reshape(self.signature.result_shape(job.call)) if self._gives_floats else y
+
+    def _invoke(self, job: _Job, arguments: list[Any], rows: Mapping[str, Rows]) -> int:
+        """Call the function, once or for each row of the weight, and return its status."""
+        function, names = self._functions[str(job.call.format)], self._c_signature.names
+        status = 0
+        if not self._c_signature.takes_one_row:
+            return int(function(*arguments) or 0)
+        # Beside a weight, `x` is one row for all of the weight's rows, and each gives one number.
+        steps = (
+            {"w": rows["w"].stride, "y": 4}
+            if {"w", "x"} <= rows.keys()
+            else {name: each.stride for name, each in rows.items()}
+        )
+        moving = [(names.index(name), step) for name, step in steps.items()]
+        for _ in range(job.call.shape[0]):
+            if status := function(*arguments):
+                break
+            for index, step in moving:
+                arguments[index] += step
+        return status or 0
 
 
 def _load(path: Path) -> ctypes.CDLL:

@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 import sys
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -34,7 +35,7 @@ class PythonSubject(Subject):
     ) -> None:
         super().__init__(spec, signature)
         self._function, self._prepare, self._arena = function, prepare, Arena(spec.gets_poison)
-        self._copiers = {name: argument_copier(spec.gets_poison) for name in signature.parameters}
+        self._copiers: dict[str, Callable[[Array], Array]] = defaultdict(partial(argument_copier, spec.gets_poison))
 
     @classmethod
     def from_spec(cls, spec: SubjectSpec, signature: Signature) -> "PythonSubject":
@@ -69,7 +70,9 @@ class PythonSubject(Subject):
         copiers = dict.fromkeys(call.arrays, copy_among_zeros) if among_zeros else self._copiers
         copies = {name: copiers[name](array) for name, array in call.arrays.items()}
         arguments = {name: copies[name] if name in copies else str(value) for name, value in call.arguments.items()}
-        values = {"weight": held, "format": call.format, **arguments}
+        values = {"weight": held, "weights": held, "format": call.format, **arguments}
+        for name, words in self.signature.settings.items():
+            values[name] = words[call.settings[name]] if words else call.settings[name]
         result = _invoke(self._function, *(values[name] for name in self.signature.parameters))
         for name, array in call.arrays.items():
             check_unchanged(copies[name], array, name)

@@ -51,7 +51,7 @@ def as_bytes(result: Any) -> Bytes:
 
 
 def as_packed(result: Any, packed: Packed | None) -> Arrays:
-    """Bytes, under the name DATA. Only a private layout's tensors stay apart."""
+    """Bytes, under the name DATA. Only tensors that are not checked here stay apart."""
     if packed is None or not (packed.tensors or packed.size is None):
         return {DATA: as_bytes(result)}
     if not isinstance(result, Mapping):
@@ -60,7 +60,7 @@ def as_packed(result: Any, packed: Packed | None) -> Arrays:
             raise SubjectError(f"returned {_kind(result)}, not a mapping from the names {names} to arrays")
         return {DATA: as_bytes(result)}
     arrays = {str(name): _tensor(name, value) for name, value in result.items()}
-    if not packed.tensors:
+    if not packed.tensors or not packed.is_checked:
         return arrays
     try:
         return {DATA: joined(accept_all(arrays, packed.tensors))}

@@ -40,6 +40,7 @@ class SubjectSpec:
     command: tuple[str, ...] | None = None
     library: str | None = None
     symbol: str | None = None
+    setup: str | None = None  # a function of the library, called once before any other
     arguments: tuple[str, ...] | None = None
     build: tuple[str, ...] | None = None
     cwd: str | None = None

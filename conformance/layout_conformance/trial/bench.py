@@ -103,7 +103,7 @@ class Bench:
 
     @cached_property
     def target(self) -> Target:
-        """Of a converter or a quantizer."""
+        """Of a subject that returns a weight."""
         format = self.contract.format(self.spec.to) if self.spec.to else self.format
         layout = self.spec.layout if "layout" in self.role.keys else format.canonical_layout
         return Target(format, self.contract.layout(layout), self.contract, self.spec.to is not None)

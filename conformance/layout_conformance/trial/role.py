@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from contract_fixtures import PackedWeight
-from contract_fixtures.arrays import Array
+from contract_fixtures.arrays import Array, Arrays
 from contract_fixtures.suite.probes import Inputs
 
 from ..checkpoints.tensors import Checkpoint, Tensor
-from ..subjects.base import Call, Signature, Weight
+from ..subjects.base import Ask, Call, Signature, Stack, Subject, Weight
 from ..subjects.spec import SubjectSpec
 from .bench import Bench, Use
 from .case import Case, Cases, Verdict
@@ -22,15 +22,18 @@ from .read_back import ReadBack, read_values
 @contextmanager
 def hold_weight(bench: Bench, given: Weight, recycle: bool) -> Iterator[Use]:
     packed = bench.target.packed(given.shape) if bench.role.signature.returns_bytes else None
-    with bench.subject.hold(given, recycle=recycle) as ask:
+    with hold_alone(bench.subject, given, recycle) as ask:
+        yield lambda x: ask(replace(bench.role.plain_call(given, x), packed=packed))[bench.role.signature.result]
 
-        def use(x: Array | None) -> Array:
-            arguments, batch = ({}, 0) if x is None else ({"x": x}, len(x))
-            return ask(Call(arguments, given.format, given.shape, batch, given.params, packed))[
-                bench.role.signature.result
-            ]
 
-        yield use
+def hold_alone(subject: Subject, given: Weight, recycle: bool = False) -> AbstractContextManager[Ask]:
+    return subject.hold(Stack.of_all([given]) if subject.signature.takes_stack else given, recycle=recycle)
+
+
+def call_with(given: Weight, arrays: Arrays, **settings: int) -> Call:
+    """The rows of the first array are the batch."""
+    batch = len(next(iter(arrays.values()), ()))
+    return Call(arrays, given.format, given.shape, batch, given.params, settings=settings)
 
 
 def expect_reference(bench: Bench, inputs: Inputs, found: Array) -> WithinBound:
@@ -50,6 +53,10 @@ class Role:
     cases: Callable[[Bench], Cases]
     # How the subject comes by a weight, and whether at a recycled address.
     hold: Callable[[Bench, Weight, bool], AbstractContextManager[Use]] = hold_weight
+    # The call that uses all of one weight, with `x` if the role takes one.
+    plain_call: Callable[[Weight, Array | None], Call] = lambda given, x: call_with(
+        given, {} if x is None else {"x": x}
+    )
     expect: Callable[[Bench, Inputs, Array], SameBytes | WithinBound] = expect_reference
     # The matrix that the subject takes a weight for, at a batch, a grade and some columns.
     read_back: Callable[[Bench, PackedWeight, int | None, str, Array | None], ReadBack] = read_values
@@ -63,6 +70,7 @@ class Role:
     # For --layout-gguf: judge a tensor of a model, in every expert or not.
     check_tensor: Callable[[Bench, Checkpoint, Tensor, bool], Verdict] | None = None
     writes_layout: bool = False  # whether its answer is compared as bytes, in `layout`
+    takes_weight: bool = True  # whether it can be handed any one weight, as by a converter, and answer for it
     takes_any_probe: bool = True  # or only its own cases judge it rightly, so it cannot be fuzzed or identified
     takes_vectors: bool = False  # a 1-D tensor is no weight, but some roles meet one
 
@@ -71,8 +79,8 @@ class Role:
         return self.signature.operation
 
     @property
-    def takes_weight(self) -> bool:
-        return "weight" in self.signature.parameters
+    def takes_batch(self) -> bool:
+        return "batch" in self.signature.axes
 
     @property
     def multiplies(self) -> bool:

@@ -1,6 +1,6 @@
 """A block format: the fields of a block, what they mean, and how it meets the protocol of formats."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -141,6 +141,17 @@ class BlockFormat:
 
     def repeat_rows(self, arrays: Arrays, shape: Shape, out: int) -> Arrays:
         return {DATA: arrays[DATA].reshape(shape[0], -1).take(np.arange(out) % shape[0], axis=0)}
+
+    @property
+    def uncut(self) -> Shape:
+        return 1, self.elements
+
+    def take(self, arrays: Arrays, shape: Shape, rows: Array, columns: range) -> Arrays:
+        start, stop = (self.size((1, column)) for column in (columns.start, columns.stop))
+        return {DATA: np.ascontiguousarray(arrays[DATA].reshape(shape[0], -1)[rows, start:stop])}
+
+    def join(self, parts: Sequence[tuple[Arrays, Shape]]) -> Arrays:
+        return {DATA: np.concatenate([arrays[DATA] for arrays, _ in parts])}
 
     def rearrange(self, arrays: Arrays, shape: Shape, layout: Layout, target: Layout) -> Arrays:
         canonical = arranging.restore(self, layout, shape, arrays[DATA])

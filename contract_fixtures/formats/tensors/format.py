@@ -1,7 +1,7 @@
 """A format of several tensors, and how it meets the protocol of formats."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, Protocol, runtime_checkable
@@ -14,6 +14,7 @@ from ...stream import Stream
 from ..anatomy import Terms
 from ..floats import Arithmetic, FloatType
 from ..layout import CHECKPOINT, Layout
+from . import cutting
 from .content import make_grids
 from .expressions import Expression, Variables, evaluate
 from .grids import Grids
@@ -228,6 +229,18 @@ class TensorFormat:
             tensor, axis = placement.tensor.name, "c" if self.is_flat else "r"
             repeated[tensor] = placement.repeated(arrays[tensor], axis, after.placements[name])
         return repeated
+
+    @property
+    def uncut(self) -> Shape:
+        tiles = [self.operands[SCALE].per] if self.is_flat else [operand.per for operand in self.operands.values()]
+        rows, columns = ([size or 1 for size in sizes] for sizes in zip(*tiles, strict=True))
+        return math.lcm(*rows), math.lcm(self.elements, *columns)
+
+    def take(self, arrays: Arrays, shape: Shape, rows: Array, columns: range) -> Arrays:
+        return cutting.take(self.unpack(arrays, shape), rows, columns)
+
+    def join(self, parts: Sequence[tuple[Arrays, Shape]]) -> Arrays:
+        return cutting.join([self.unpack(*part) for part in parts])
 
     def rearrange(self, arrays: Arrays, shape: Shape, layout: Layout, target: Layout) -> Arrays:
         before, after = self.in_layout(layout), self.in_layout(target)

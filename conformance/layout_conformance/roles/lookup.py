@@ -1,0 +1,48 @@
+"""`lookup(weight, rows)` returns those rows, `[n, in]`. Asked for all in order, it is a decoder, with those cases."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from contract_fixtures.arrays import Array
+from contract_fixtures.suite.lookups import lookup_plan
+
+from ..cases.operations import judge_numbers, operation_cases
+from ..cases.weights import weight_cases
+from ..diagnosis.routing import examine_lookup
+from ..subjects.base import Signature, Weight
+from ..trial.bench import Bench, Use
+from ..trial.case import Cases
+from ..trial.role import call_with
+from . import decode
+
+
+def _cases(bench: Bench) -> Cases:
+    own = operation_cases(bench, lookup_plan, partial(judge_numbers, examine_lookup))
+    usual = weight_cases(bench) if own else Cases([])
+    return Cases([*own, *usual.cases], usual.unfitted)
+
+
+def _all_rows(given: Weight) -> Array:
+    return np.arange(given.shape[0], dtype=np.int32)
+
+
+@contextmanager
+def _hold(bench: Bench, given: Weight, recycle: bool) -> Iterator[Use]:
+    rows, batch = _all_rows(given), bench.limits.batch(given.shape[0])
+    calls = [call_with(given, {"rows": rows[start : start + batch]}) for start in range(0, len(rows), batch)]
+    with bench.subject.hold(given, recycle=recycle) as ask:
+        yield lambda _x: np.concatenate([ask(call)["W"] for call in calls])
+
+
+ROLE = replace(
+    decode.ROLE,
+    signature=Signature("lookup", ("weight", "rows"), "W", ("batch", "in"), pointers={"w": "weight", "rows": "rows"}),
+    cases=_cases,
+    hold=_hold,
+    plain_call=lambda given, _x: call_with(given, {"rows": _all_rows(given)[-1:]}),
+    takes_vectors=False,
+)

@@ -1,0 +1,54 @@
+"""Hand a subject the weights of a lookup, some experts, a shard or a fusion, and make one call after another."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from contract_fixtures import PackedWeight
+from contract_fixtures.arrays import Arrays, Shape
+from contract_fixtures.suite.operations import Operation, Step, Work
+from contract_fixtures.suite.probes import Probe
+
+from ..subjects.base import Stack, Weight
+from .bench import Bench
+from .role import call_with
+
+
+@dataclass(frozen=True, eq=False)
+class Answered:
+    """One step, and what came back."""
+
+    bench: Bench
+    work: Work
+    step: Step
+    results: Arrays
+
+
+def make_work(bench: Bench, operation: Operation) -> Work:
+    def fixture(shape: Shape, seed: int) -> PackedWeight:
+        return bench.inputs(Probe("wide", bench.format.name, shape, seed=seed)).weight
+
+    return operation.make(fixture)
+
+
+def handed(bench: Bench, work: Work) -> Weight:
+    given = [bench.give(weight) for weight in work.weights]
+    return Stack.of_all(given) if bench.role.signature.takes_stack else given[0]
+
+
+@contextmanager
+def answering(bench: Bench, work: Work) -> Iterator[Callable[[Step], Answered]]:
+    given = handed(bench, work)
+    whole = (sum(weight.shape[0] for weight in work.weights), given.shape[1])
+
+    with bench.subject.hold(given) as ask:
+
+        def answer(step: Step) -> Answered:
+            call = call_with(given, step.arrays, **step.settings)
+            if bench.role.signature.returns_bytes:
+                # What must be refused has no shape of its own, so there is room for the whole.
+                packed = bench.target.packed(whole if step.expected is None else step.expected.shape)
+                call = replace(call, shape=whole, packed=replace(packed, is_checked=False))
+            return Answered(bench, work, step, ask(call))
+
+        yield answer
