@@ -80,7 +80,7 @@ def test_data_blocks_parse():
 
 def test_library_examples_run():
     examples = blocks("docs/library.md", "python")
-    assert len(examples) == 2
+    assert len(examples) == 3
     for example in examples:
         exec(example, {})
 
@@ -92,6 +92,7 @@ def test_library_examples_run():
         ("docs/configuration.md", 0),
         ("docs/loaders-and-quantizers.md", 0),
         ("docs/checking-tensor-formats.md", 0),
+        ("docs/experts-and-shards.md", 0),
     ],
 )
 def test_example_configs_pass(pytester, page, index):

@@ -75,9 +75,16 @@ def test_ggml_holds(ggml, options):
     assert held and len(report["cases"]) > 300
 
 
-@pytest.mark.parametrize("engine", ["ggml", "ggml-avx2", "candle"])
+@pytest.mark.ggml
+@pytest.mark.parametrize("options", [("--layout-level=quick",), ("-k", "Q4_1 or Q6_K")], ids=["quick", "standard"])
+def test_ggmls_own_functions_hold_from_a_config_alone(ggml, options):
+    held, report = runpy.run_path(ROOT / "examples" / "engines_table.py")["run"]("ggml-native", *options)
+    assert held and len(report["cases"]) > 300
+
+
+@pytest.mark.parametrize("engine", ["ggml", "ggml-native", "ggml-avx2", "candle"])
 def test_an_engine_holds_and_the_table_says_what_it_did(engine, page, need):
-    variable = {"ggml": "GGML_PREFIX", "ggml-avx2": "GGML_AVX2_PREFIX"}.get(engine)
+    variable = {"ggml": "GGML_PREFIX", "ggml-native": "GGML_PREFIX", "ggml-avx2": "GGML_AVX2_PREFIX"}.get(engine)
     if variable is None:
         need("cargo")
     elif variable not in os.environ:

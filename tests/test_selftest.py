@@ -11,6 +11,7 @@ from contract_fixtures.suite import tolerance
 from layout_conformance.cases import probes
 from layout_conformance.cli import main
 from layout_conformance.diagnosis.faults import FAULTS
+from layout_conformance.roles import ROLES
 from layout_conformance.selftest import anatomy, engine
 from layout_conformance.selftest.run import FAILURES_JUDGED, Failure, Finding, examine, library
 from layout_conformance.selftest.score import holds, score_lines
@@ -67,7 +68,12 @@ def test_honest_subjects_pass(format):
     result = selftest("--formats", format, "--faults", "HONEST", "--json")
     report = json.loads(result.output)
     assert (result.exit_code, report["holds"]) == (0, True)
-    assert {each["role"] for each in report["subjects"]} == {"convert", "decode", "matmul", "quantize", "load"}
+    assert {each["role"] for each in report["subjects"]} >= {"convert", "decode", "matmul", "quantize", "load"}
+
+
+def test_every_role_has_honest_and_faulty_subjects():
+    for is_honest in (True, False):
+        assert {each.role for each in library() if (each.fault == "honest") == is_honest} == set(ROLES)
 
 
 def test_a_fault_of_several_tensors_is_tried_in_every_role():

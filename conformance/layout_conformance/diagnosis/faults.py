@@ -300,8 +300,8 @@ FAULTS = {
         5,
     ),
     "out-of-bounds": Fault(
-        "The subject writes outside its output, or misapplies an offset.",
-        "Store only the valid rows of a partial tile, and apply the offsets.",
+        "The subject writes outside its output, or misapplies an offset or a stride.",
+        "Store only the valid rows of a partial tile, and apply the offsets and strides.",
         5,
     ),
     "altered-input": Fault("The subject changes the activations or values that it is given.", "Work on a copy.", 5),

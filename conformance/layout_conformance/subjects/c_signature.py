@@ -173,7 +173,7 @@ def _c_type(where: str, argument: str, signature: Signature) -> Any:
 
 
 def _check_buffers(where: str, names: list[str], signature: Signature, blocks: Mapping[str, Block]) -> None:
-    buffers = _buffers(signature)
+    buffers = [pointer for pointer, name in signature.pointers.items() if name in signature.parameters] + ["y"]
     for buffer in buffers:
         if apart := [name for name in names if name.startswith(f"{buffer}.")]:
             _check_tensors(where, buffer, apart, names, blocks)

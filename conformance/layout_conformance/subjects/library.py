@@ -151,7 +151,10 @@ class LibrarySubject(Subject):
                 is_misread = _far(y, self._call(replace(job, trivial=name))) and not _far(y, self._call(job))
                 self._is_misread[job.call.format, name] = is_misread
             if self._is_misread[job.call.format, name]:
-                raise Violation("out-of-bounds", f"ignores `{name}` or takes it in another unit: it changes the result")
+                other = ", or reads past the end of a row" if name.endswith("stride") else ""
+                raise Violation(
+                    "out-of-bounds", f"ignores `{name}` or takes it in another unit{other}: it changes the result"
+                )
         if self._gives_floats and (left := np.isnan(y)).any():
             # Adding to a NaN leaves it as it was, so only a second call tells accumulating from not writing.
             again = self._call(replace(job, fill=0))[left]
