@@ -11,7 +11,10 @@ from layout_conformance.compare.architectures import ARCHITECTURES
 TESTS = Path(__file__).parent
 MODELS = {"smol": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
 MODEL_TYPES = [name for each in ARCHITECTURES.values() for name in each.model_types if name != "gemma3"]  # multimodal
-MLX_TYPES = [name for name in MODEL_TYPES if name not in ("arcee", "olmo", "gpt2")]  # mlx_lm cannot load these
+MODEL_TYPES += ["gpt_oss-mxfp4"]
+MLX_TYPES = [
+    name for name in MODEL_TYPES if name not in ("arcee", "olmo", "gpt2", "gpt_oss")
+]  # mlx_lm cannot load these
 MLX_SETTINGS = {
     "mlx2": {"q_bits": 2, "q_group_size": 32},
     "mlx4": {},

@@ -22,7 +22,8 @@ def quantize(source, target, settings):
 def small_models(folder, target, *model_types):
     """The steps of `convert`, without a tokenizer."""
     for model_type in model_types:
-        model, config = quantize_model(*load_model(Path(folder, model_type)), 32, 4)
+        settings = {"rope_theta": 1e4} | ({"num_experts": 4} if "moe" in model_type else {})  # under mlx_lm's names
+        model, config = quantize_model(*load_model(Path(folder, model_type), model_config=settings), 32, 4)
         mx.eval(model.parameters())
         save_model(Path(target, model_type), model)
         save_config(config, Path(target, model_type, "config.json"))

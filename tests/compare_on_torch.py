@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 SIZES = {"vocab_size": 320, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2}
@@ -18,7 +19,7 @@ SETTINGS = {
     "mixtral": {"num_local_experts": 4},
     "gpt_oss": {"num_local_experts": 4, "intermediate_size": 128, "head_dim": 32},
     "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 64},
-    "qwen3_moe": EXPERTS,
+    "qwen3_moe": EXPERTS | {"head_dim": 32},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
     "gpt2": {"n_ctx": 1024},
 }
@@ -61,27 +62,41 @@ def compressed_tensors(source, target, preset):
     compressor.update_config(target)
 
 
+def with_mxfp4_experts(folder):
+    """As gpt-oss is published: random codes and scales in place of the experts."""
+    tensors, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, in_, out = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = torch.randint(256, (experts, out, in_ // 32, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.randint(118, 122, (experts, out, in_ // 32), dtype=torch.uint8)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
+
+
 def small_models(converter, target, *model_types):
     """A random model of each type, and what llama.cpp's converter makes of it, without a tokenizer."""
     sys.path[:0] = [converter, f"{converter}/gguf-py"]
     import gguf
     from conversion import get_model_class
 
-    for model_type in model_types:
+    for name in model_types:
         torch.manual_seed(0)
+        model_type = name.removesuffix("-mxfp4")
         config, folder = (
             AutoConfig.for_model(model_type, **SIZES | SETTINGS.get(model_type, {})),
-            Path(target, model_type),
+            Path(target, name),
         )
         model = AutoModelForCausalLM.from_config(config)
         for parameter in model.parameters():  # norms and biases start as constants
             parameter.data += 0.05 * torch.randn_like(parameter)
         model.to(torch.bfloat16).save_pretrained(folder)
+        if name != model_type:
+            with_mxfp4_experts(folder)
         words = {"model": {"vocab": {f"w{number}": number for number in range(300)}}, "added_tokens": []}
         (folder / "tokenizer.json").write_text(json.dumps(words))
         kind = get_model_class(type(model).__name__)
         kind.set_vocab = lambda self: None
-        kind(folder, gguf.LlamaFileType.MOSTLY_Q8_0, Path(target, f"{model_type}.gguf")).write()
+        kind(folder, gguf.LlamaFileType.MOSTLY_Q8_0, Path(target, f"{name}.gguf")).write()
         (folder / "tokenizer.json").unlink()
 
 

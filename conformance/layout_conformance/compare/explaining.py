@@ -11,11 +11,13 @@ import numpy as np
 from contract_fixtures.arrays import Array, Shape
 from contract_fixtures.formats.floats import FLOAT_TYPES
 
+from .architectures import ROTARY
 from .changes import PERMUTED, SAME, TRANSPOSED, UNPERMUTED, Change, Changes, changed, in_words
 from .likeness import distances, fingerprint, nearest_rows
 from .limits import Excesses, excesses
 from .measuring import Measurement
 from .model import CONFIG
+from .names import matches
 from .noise import RUN, float_noise
 from .pairing import Pair
 from .parts import FAULT, HOLDS, UNJUDGED, Finding, Part
@@ -27,6 +29,7 @@ from .views import Held, Reshaped, spread_rows
 _PROBE_ROWS, _FITTED_ROWS = 16, 128
 _FITTED_ELEMENTS = 1 << 18
 _MOST_HEADS = 256
+_TWICE_ROUNDED = 3  # times the noise
 
 
 class Lookalikes:
@@ -77,15 +80,28 @@ class Mismatch:
     def flagged_rows(self) -> Array:
         return np.asarray(self.measured.rows[self.beyond.flagged]) if self.wanted else np.zeros(0, int)
 
-    def holds(self, wanted: Part | None, converted: Part | None = None) -> bool:
-        """Whether another reading is right. A few rows refute most."""
-        converted = converted or self.pair.converted
-        if wanted is None or wanted.shape != converted.shape:
-            return False
+    def _probe(self, wanted: Part, converted: Part) -> Measurement:
+        """A few rows refute most readings."""
         few = np.union1d(spread_rows(wanted.shape[0], _PROBE_ROWS), self.flagged_rows[:2] % wanted.shape[0])
-        if excesses(self.reader.measure(wanted, converted, few), is_calibrated=True):
+        return self.reader.measure(wanted, converted, few)
+
+    def holds(self, wanted: Part | None, converted: Part) -> bool:
+        """Whether another reading is right."""
+        if wanted is None or wanted.shape != converted.shape or excesses(self._probe(wanted, converted), True):
             return False
         return not excesses(self.reader.measure(wanted, converted), self.is_calibrated)
+
+    def resembles(self, other: Part | None) -> bool:
+        """Whether the converted tensor is mostly this one. It may have been rounded twice, or have a second fault."""
+        converted = self.pair.converted
+        if other is None or other.shape != converted.shape:
+            return False
+        probe = self._probe(other, converted)
+        if np.median(probe.sums.excess) > _TWICE_ROUNDED**2 or probe.cosine < 0.4:
+            return False
+        measured = self.reader.measure(other, converted)
+        least = self.measured.error / 2 if self.wanted else 0.7
+        return measured.error < least or not excesses(measured, self.is_calibrated)
 
 
 def explain(mismatch: Mismatch) -> Finding:
@@ -105,10 +121,15 @@ def _other_dialect(mismatch: Mismatch) -> Finding | None:
     for part, other, source, converted in readings:
         if mismatch.holds(source, converted):
             if part.problem:
-                return replace(part.problem, detail=f"its bytes are right as {other.type}")
+                return right_as(part.problem, other)
             whose = "its" if part is pair.converted else "the source's"
             return Finding(FAULT, "dialect", f"{whose} bytes are {other.type}, but {CONFIG} declares {part.type}")
     return None
+
+
+def right_as(problem: Finding, part: Part) -> Finding:
+    """For a part whose values hold, though not in the format that was declared."""
+    return replace(problem, detail="; ".join(filter(None, [problem.detail, f"its bytes are right as {part.type}"])))
 
 
 def _not_finite(mismatch: Mismatch) -> Finding | None:
@@ -125,7 +146,9 @@ def _not_finite(mismatch: Mismatch) -> Finding | None:
 def _other_changes(pair: Pair) -> Iterator[Changes]:
     yield from ((), (Change(TRANSPOSED),), (*pair.expected, *pair.expected), (*pair.expected, Change(TRANSPOSED)))
     outputs, meant = pair.source.outputs, [int(change.amount) for change in pair.expected if change.kind == PERMUTED]
-    counts = [heads for heads in range(1, min(outputs // 4, _MOST_HEADS) + 1) if outputs % (2 * heads) == 0]
+    # Elsewhere, so small a "head" is more likely the order of the codes in a word.
+    least_head = 4 if matches(ROTARY, pair.name) else 16
+    counts = [heads for heads in range(1, min(outputs // least_head, _MOST_HEADS) + 1) if outputs % (2 * heads) == 0]
     for heads in meant + counts:
         permuted = Change(PERMUTED, heads)
         yield from ((permuted,), (permuted, permuted), (Change(UNPERMUTED, heads),))
@@ -134,7 +157,7 @@ def _other_changes(pair: Pair) -> Iterator[Changes]:
 def _other_change(mismatch: Mismatch) -> Finding | None:
     pair = mismatch.pair
     for changes in dict.fromkeys(_other_changes(pair)):
-        if changes != pair.expected and mismatch.holds(changed(pair.source, changes)):
+        if changes != pair.expected and mismatch.resembles(changed(pair.source, changes)):
             if [Change(change.kind) for change in changes] == list(pair.expected):
                 message = f"it holds the source {in_words(changes)}, and neither side states its head count"
                 return Finding(UNJUDGED, PERMUTED, message)
@@ -147,7 +170,7 @@ def _other_change(mismatch: Mismatch) -> Finding | None:
         source = changed(pair.source, changes)
         if source and source.shape == pair.converted.shape[::-1]:
             reshaped = replace(source, values=Reshaped(source.matrix, pair.converted.shape))
-            if mismatch.holds(reshaped):
+            if mismatch.resembles(reshaped):
                 moved, kept = ("values are", "shape is") if changes else ("shape is", "values are")
                 return Finding(FAULT, TRANSPOSED, f"its {moved} transposed, but its {kept} not")
     return None
@@ -155,7 +178,7 @@ def _other_change(mismatch: Mismatch) -> Finding | None:
 
 def _other_tensor(mismatch: Mismatch) -> Finding | None:
     for other in mismatch.lookalikes.nearest(mismatch.pair.converted):
-        if other.label != mismatch.pair.source.label and mismatch.holds(other):
+        if other.label != mismatch.pair.source.label and mismatch.resembles(other):
             return Finding(FAULT, "other-tensor", "it holds another tensor's values", f"those of {other.label}")
     return None
 
@@ -192,34 +215,33 @@ def _other_precision(mismatch: Mismatch) -> Finding | None:
 def _wrong_values(mismatch: Mismatch) -> Finding:
     assert mismatch.wanted is not None
     wanted, converted, measured = mismatch.wanted, mismatch.pair.converted, mismatch.measured
-    flagged, read = mismatch.flagged_rows, len(measured.rows)
-    whole_rows = measured.rows[mismatch.beyond.in_rows]
-    count = max(_PROBE_ROWS, min(_FITTED_ROWS, _FITTED_ELEMENTS // measured.columns))
-    rows = spread_rows(wanted.shape[0], count)
-    source_values, values = wanted.matrix.take(rows), converted.matrix.take(rows)
-    pattern = pattern_of(np.nan_to_num(source_values), np.nan_to_num(values), measured.noise)
-    is_local = 0 < len(flagged) <= read / 2 and np.median(measured.sums.excess) < 2
-    if pattern and (pattern.status == UNJUDGED or not is_local):
-        return pattern
+    flagged, read, excess = mismatch.flagged_rows, len(measured.rows), measured.sums.excess
+    rows = spread_rows(wanted.shape[0], max(_PROBE_ROWS, min(_FITTED_ROWS, _FITTED_ELEMENTS // measured.columns)))
+    source_values, values = (np.nan_to_num(part.matrix.take(rows)) for part in (wanted, converted))
+    pattern = pattern_of(source_values, values, measured.noise)
     if converted.is_vector:
-        return _wrong_elements(source_values[0], values[0], measured)
-    if moved := _moved_rows(mismatch, wanted, whole_rows):
-        return moved
-    # One bad run can lift a whole row over its limit, but then it is most of the row's error.
-    runs = -(-measured.columns // RUN)
-    is_in_blocks = measured.sums.worst > measured.sums.excess * min(0.5 * runs, 7)
-    if len(flagged) and runs > 2 and is_in_blocks[mismatch.beyond.flagged].mean() > 0.5:
-        first = int(measured.sums.worst_at[mismatch.beyond.flagged][0])
-        where = "" if converted.group_order is not None else f", columns {first} to {first + RUN - 1}"
-        detail = f"in {len(flagged):,} of {read:,} rows; the first is row {flagged[0]}{where}"
-        return Finding(FAULT, "wrong-blocks", "some of its blocks are wrong", detail)
-    if len(flagged) and len(flagged) < read and np.quantile(measured.sums.excess, 0.05) < 2 and not _is_even(measured):
+        return pattern or _wrong_elements(source_values[0], values[0], measured)
+    if pattern and pattern.status == UNJUDGED:
+        return pattern
+    if len(flagged) <= read / 4 and not mismatch.beyond.in_whole:
+        pattern = None  # most rows are right, so it only describes their rounding
+    if finding := _wrong_blocks(mismatch) or pattern or _moved_rows(mismatch, wanted):
+        return finding
+    is_uneven = not mismatch.beyond.in_whole or excess.max() > 3 * np.quantile(excess, 0.05)
+    if 0 < len(flagged) < read and excess.min() < 2 and is_uneven:
         return Finding(FAULT, "wrong-rows", "some of its rows are wrong", _listed("row", flagged, read))
     return _differs(measured)
 
 
-def _is_even(measured: Measurement) -> bool:
-    return bool(measured.sums.excess.max() < 3 * np.quantile(measured.sums.excess, 0.05))
+def _wrong_blocks(mismatch: Mismatch) -> Finding | None:
+    """One bad run can lift a whole row over its limit, but the row's other runs are then within theirs."""
+    sums, is_flagged, rows = mismatch.measured.sums, mismatch.beyond.flagged, mismatch.flagged_rows
+    if not len(rows) or np.mean(sums.share_high[is_flagged] <= 0.5) <= 0.5 or not mismatch.beyond.in_runs.any():
+        return None
+    first = int(sums.worst_at[is_flagged][0])
+    where = f", columns {first} to {first + RUN - 1}" if mismatch.pair.converted.group_order is None else ""
+    detail = f"in {len(rows):,} of {len(is_flagged):,} rows; the first is row {rows[0]}{where}"
+    return Finding(FAULT, "wrong-blocks", "some of its blocks are wrong", detail)
 
 
 def _differs(measured: Measurement) -> Finding:
@@ -246,8 +268,9 @@ def _wrong_elements(wanted: Array, found: Array, measured: Measurement) -> Findi
     return _differs(measured)
 
 
-def _moved_rows(mismatch: Mismatch, wanted: Part, wrong: Array) -> Finding | None:
+def _moved_rows(mismatch: Mismatch, wanted: Part) -> Finding | None:
     """Whether some of the wrong rows, from all over, are each another row of the source."""
+    wrong = mismatch.measured.rows[mismatch.beyond.in_rows]
     if not len(wrong):
         return None
     rows, converted = wrong[spread_rows(len(wrong), _PROBE_ROWS)], mismatch.pair.converted
@@ -255,10 +278,13 @@ def _moved_rows(mismatch: Mismatch, wanted: Part, wrong: Array) -> Finding | Non
     nearest = nearest_rows(found, wanted.matrix)
     parts = replace(wanted, values=Held(wanted.matrix.take(nearest))), replace(converted, values=Held(found))
     again = mismatch.reader.measure(*parts, np.arange(len(rows)))
-    if (nearest == rows).any() or not found.any() or excesses(again, mismatch.is_calibrated):
+    is_many = len(wrong) > len(mismatch.measured.rows) / 2
+    # Codes may have moved without their scales.
+    is_like = not excesses(again, mismatch.is_calibrated) or (is_many and again.cosine > 0.9)
+    if (nearest == rows).any() or not found.any() or not is_like:
         return None
     listed = _listed("row", wrong, len(mismatch.measured.rows))
     detail = f"{listed}; row {rows[0]} holds the source's row {nearest[0]}"
-    if len(wrong) > len(mismatch.measured.rows) / 2:
+    if is_many:
         return Finding(FAULT, "reordered", "its rows are in another order", detail)
     return Finding(FAULT, "wrong-rows", "some of its rows hold other rows' values", detail)

@@ -9,11 +9,11 @@ from .changes import changed
 from .names import layer_of
 from .pairing import Pair
 from .parts import FAULT, UNJUDGED, Finding, Outcome
-from .patterns import COLUMN_SCALED, ROW_SCALED, slopes
+from .patterns import COLUMN_SCALED, ROWS_ARE_SCALED, slopes
 from .views import spread_rows
 
 _ROWS = 64
-_OF_VECTORS = ("differs", "scaled", "shifted", "wrong-rows", ROW_SCALED)
+_OF_VECTORS = ("differs", "scaled", "shifted", "wrong-rows")
 _FOLDED = "it is rescaled, in a layer whose matrices have scaled columns, so it may hold their inverse"
 
 
@@ -29,13 +29,14 @@ def with_folded_scales(pairs: Sequence[Pair], outcomes: Sequence[Outcome]) -> li
     result = list(outcomes)
     for at in suspects:
         if layer_of(pairs[at].name) in layers:
-            result[at] = replace(outcomes[at], finding=Finding(UNJUDGED, ROW_SCALED, _FOLDED))
+            result[at] = replace(outcomes[at], finding=Finding(UNJUDGED, "folded", _FOLDED))
     return result
 
 
 def _may_be_folded(outcome: Outcome) -> bool:
-    relations = _OF_VECTORS if outcome.part.is_vector else (ROW_SCALED,)
-    return outcome.finding.status == FAULT and outcome.finding.relation in relations
+    finding = outcome.finding
+    is_rescaled = finding.relation in _OF_VECTORS if outcome.part.is_vector else finding.message == ROWS_ARE_SCALED
+    return finding.status == FAULT and is_rescaled
 
 
 def _undoes(vector: Pair, matrix: Pair) -> bool:

@@ -13,7 +13,7 @@ from contract_fixtures import ContractError
 from ..checkpoints.matrices import Progress, no_progress
 from .architectures import ARCHITECTURES, CALIBRATING_METHODS, HEAD, IMATRIX_KEYS
 from .changes import PERMUTED, SAME, TRANSPOSED, UNPERMUTED, changed, spelling
-from .explaining import Lookalikes, Mismatch, explain
+from .explaining import Lookalikes, Mismatch, explain, right_as
 from .folding import with_folded_scales
 from .intent import TRANSFORMERS, Intent
 from .leftovers import IS_IGNORED, MISSING, unpaired, without_padding
@@ -70,6 +70,7 @@ def judge(pairing: Pairing, reader: Reader, progress: Progress = no_progress) ->
         findings = [pair.converted.problem, _of_source(pair.source.problem), trimmed[at][1]]
         if reading and (reading.holds_calibrated if is_calibrated else reading.holds_plainly):
             findings.append(Finding(HOLDS, _relation_meant(pair)))
+            findings[0] = findings[0] and right_as(findings[0], pair.converted)
         elif reading and reading.holds_calibrated and looks_calibrated:
             findings.append(_maybe_calibrated(explain(Mismatch(pair, reader, False, lookalikes))))
         elif pair.source.values and pair.converted.values:

@@ -12,6 +12,7 @@ from .noise import RUN, Noise
 
 _COARSE = 0.2  # the relative noise from which a wrong row is no longer far outside it
 _FINE = 0.015  # and that below which no quantizer gains by calibration
+_WIDEST_MARGIN = 0.15  # of a whole tensor's scale
 _LEAST_ROWS = 8  # for a median
 
 
@@ -88,6 +89,7 @@ def _is_scaled(measured: Measurement) -> bool:
         return False
     error = float(np.median(np.sqrt(measured.sums.dd[is_large] / measured.sums.ss[is_large])))
     margin = max(error * (0.5 + 5 / math.sqrt(measured.count)), min(measured.noise.relative, 0.5) / 4)
+    margin = min(margin, _WIDEST_MARGIN)
     return bool(np.median(least[is_large]) > 1 + margin or np.median(greatest[is_large]) < 1 - margin)
 
 

@@ -29,6 +29,7 @@ class Sums:
     excess: Array  # the mean over its runs of error² / u²
     worst: Array  # the largest of those
     worst_at: Array  # the first column of that run
+    share_high: Array  # of its runs, with more error than plain rounding gives
     not_finite: Array  # values that are not, where the source's are
 
 
@@ -147,6 +148,7 @@ def _sums(wanted: Array, found: Array, noise: Noise, far_peak: float) -> Sums:
         excess=excess.mean(axis=1, dtype=float),
         worst=excess.max(axis=1),
         worst_at=excess.argmax(axis=1) * run,
+        share_high=np.count_nonzero(excess > (1 if noise.is_bound else 3), axis=1) / excess.shape[1],
         not_finite=not_finite,
     )
 

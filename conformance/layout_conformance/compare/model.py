@@ -154,8 +154,10 @@ def _packed_parts(name: str, module: Module, declared: list[TensorFormat], contr
     if isinstance(found, str):
         own = [at for at, each in enumerate(declared) if key_of(each, code_rule(each).name) in module]
         if own:
-            message = f"{CONFIG} declares {declared[own[0]].name}, but {reasons[own[0]]}"
-            return [Part(label, declared[own[0]].name, None, problem=Finding(FAULT, "malformed", message))]
+            message = f"it is not in {declared[own[0]].name}, which {CONFIG} declares, nor in any other format"
+            return [
+                Part(label, declared[own[0]].name, None, problem=Finding(FAULT, "malformed", message, reasons[own[0]]))
+            ]
         if len(module) == 1 and len(next(iter(module.values())).shape) < 2:
             return []
         listed = ", ".join(f"`{key[1:]}` {tensor.type}" for key, tensor in module.items())
@@ -163,8 +165,7 @@ def _packed_parts(name: str, module: Module, declared: list[TensorFormat], contr
         return [Part(label, "unknown", None, problem=Finding(UNJUDGED, "unreadable", message))]
     format = found.first.format
     if declared and format not in declared:
-        message = f"{CONFIG} declares {declared[0].name}, but {reasons[0]}"
-        problem = Finding(FAULT, "dialect", message)
+        problem = Finding(FAULT, "dialect", f"it is not in {declared[0].name}, which {CONFIG} declares", reasons[0])
     elif not declared and format.checkpoint:
         problem = Finding(UNJUDGED, "dialect", f"no {CONFIG} beside it declares a format of the contract")
     elif not declared:  # no config can declare it

@@ -116,7 +116,8 @@ def _split_fused(pairing: Pairing, model: Model, parts: list[Part], others: list
             for key in keys
         ]
         axis = _output_axis(intent, model, part, name)
-        if sizes.count(0) == 1 and (rest := part.shape[axis] - sum(sizes)) > 0:  # that piece is missing
+        rest = part.shape[axis] - sum(sizes)
+        if sizes.count(0) == 1 and rest in sizes and keys[-1][0] != name:  # that piece is missing
             sizes[sizes.index(0)] = rest
         if sum(sizes) != part.shape[axis] or not all(sizes):
             result.append(part)

@@ -14,7 +14,8 @@ from .noise import Noise
 from .parts import FAULT, UNJUDGED, Finding
 from .views import Held
 
-COLUMN_SCALED, ROW_SCALED = "column-scaled", "row-scaled"
+COLUMN_SCALED = "column-scaled"
+ROWS_ARE_SCALED = "each row is scaled by its own factor, as when scales are wrong or not applied"
 _SHORTEST_GROUP = 16
 _LEAST_ROWS = 16  # to fit anything to a column
 _COLUMNS_SEARCHED = 1024
@@ -52,7 +53,7 @@ def _scaled(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
 
 def _row_scaled(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
     factors = slopes(wanted, found, 1)
-    return _Fit(wanted * factors, Finding(FAULT, ROW_SCALED, "each row is scaled by its own factor", _span(factors)))
+    return _Fit(wanted * factors, Finding(FAULT, SCALED, ROWS_ARE_SCALED, _span(factors)))
 
 
 def _groups_shifted(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
@@ -124,16 +125,19 @@ def pattern_of(wanted: Array, found: Array, noise: Noise) -> Finding | None:
     wanted, found = wanted.astype(float), found.astype(float)
     if not found.any():
         return Finding(FAULT, SCALED, "its values are all zero")
-    error, explaining = np.square(found - wanted).sum(), []
+    errors, tried, least = np.square(found - wanted).sum(axis=1), [], np.inf
     for fit in filter(None, (each(wanted, found, noise) for each in _FITS)):
         left = measure_arrays(fit.predicted, found, noise)
-        rest = max(left.sums.dd.sum(), 1e-9 * error)
+        if left.cosine < 0.55:
+            continue
+        rest = max(left.sums.dd.sum(), 1e-9 * errors.sum())
         # The converted side may be bare codes, which have the rounding of the format that they were meant for.
-        allowed = max(6 * left.sums.uu.sum(), 0.03 * min(error, left.energy))
-        if rest < min(allowed, 0.85 * error) and left.cosine > 0.55:
-            explaining.append((rest, fit.finding))
-    least = min((rest for rest, _ in explaining), default=0)
-    finding = next((each for rest, each in explaining if rest < 1.25 * least), None)
+        allowed = max(6 * left.sums.uu.sum(), 0.03 * min(errors.sum(), left.energy))
+        tried.append((rest, fit.finding))
+        if rest < allowed and np.mean(left.sums.dd < 0.85 * errors) > 0.4:
+            least = min(least, rest)
+    near_enough = least * (1.25 + min(noise.relative, 0.6))  # coarse rounding itself rescales rows and blocks
+    finding = next((each for rest, each in tried if rest < near_enough < np.inf), None)
     return _by_steps(finding, wanted, found, noise) if finding and finding.relation == SHIFTED else finding
 
 

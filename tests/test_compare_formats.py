@@ -1,0 +1,202 @@
+"""`compare` on folders of formats of several tensors. The quantizers and packers here are written by hand."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from compare_models import CONFIG, findings, gaussian, report_of, source_tensors, write_folder
+from contract_fixtures import fixture, load_contract
+from contract_fixtures.spec.checkpoints import config_of, stored_tensors
+from layout_conformance.compare.model import open_side
+
+CONTRACT, SOURCE, GROUP = load_contract(), source_tensors(), 64
+UP = "model.layers.1.mlp.up_proj"
+LINEAR = [name.removesuffix(".weight") for name in SOURCE if "_proj" in name]
+
+
+def words(codes):
+    """Eight nibbles of the last axis in each word, the first lowest."""
+    nibbles = codes.astype(np.uint32).reshape(*codes.shape[:-1], -1, 8)
+    return (nibbles << np.arange(0, 32, 4, dtype=np.uint32)).sum(axis=-1, dtype=np.uint32)
+
+
+def grid(values):
+    """The scale and zero point of each group."""
+    groups = values.reshape(len(values), -1, GROUP)
+    scales = (np.ptp(groups, axis=2) / 15).astype(np.float16)
+    return scales, np.rint(-groups.min(axis=2) / scales).clip(1, 15)
+
+
+def nearest(values, scales, zeros):
+    return (np.rint(values / scales.repeat(GROUP, 1)) + zeros.repeat(GROUP, 1)).clip(0, 15)
+
+
+def with_feedback(values, scales, zeros):
+    """GPTQ itself: later columns make up for each column's error, under correlated inputs."""
+    random, values, codes = np.random.default_rng(0), values.astype(float), np.empty(values.shape)
+    inputs = random.standard_normal((len(values.T), len(values.T) + 32))
+    hessian = inputs @ inputs.T
+    spread = np.linalg.cholesky(np.linalg.inv(hessian + 0.01 * hessian.trace() / len(hessian) * np.eye(len(hessian)))).T
+    for column in range(len(values.T)):
+        scale, zero = scales[:, column // GROUP], zeros[:, column // GROUP]
+        codes[:, column] = (np.rint(values[:, column] / scale) + zero).clip(0, 15)
+        error = (values[:, column] - (codes[:, column] - zero) * scale) / spread[column, column]
+        values[:, column:] -= np.outer(error, spread[column, column:])
+    return codes
+
+
+def gptq(values, stored_zero=-1, is_shuffled=False, rounding=nearest):
+    order = np.random.default_rng(1).permutation(len(values.T)) if is_shuffled else np.arange(len(values.T))
+    scales, zeros = grid(values[:, order])
+    codes = rounding(values[:, order], scales, zeros)[:, order.argsort()]
+    return {
+        "qweight": words(codes).T.view(np.int32),
+        "qzeros": words(zeros.T + stored_zero).view(np.int32),
+        "scales": scales.T,
+        "g_idx": (order.argsort() // GROUP).astype(np.int32),
+    }
+
+
+def awq(values, order=(0, 2, 4, 6, 1, 3, 5, 7)):
+    scales, zeros = grid(values)
+    rows = np.arange(len(values)).reshape(-1, 8)[:, order].reshape(-1)
+    packed = (words(each[rows].T).view(np.int32) for each in (nearest(values, scales, zeros), zeros))
+    return dict(zip(("qweight", "qzeros"), packed, strict=True)) | {"scales": scales.T}
+
+
+def mlx(values):
+    scales, zeros = grid(values)
+    return {"weight": words(nearest(values, scales, zeros)), "scales": scales, "biases": (-zeros * scales).astype("f2")}
+
+
+def declaring(method, **settings):
+    return {"quantization_config": {"quant_method": method, "bits": 4, "group_size": GROUP, **settings}}
+
+
+GPTQ, AWQ, MLX = declaring("gptq"), declaring("awq", version="GEMM"), {"quantization": {"bits": 4, "group_size": GROUP}}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return write_folder(tmp_path_factory.mktemp("source"), SOURCE)
+
+
+@pytest.fixture
+def converted(tmp_path):
+    def write(pack, config, pack_up=None):
+        tensors = dict(SOURCE)
+        for module in LINEAR:
+            packed = (pack_up if pack_up and module == UP else pack)(tensors.pop(f"{module}.weight"))
+            tensors |= {f"{module}.{name}": array for name, array in packed.items()}
+        return write_folder(tmp_path / "converted", tensors, CONFIG | config)
+
+    return write
+
+
+RIGHT = {
+    "GPTQ_B4_G64": (gptq, GPTQ),
+    "GPTQ_V2_B4_G64": (lambda w: gptq(w, stored_zero=0), declaring("gptq", format="gptq_v2")),
+    "GPTQ_B4_G64_ACT": (lambda w: gptq(w, is_shuffled=True), declaring("gptq", desc_act=True)),
+    "AWQ_B4_G64": (awq, AWQ),
+    "MLX_B4_G64": (mlx, MLX),
+}
+
+
+@pytest.mark.parametrize("format", RIGHT)
+def test_a_right_folder_holds_in_the_format_that_it_declares(source, converted, format):
+    report = report_of(source, converted(*RIGHT[format]))
+    assert report["outcome"] == "holds"
+    assert {row["converted"]["type"] for row in report["tensors"]} == {"BF16", format}
+
+
+def test_gptqs_own_rounding_holds_and_hides_no_wrong_row(source, converted):
+    def calibrated(values):
+        return gptq(values, rounding=with_feedback)
+
+    report = report_of(source, converted(calibrated, GPTQ))
+    assert report["outcome"] == "holds"
+    assert max(row["excess"] for row in report["tensors"]) > 1.4
+    folder = converted(calibrated, GPTQ, lambda w: calibrated(np.vstack([w[:-1], w[:1]])))
+    assert findings(source, folder) == {f"{UP}.weight": "fault wrong-rows"}
+
+
+MISLABELLED = {
+    "v2 as v1": (
+        lambda w: gptq(w, stored_zero=0),
+        GPTQ,
+        "its bytes are GPTQ_V2_B4_G64, but config.json declares GPTQ_B4",
+    ),
+    "v1 as v2": (gptq, declaring("gptq", checkpoint_format="gptq_v2"), "its bytes are GPTQ_B4_G64, but"),
+    "AWQ as GPTQ": (awq, GPTQ, "right as AWQ_B4_G64"),
+    "act-order": (lambda w: gptq(w, is_shuffled=True), declaring("gptq", desc_act=False), "right as GPTQ_B4_G64_ACT"),
+    "asymmetric": (gptq, declaring("gptq", sym=True), "are not all 8"),
+    "group size": (gptq, declaring("gptq", group_size=128), "not in GPTQ_B4_G128"),
+    "MLX's bits": (mlx, {"quantization": {"bits": 8, "group_size": 32}}, "its bytes are MLX_B4_G64, but"),
+    "MLX as AWQ": (mlx, AWQ, "right as MLX_B4_G64"),
+}
+
+
+@pytest.mark.parametrize("name", MISLABELLED)
+def test_another_dialect_than_the_declared_one_is_a_fault(source, converted, name):
+    pack, config, text = MISLABELLED[name]
+    rows = [row for row in report_of(source, converted(pack, config))["tensors"] if row["status"] != "holds"]
+    assert [(row["status"], row["relation"]) for row in rows] == [("fault", "dialect")] * len(LINEAR)
+    assert text in f"{rows[0]['message']}: {rows[0]['detail']}"
+
+
+@pytest.mark.parametrize(
+    ("pack", "config", "pack_up", "relation"),
+    [
+        (gptq, GPTQ, lambda w: gptq(w, stored_zero=0), "dialect"),
+        (awq, AWQ, lambda w: awq(w, range(8)), "reordered"),
+        (awq, AWQ, lambda w: awq(w) | {"scales": np.ones_like(awq(w)["scales"])}, "scaled"),
+        (mlx, MLX, lambda w: mlx(w) | {"biases": mlx(w)["biases"] + mlx(w)["scales"]}, "shifted-by-step"),
+        (mlx, MLX, lambda w: mlx(w) | {"biases": 0 * mlx(w)["biases"]}, "shifted"),
+        (mlx, MLX, lambda w: {"weight": mlx(w)["weight"], "biases": mlx(w)["biases"]}, "malformed"),
+    ],
+)
+def test_a_fault_in_one_module(source, converted, pack, config, pack_up, relation):
+    assert findings(source, converted(pack, config, pack_up)) == {f"{UP}.weight": f"fault {relation}"}
+
+
+def test_a_modules_own_settings_count(source, converted):
+    config = {"quantization": {"bits": 8, "group_size": 32, **dict.fromkeys(LINEAR, MLX["quantization"])}}
+    assert findings(source, converted(mlx, config)) == {}
+    assert findings(source, converted(gptq, declaring("gptq", bits=8, dynamic={r"+:.*_proj": {"bits": 4}}))) == {}
+
+
+def test_an_undeclared_or_unknown_format_is_not_judged(source, converted):
+    assert set(findings(source, converted(gptq, {})).values()) == {"unjudged dialect"}
+    unknown = converted(lambda w: {"weight": np.zeros(w.shape, np.int8), "SCB": w[:, 0]}, declaring("other"))
+    assert set(findings(source, unknown).values()) == {"unjudged unreadable", "unjudged extra"}
+
+
+def test_a_quantized_source(source, converted, tmp_path):
+    first = converted(awq, AWQ).rename(tmp_path / "first")
+    assert findings(first, converted(gptq, GPTQ)) == {}
+    assert findings(first, converted(gptq, GPTQ, lambda w: gptq(w[::-1]))) == {f"{UP}.weight": "fault reordered"}
+
+
+@pytest.mark.parametrize("name", [*CONTRACT.tensor_examples, "CT_B3_CHANNEL_ZP", "GPTQ_B8_CHANNEL_SYM_F32"])
+def test_every_family_is_grouped_by_its_config_and_read_from_any_row(tmp_path, name):
+    format = CONTRACT.format(name)
+    weight = fixture(name, (288, 384), content="narrow").canonical
+    save_file(dict(stored_tensors(format, UP, weight.arrays, weight.shape)), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(config_of(format) if format.checkpoint else {}))
+    (part,) = open_side(tmp_path, CONTRACT).parts
+    if not format.checkpoint:  # nothing declares it, so only the source can tell
+        part = next(each for each in (part, *part.other_readings()) if each.type == name)
+    assert (part.name, part.type, part.shape) == (f"{UP}.weight", name, weight.shape)
+    for rows in (np.arange(288), np.arange(130, 141), np.array([287, 3, 129])):
+        assert np.array_equal(part.matrix.take(rows), weight.decode()[rows])
+
+
+def test_a_stack_of_packed_experts(tmp_path):
+    experts, stack = [gaussian((64, 128), seed) for seed in range(3)], "model.layers.0.mlp.switch_mlp.up_proj"
+    source = {f"model.layers.0.mlp.experts.{at}.up_proj.weight": values for at, values in enumerate(experts)}
+    write_folder(tmp_path / "source", source)
+    for order, expected in (((0, 1, 2), {}), ((0, 1, 1), {f"{stack}.weight (expert 2)": "fault other-tensor"})):
+        tensors = {f"{stack}.{name}": np.stack([mlx(experts[at])[name] for at in order]) for name in mlx(experts[0])}
+        assert findings(tmp_path / "source", write_folder(tmp_path / "mlx", tensors, CONFIG | MLX)) == expected
