@@ -28,13 +28,14 @@ PURPOSES = {
     "zeros": "blocks of zeros stay zero, and do not disturb their neighbours",
     "small": "values so small that their scale is a subnormal fp16 are not lost",
     "peaks": "blocks whose peaks sweep whole binades, and their edges, get a scale that fits",
+    "carries": "a scale just below a power of two is rounded up into the next exponent",
     "constant": "a block of one value comes back within about one step",
     "tiny": "values too small for any scale come back finite and near zero",
     "natural": "on natural values the error is no larger than that of plain rounding to the nearest code",
     "blank": "a weight of nothing but zeros stays zero",
     "edge": "a partial group, tile or word is quantized right",
 }
-_SINCE = dict.fromkeys(("peaks", "constant", "tiny", "natural"), 2)
+_SINCE = dict.fromkeys(("peaks", "carries", "constant", "tiny", "natural"), 2)
 RESERVED_CODES_FAIL_SINCE = 2
 
 _FEW_LEVELS = 5
@@ -93,6 +94,7 @@ def _input_kinds(format: BlockFormat) -> list[str]:
         "one-sided": format.min is not None,
         "small": format.scale.type.name == "f16",
         **dict.fromkeys(("peaks", "constant", "tiny"), format.codes is not None),
+        "carries": format.scale.type.name in ("f16", "bf16") and format.sub_scales is None,
         "natural": len(ladder) > 2,
         **dict.fromkeys(("blank", "edge"), False),  # which are for formats of several tensors
     }
@@ -109,7 +111,11 @@ def quantizer_input(format: BlockFormat, kind: str, shape: Shape) -> Array:
     scales = format.scale.read(make_blocks(format, "wide", count, stream / "scales")).astype(np.float64)
     if kind == "small":
         scales = np.frexp(scales)[0] * 2.0**-14
-    if format.codes is None:  # between two of the format's values
+    if kind == "carries":
+        scales = np.ldexp(np.sign(scales) * (1 - 2.0**-14), np.frexp(scales)[1])
+    if format.codes is None and kind == "carries":
+        values = scales
+    elif format.codes is None:  # between two of the format's values
         values = scales * (1 + (stream / "between").below(1 << 12, count)[:, None] * 2.0**-20)
     else:
         multipliers = _multipliers(format, scales, stream / "sub-blocks")

@@ -80,6 +80,9 @@ def other_activations(bench: Bench, trial: Trial) -> Diagnosis | None:
     if np.abs(moved).max() <= 1.2 or _is_coarser(codes, moved):
         return Diagnosis("activation-rounding", f"rounds activations {_direction(codes, moved)}: {example}")
     gains = _gains(codes, codes + moved)
+    if gains is not None and (np.minimum(np.abs(gains), np.abs(gains - 1)) < 2.0**-6).all():
+        lost = listing(np.any(np.abs(moved) > 2 * _HALF_STEP, axis=0))
+        return Diagnosis("activation-values", f"takes column{lost} of x for zeros: {example}")
     if gains is not None and (gains > -(2.0**-12)).all():
         return Diagnosis(
             "activation-scale", f"gives activations a wrong scale, even when all peaks are alike: {example}"

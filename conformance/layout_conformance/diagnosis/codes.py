@@ -71,7 +71,8 @@ def value_map(sample: Sample) -> Diagnosis | None:
     message = f"reads {sample.format.name} {'; '.join(changes[:3])}"
     if len(changes) > 3:
         message += f"; and {len(changes) - 3} more codes wrongly"
-    return Diagnosis("codebook" if terms.has_table else "code-values", message)
+    looks_up = terms.has_table and not sample.bench.role.writes_layout  # a converter moves codes, and has no table
+    return Diagnosis("codebook" if looks_up else "code-values", message)
 
 
 def codebook_entries(read: ReadBack) -> Diagnosis | None:

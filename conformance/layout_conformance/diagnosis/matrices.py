@@ -11,11 +11,11 @@ from contract_fixtures.suite.probes import Inputs
 
 from ..trial.case import Diagnosis
 from ..trial.read_back import ReadBack, read_fixture
-from . import gaps
+from . import gaps, scales
 from .faults import EXPLANATIONS, TENSOR_EXPLANATIONS
 from .location import locate_read_back
 
-_GAPS = (gaps.unwritten_rows, gaps.dropped_blocks)
+_OF_ANY_CONTENT = (gaps.unwritten_rows, gaps.dropped_blocks, scales.constant_factor)
 _LARGE = 1 << 22  # elements
 
 
@@ -43,12 +43,12 @@ def is_the_matrix(read: ReadBack) -> bool:
 
 
 def explain(read: ReadBack, content_matters: bool = False) -> Diagnosis | None:
-    """With `content_matters`, other weights of this shape are right, so no part of the work is simply left out."""
+    """With `content_matters`, other weights of this shape are right, so nothing is simply left out or scaled."""
     if gaps.is_blank(read) and not content_matters:
         return _without_any_output(read)
     explanations = EXPLANATIONS if isinstance(read.bench.format, BlockFormat) else TENSOR_EXPLANATIONS
     for explanation, largest in explanations.items():
-        if math.prod(read.weight.shape) > largest or (content_matters and explanation in _GAPS):
+        if math.prod(read.weight.shape) > largest or (content_matters and explanation in _OF_ANY_CONTENT):
             continue
         if found := explanation(read):
             return found
@@ -57,7 +57,11 @@ def explain(read: ReadBack, content_matters: bool = False) -> Diagnosis | None:
 
 def unexplained(read: ReadBack) -> Diagnosis:
     wrong = read.found[read.wrong]
-    if not np.isfinite(wrong).all():
+    if read.bench.role.writes_layout:
+        is_reordered = np.array_equal(np.sort(read.trial.found), np.sort(read.trial.answer.expected))
+        what = "the right bytes in another order, which breaks up the blocks" if is_reordered else "other bytes"
+        return Diagnosis("unknown", f"writes {what}: {locate_read_back(read)}")
+    if np.isfinite(wrong).mean() < 0.5:  # bytes read at random also make a few NaNs
         return Diagnosis("not-finite", f"returns NaN or infinity: {locate_read_back(read)}")
     return Diagnosis("unknown", f"{'is wrong' if wrong.any() else 'returns zeros'}: {locate_read_back(read)}")
 
@@ -77,4 +81,8 @@ def _without_any_output(read: ReadBack) -> Diagnosis | None:
     other = read_fixture(bench, (out, in_), read.batch, "extreme") if out * in_ <= _LARGE // 16 else read
     if not gaps.is_blank(other):
         return explain(other)
+    usual = read_fixture(bench, bench.limits.telling_shape(bench.format), read.batch and 1)
+    if not read.found.any() and not usual.found.any():
+        message = "returns only zeros, for any weight: it writes nothing, or all its scales come out as zero"
+        return Diagnosis("unknown", message)
     return Diagnosis("unwritten-rows", f"gives no output at all for [{out}, {in_}]")

@@ -32,6 +32,7 @@ _INPUTS_OF_KIND = {
     "one-sided": "a block's values have one sign",
     "zeros": "a block is all zeros",
     "small": "a block's scale is subnormal",
+    "carries": "a scale is just below a power of two",
     "peaks": "a block's peak has certain sizes",
     "constant": "a block's values are all alike",
     "tiny": "a block is too small for any scale",

@@ -150,6 +150,8 @@ def samples(read: ReadBack) -> list[Sample]:
                     site.read(fixture(format.name, shape, content=each, contract=bench.contract).canonical, each)
                     for each in ("narrow", "wide")
                 ]
+                if not any(sample.found.any() for sample in (*usual, own)):
+                    return []  # whatever a block there holds, it is not used
                 return [sample for sample in (*usual, own) if sample.wrong_blocks.sum() >= 2]
         except SubjectError:  # it need not take every shape
             continue

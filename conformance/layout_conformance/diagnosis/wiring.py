@@ -43,6 +43,7 @@ class Trace:
     wrong_step: Array
     ignored: Array
     stray: Array  # it moves an element that it may not
+    is_blind: bool  # the block reads as zeros, as under a scale of zero, so what its bits do cannot be seen
 
     def of_part(self, *parts: Part) -> Array:
         return np.array([bit.part in parts for bit in self.bits], bool)
@@ -74,6 +75,7 @@ def trace(sample: Sample) -> Trace:
         np.any(tolerance.outside(measured, step, 2 * noise), axis=1)[usable],
         _ignored_in_every_block(sample, places, ignored)[usable],
         np.any(moves & ~may_move, axis=1)[usable],
+        not read.found[0].any(),
     )
 
 
@@ -129,7 +131,7 @@ def wrong_reach(sample: Sample) -> Diagnosis | None:
     traced = trace(sample)
     blamed = traced.ignored if traced.ignored.any() else traced.stray
     bits = [bit for bit, chosen in zip(traced.bits, blamed, strict=True) if chosen]
-    if not bits:
+    if not bits or traced.is_blind:
         return None
     parts = frozenset(bit.part for bit in bits)
     if all(bit.is_sign for bit in bits) and not traced.stray.any() and parts != {Part.SUB_SCALE}:
@@ -230,7 +232,7 @@ def wrong_steps(sample: Sample) -> Diagnosis | None:
     )
     if (codes := wrong & traced.of_part(Part.CODE, Part.HIGH)).any():
         wrong = codes  # a wrong code also makes every step of its scale wrong
-    if not wrong.any():
+    if not wrong.any() or traced.is_blind:
         return None
     return Diagnosis("miswired-bits", _step_text(sample, traced, wrong), drawing(sample, wrong))
 

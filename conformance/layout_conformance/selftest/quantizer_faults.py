@@ -65,6 +65,15 @@ def _nan_for_zeros(format: str, blocks: Bytes) -> None:
     _scale_stored(lambda bits: np.where(bits & 0x7FFF, bits, 0x7E00), format, blocks)
 
 
+def _carry_lost(values: Array, _format: str) -> Bytes:
+    """The rounded mantissa is joined to the exponent with an or."""
+    blocks = _q8_0(np.abs, _nearest, values, "Q8_0")
+    bits = (np.abs(values.reshape(-1, 32)).max(axis=1, keepdims=True) / 127).view(np.int32)
+    exponents, mantissas = (bits >> 23) - 112, ((bits & 0x7FFFFF) + 0x1000) >> 13
+    _scale_stored(lambda right: np.where(exponents > 0, exponents << 10 | mantissas, right), "Q8_0", blocks)
+    return blocks
+
+
 def _kernel_order(values: Array, format: str) -> Bytes:
     return transposed(_quantize(values, format), len(values), values.shape[1] // sizes(format)[0])
 
@@ -107,6 +116,7 @@ def specimens() -> Iterator[Specimen]:
     yield quantizer("wrong-format", "writes Q4_0", open=as_q4_0, formats=("IQ4_NL", "Q4_1", "Q5_0", "Q8_0", "MXFP4"))
     flat = calling(lambda values, format: _quantize(values.reshape(1, -1), format))
     yield quantizer("no-refusal", "lets blocks span rows", open=flat, formats=_QUANTIZED, declares={"guards": True})
+    yield quantizer("quantizer-scale", "loses the carry", open=calling(_carry_lost), formats=["Q8_0"])
     for fault, variant, peak, code in _CHOICES:
         yield quantizer(fault, variant, open=calling(partial(_q8_0, peak, code)), formats=["Q8_0"])
     for fault, variant, edit, formats in _EDITS:
