@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .errors import ContractError
+from .foreign import from_foreign
 
 Array = NDArray[Any]
 Bytes = NDArray[np.uint8]
@@ -39,6 +40,7 @@ def joined(arrays: Arrays) -> Bytes:
 
 
 def flat_bytes(data: Any) -> Bytes:
+    data = from_foreign(data)
     try:
         view = memoryview(data)
     except (TypeError, ValueError):

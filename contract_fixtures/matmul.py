@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike
 
 from .arrays import Array
 from .errors import ContractError
+from .foreign import from_foreign
 from .weight import PackedWeight
 
 # Longer rows of x are widened piece by piece, as they are used.
@@ -16,7 +17,9 @@ def matmul_weight_transposed(x: ArrayLike, weight: PackedWeight) -> Array:
     if not isinstance(weight, PackedWeight):
         raise ContractError(f"the second argument must be a PackedWeight, not {type(weight).__name__}")
     out, in_ = weight.shape
-    x = np.asarray(x)
+    x = np.asarray(from_foreign(x))
+    if x.dtype.kind == "V":  # bfloat16 and its kin
+        x = x.astype(np.float32)
     if x.dtype.kind in "cOSU":
         raise ContractError(f"x must hold real numbers, not {x.dtype}")
     if x.shape[-1:] != (in_,):

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import cached_property
 from typing import Any, NoReturn, cast
 
@@ -12,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from .arrays import Array, Arrays, Bytes, Shape, joined
 from .errors import ContractError
+from .foreign import from_foreign
 from .formats.layout import Layout
 from .formats.protocol import Format
 from .formats.tensors.format import TensorFormat
@@ -42,7 +44,9 @@ class PackedWeight:
     contract: Contract = field(repr=False, kw_only=True)
     arrays: Arrays = field(init=False, repr=False)
 
-    def __init__(self, format: str, layout: str, shape: Shape, data: Any, *, contract: Contract | None = None) -> None:
+    def __init__(
+        self, format: str | Enum, layout: str, shape: Shape, data: Any, *, contract: Contract | None = None
+    ) -> None:
         contract = contract or builtin_contract()
         described, order = contract.format(format), contract.layout(layout)
         order.check(described)
@@ -83,7 +87,7 @@ class PackedWeight:
 
     def take_rows(self, rows: ArrayLike) -> "PackedWeight":
         """These rows, in this order and in the same layout. They may repeat."""
-        indices, out = np.asarray(rows), self.shape[0]
+        indices, out = np.asarray(from_foreign(rows)), self.shape[0]
         with _refusing(f"take these rows of {self.format} {list(self.shape)}"):
             if indices.ndim != 1 or indices.dtype.kind not in "iu" or not indices.size:
                 raise ContractError(f"give a list of one or more integers, not {indices.dtype} {list(indices.shape)}")

@@ -110,10 +110,21 @@ def test_a_declaration_alone_is_not_a_judgement(pytester, project):
     assert '"passed"' in (pytester.path / "r.json").read_text()
 
 
-def test_a_marker_cannot_excuse_a_violation(pytester, project):
-    project("wrong")
-    pytester.makeconftest("def pytest_itemcollected(item): item.add_marker('xfail')")
-    assert claims(pytester)[:2] == (1, "violation")
+@pytest.mark.parametrize(
+    ("function", "options", "claimed"),
+    [
+        ("wrong", "", (0, "holds")),
+        ("good", "strict=True", (1, "incomplete")),
+        ("wrong", "raises=KeyError", (1, "violation")),
+    ],
+)
+def test_pytests_own_marker_shows_in_the_report(pytester, project, function, options, claimed):
+    project(function)
+    marker = f"pytest.mark.xfail(reason='bug 7', {options})"
+    pytester.makeconftest(f"import pytest\ndef pytest_itemcollected(item): item.add_marker({marker})")
+    assert claims(pytester)[:2] == claimed
+    cases = json.loads((pytester.path / "r.json").read_text())["cases"]
+    assert {case["reason"] for case in cases if case["outcome"] == "xfailed"} == ({"bug 7"} if not options else set())
 
 
 @pytest.mark.parametrize("keys", ["", "isolate = true"])

@@ -24,7 +24,7 @@ from layout_conformance.selftest import engine, honest
 from layout_conformance.selftest.specimen import calling
 from layout_conformance.subjects.base import Unavailable
 from layout_conformance.subjects.python import PythonSubject
-from layout_conformance.subjects.spec import SubjectSpec
+from layout_conformance.subjects.spec import KnownFailure, SubjectSpec
 
 CONFIG = """
 [subjects.kernel]
@@ -149,7 +149,13 @@ def test_a_subject_that_cannot_start_is_asked_once():
 @pytest.mark.parametrize(("pattern", "outcome"), [("*/b??", "passed"), ("*/b1?", "failed"), ("Q4_0/*", "xfailed")])
 def test_known_failures_are_searched_past(pattern, outcome):
     kernel = calling(lambda values, x: engine.multiply(values, x) * (len(x) < 10), engine.read)
-    assert fuzz(kernel, xfail={pattern: "known"}).outcome == outcome
+    assert fuzz(kernel, xfail=(KnownFailure(pattern, "known"),)).outcome == outcome
+
+
+@pytest.mark.parametrize(("fault", "outcome"), [("batch-rows", "passed"), ("high-bits", "failed")])
+def test_a_named_known_failure_hides_only_that_fault(fault, outcome):
+    kernel = calling(lambda values, x: engine.multiply(values, x) * (len(x) < 10), engine.read)
+    assert fuzz(kernel, xfail=(KnownFailure("*/b??", "known", fault),)).outcome == outcome
 
 
 @pytest.mark.slow

@@ -1,1 +1,1 @@
-"""The conformance suite. Use `pytest --layout-conformance` and `layout-conformance`; the modules are internal."""
+"""The conformance suite. Use `pytest --layout-conformance`, `layout-conformance` or `testing`; the rest is internal."""

@@ -16,6 +16,7 @@ from .config.load import load_config
 from .config.model import Options
 from .errors import ConfigError
 from .reports.escaping import printable
+from .reports.markdown import render_markdown
 from .reports.records import Record, case_record, run_report
 from .reports.text import failure_text, headline, representatives, summary_lines
 from .runner import Suite
@@ -94,6 +95,10 @@ class Conformance:
         # There is no record when the case never finished: a worker died, a fixture failed or a marker skipped it.
         record = getattr(report, "layout_record", None)
         outcome = "skipped" if report.skipped else "error"
+        if record and record["outcome"] == "passed" and report.failed:  # by a strict xfail marker
+            record = None
+        if record and record["outcome"] in ("failed", "error") and hasattr(report, "wasxfail"):
+            record |= {"outcome": "xfailed", "reason": report.wasxfail.removeprefix("reason: ") or "marked xfail"}
         self.records[report.nodeid] = record or case_record(case, Verdict(outcome, report.longreprtext[-2000:]))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -104,7 +109,7 @@ class Conformance:
         if any(record["outcome"] in ("failed", "error") for record in self.records.values()):
             last_run.remember(self.config, self.path, self.node_id)
         self._write_reports(self.report)
-        # Another plugin's marker may have excused a case in pytest's eyes. The report decides.
+        # Another plugin may have excused a case in pytest's eyes. The report decides.
         has_errors = self.report["errors"] or any(record["outcome"] == "error" for record in self.report["cases"])
         if (self.report["outcome"] == "violation" or has_errors) and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
@@ -155,6 +160,8 @@ def _write_report(report: Record, path: Path) -> None:
 def _render(report: Record, path: Path) -> str:
     if path.suffix.lower() == ".json":
         return json.dumps(report, indent=1) + "\n"
+    if path.suffix.lower() == ".md":
+        return render_markdown(report)
     from .reports.html import render_html
 
     return render_html(report)

@@ -19,7 +19,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("layout-conformance", "packed-weight layout conformance").addoption
     add("--layout-conformance", action="store_true", help=f"run the cases of the nearest {CONFIG_NAME}")
     add("--layout-level", choices=("quick", "standard", "thorough"), help="trade time for breadth (default: standard)")
-    add("--layout-report", action="append", metavar="FILE", help="write a .json or .html report; may be repeated")
+    add("--layout-report", action="append", metavar="FILE", help="write a .json, .html or .md report; may be repeated")
     add("--layout-repro", metavar="DIR", help="save each failure's inputs and results there, in bundle form")
     add("--layout-bundle", metavar="PATH", help="take the fixtures from this vendored bundle")
     add("--layout-fuzz", type=int, metavar="N", help="also search N shapes and contents for each subject and format")

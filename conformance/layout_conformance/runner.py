@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from contract_fixtures import ContractError
 from contract_fixtures.spec.contract import AnyFormat, Contract, Interface
@@ -18,7 +19,7 @@ from .roles import ROLES, role_of
 from .subjects.base import Subject, SubjectError
 from .subjects.opening import Opener
 from .subjects.prepacked import Prepacked
-from .subjects.spec import SubjectSpec
+from .subjects.spec import KnownFailure, SubjectSpec
 from .trial.bench import Bench
 from .trial.case import Case, Cases, Verdict, run_check
 from .trial.role import Role
@@ -173,35 +174,40 @@ class Suite:
             verdict = replace(
                 verdict, note=f"It was called as {call}. If that is not its signature, correct `arguments`."
             )
-        if verdict.outcome == "failed" and verdict.excusable:
-            for pattern, reason in spec.xfail.items():
-                if case.matches(pattern):
-                    return replace(verdict, outcome="xfailed", reason=reason)
+        listed = [known for known in spec.xfail if case.matches(known.cases)]
+        if excusing := next(filter(verdict.is_known_as, listed), None):
+            return replace(verdict, outcome="xfailed", reason=excusing.reason)
+        if (faults := [known.fault for known in listed if known.fault]) and verdict.outcome in ("failed", "error"):
+            changed = f"`xfail` lists this case under {' and '.join(faults)}, which does not excuse this failure."
+            return replace(verdict, note=f"{changed} {verdict.note}".strip())
         return verdict
 
-    def stale_xfails(self, outcomes: Mapping[str, str]) -> list[str]:
-        """A message for each pattern that excused nothing. Only a run of every case can tell."""
+    def stale_xfails(self, records: Mapping[str, Mapping[str, Any]]) -> list[str]:
+        """A message for each entry that excused nothing. Only a run of every case can tell."""
         is_cut_short = self.level == "quick" and self.config.level != "quick"
-        if is_cut_short or any(case.id not in outcomes for case in self.cases):
+        if is_cut_short or any(case.id not in records for case in self.cases):
             return []
         messages = []
         for spec in self.config.subjects.values():
-            for pattern in spec.xfail:
+            for known in spec.xfail:
                 found = [
-                    outcomes[case.id] for case in self.cases if case.subject == spec.name and case.matches(pattern)
+                    records[case.id] for case in self.cases if case.subject == spec.name and case.matches(known.cases)
                 ]
-                if "xfailed" not in found and "skipped" not in found:
-                    why = (
-                        f"none of the {len(found)} cases that it matches is a mismatch"
-                        if found
-                        else "it matches no case"
-                    )
-                    messages.append(f"{spec.where}.xfail: {pattern!r} is stale: {why}. Remove or correct it")
+                if any(_may_need(known, record) for record in found):
+                    continue
+                why = f"none of the {len(found)} cases that it matches is {known.fault or 'a mismatch'}"
+                why = why if found else "it matches no case"
+                messages.append(f"{spec.where}.xfail: {known.cases!r} is stale: {why}. Remove or correct it")
         return messages
 
     def close(self) -> None:
         for subject in self.subjects.values():
             subject.close()
+
+
+def _may_need(known: KnownFailure, record: Mapping[str, Any]) -> bool:
+    fault = record["diagnosis"]["fault"] if record["diagnosis"] else "error"
+    return bool(record["outcome"] == "skipped" or (record["outcome"] == "xfailed" and known.fault in (None, fault)))
 
 
 def _block_size(format: AnyFormat) -> tuple[int, float]:

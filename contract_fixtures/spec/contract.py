@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from enum import Enum
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -97,7 +98,9 @@ class Contract:
         """Those that have been asked for, by name."""
         return {}
 
-    def format(self, name: str) -> AnyFormat:
+    def format(self, name: str | Enum) -> AnyFormat:
+        """By its name, or by a member of an enum with that name, such as `gguf.GGMLQuantizationType`."""
+        name = name.name if isinstance(name, Enum) and not isinstance(name, str) else name
         folded = str(name).upper()
         if folded in self.formats:
             return self.formats[folded]

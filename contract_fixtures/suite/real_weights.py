@@ -21,7 +21,7 @@ _LARGEST_FOR_F16 = 16.0
 
 
 @dataclass(frozen=True, eq=False)
-class _UnevenInputs(Inputs):
+class UnevenInputs(Inputs):
     """A real row may hold an outlier, and then every later addition rounds at the outlier's size.
 
     The tolerances are set for rows of even size, so each run is bounded as if it were as large as the row's largest.
@@ -37,11 +37,17 @@ class _UnevenInputs(Inputs):
         return widened
 
 
+def rounded_to(x: Array, precision: str) -> Array:
+    """Float32 activations that are exact in a precision, as those of every case are."""
+    with np.errstate(over="ignore"):
+        return x.astype({"f32": "float32", "f16": "float16", "bf16": "bfloat16"}[precision]).astype(np.float32)
+
+
 def real_product(weight: PackedWeight, scope: Scope) -> Inputs:
     batch, in_ = scope.limits.batch(_BATCH), weight.shape[1]
     stream = Stream(f"{weight.format}/model/{in_}")
     x = np.vstack([make(batch + 1, in_, stream) for make in (activations.lattice, activations.spots)])
-    return _UnevenInputs(weight, "dense", x, (batch, 1) * 2)
+    return UnevenInputs(weight, "dense", x, (batch, 1) * 2)
 
 
 def without_disputed_blocks(weight: PackedWeight, scope: Scope) -> PackedWeight:

@@ -13,8 +13,10 @@ from contract_fixtures.suite.plan import fuzzed_kinds
 from contract_fixtures.suite.probes import KINDS, Probe
 from contract_fixtures.suite.rows import every_column, some_columns
 
+from ..diagnosis.examiner import diagnosed
 from ..errors import ConfigError
 from ..subjects.base import SubjectError, Unavailable, Violation
+from ..subjects.spec import KnownFailure
 from ..trial.bench import Bench
 from ..trial.case import Case, Verdict, run_check
 from .probes import judge, probe_case
@@ -70,7 +72,7 @@ class _Search:
     """Keeps the evidence of the smallest failure, since a subject with state need not fail twice."""
 
     bench: Bench
-    known_failures: list[str]  # xfail patterns
+    known_failures: list[KnownFailure]
     tried: dict[Probe, bool] = field(default_factory=dict)
     share: float | None = None
     smallest: tuple[Probe, Callable[[], Verdict]] | None = None
@@ -89,21 +91,27 @@ class _Search:
                 return
 
     def _try(self, probe: Probe) -> bool:
-        excused = any(map(probe_case(self.bench, replace(probe, seed=0)).matches, self.known_failures))
         try:
             trial = self.bench.trial(self.bench.inputs(probe))
         except Unavailable as error:  # which says nothing about this probe, and ends the search
             self.unavailable = error
             return False
         except (SubjectError, Violation) as error:
-            return not (excused and isinstance(error, Violation)) and self._keep(probe, partial(_raise, error))
+            return self._keep(probe, partial(_raise, error))
         if not trial.holds:
-            return not excused and self._keep(probe, partial(judge, self.bench, trial))
+            return self._keep(probe, partial(judge, self.bench, trial))
         if (share := trial.answer.share) is not None:
             self.share = max(share, self.share or 0.0)
         return False
 
     def _keep(self, probe: Probe, check: Callable[[], Verdict]) -> bool:
+        """Whether this failure is a new one."""
+        case = replace(probe_case(self.bench, replace(probe, seed=0)), check=check)
+        for known in self.known_failures:
+            if case.matches(known.cases):
+                verdict = diagnosed(run_check(case)) if known.fault else run_check(case)
+                if verdict.is_known_as(known):
+                    return False
         if self.smallest is None or _size(probe) < _size(self.smallest[0]):
             self.smallest = probe, check
         return True
@@ -119,7 +127,7 @@ def _raise(error: Exception) -> Verdict:
 
 def _check(bench: Bench, case: Case, examples: int, seed: int) -> Verdict:
     # A pattern that covers this very case is left to excuse it, or it would be reported as stale.
-    search = _Search(bench, [pattern for pattern in bench.spec.xfail if not case.matches(pattern)])
+    search = _Search(bench, [known for known in bench.spec.xfail if not case.matches(known.cases)])
     settings = hypothesis.settings(
         max_examples=examples,
         database=None,

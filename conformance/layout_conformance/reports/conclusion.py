@@ -8,8 +8,6 @@ from typing import Any
 from ..interfaces import formats_without_subject, released_interfaces_without_subject
 from ..runner import Suite
 
-_NOT_JUDGED = ("skipped", "error")
-
 
 @dataclass(frozen=True)
 class Gap:
@@ -31,8 +29,9 @@ def conclude(suite: Suite, records: Mapping[str, Mapping[str, Any]], *, interrup
     """`records` has those of the suite's cases that ran, by id."""
     outcomes = {name: record["outcome"] for name, record in records.items()}
     gaps = [gap for gap in _gaps(suite, records, interrupted) if gap.what]
-    errors = suite.stale_xfails(outcomes) + released_interfaces_without_subject(suite.config)
-    if all(outcomes.get(case.id, "skipped") in _NOT_JUDGED for case in suite.cases if case.runs_code):
+    errors = suite.stale_xfails(records) + released_interfaces_without_subject(suite.config)
+    judged = {name for name, record in records.items() if record["outcome"] == "passed" or record["diagnosis"]}
+    if not any(case.id in judged for case in suite.cases if case.runs_code):
         errors.append("no answer of any subject was judged")
     elif gaps and suite.config.strict:
         errors.append("something was not checked, which `strict = true` does not allow")

@@ -7,7 +7,11 @@ from pathlib import Path
 from ..errors import ConfigError
 
 # By suffix, what the start of every release's report holds.
-_MARKS = {".json": (b'"report_version"', b'"contract"'), ".html": (b"<title>Layout conformance: ",)}
+_MARKS = {
+    ".json": (b'"report_version"', b'"contract"'),
+    ".html": (b"<title>Layout conformance: ",),
+    ".md": (b"## Layout conformance: ",),
+}
 _START = 1 << 12
 
 
@@ -21,7 +25,7 @@ def clear_reports(paths: Sequence[Path]) -> None:
 def _clear(path: Path) -> str | None:
     marks, real = _MARKS.get(path.suffix.lower()), Path(os.path.realpath(path))  # a link stays, and is written through
     if marks is None or (real.exists() and not real.is_file()):
-        return "must be a file whose name ends in .json or .html"
+        return "must be a file whose name ends in .json, .html or .md"
     try:
         if real.exists():
             with real.open("rb") as file:

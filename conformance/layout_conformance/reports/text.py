@@ -175,18 +175,25 @@ def not_checked_lines(report: Record) -> Iterator[str]:
         yield "not checked: more, which a JSON report lists"
 
 
-def summary_lines(report: Record) -> Iterator[str]:
+def summary_table(report: Record) -> list[list[str]]:
+    """A row for each format, under one with the subjects' names. It is empty if no case ran."""
     cells = defaultdict(list)
     for record in report["cases"]:
         cells[record["format"], record["subject"]].append(record)
     formats, subjects = (list(dict.fromkeys(key[axis] for key in cells)) for axis in (0, 1))
-    if cells:
-        table = [
-            ["", *subjects],
-            *([format, *(cell_text(cells[format, name]) for name in subjects)] for format in formats),
-        ]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        yield from ("   ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+    rows = [[format, *(cell_text(cells[format, name]) for name in subjects)] for format in formats]
+    return [["", *subjects], *rows] if rows else []
+
+
+def summary_lines(report: Record) -> Iterator[str]:
+    table = summary_table(report)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    yield from ("   ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+    yield from closing_lines(report)
+
+
+def closing_lines(report: Record) -> Iterator[str]:
+    """What follows the table. The last line is the outcome."""
     yield from range_lines(report)
     yield from (part for line in advice_lines(report) for part in wrapped(line))
     engine = f", {report['engine']['name']} {report['engine']['version']}" if report["engine"] else ""

@@ -220,6 +220,7 @@ ROLE = Role(
     Signature("load", ("path", "tensor_name"), "W"),
     keys=(),
     cases=_cases,
+    can_check=lambda format: isinstance(format, TensorFormat) or format.ggml_type is not None,
     takes_weight=False,
     hold=_hold,
     call_once=_call_once,

@@ -120,6 +120,7 @@ ROLE = Role(
     Signature("quantize", ("values", "format"), DATA, pointers={"x": "values"}),
     keys=("guards",),
     cases=_cases,
+    can_check=lambda format: not format.has_codebook,
     takes_weight=False,
     call_once=lambda bench: _ask(bench, bench.standard_weight().decode()),
 )

@@ -13,7 +13,7 @@ import numpy as np
 from contract_fixtures.arrays import DATA, Array, Arrays, joined
 from contract_fixtures.formats.tensors.tensor import Tensor
 
-from .base import Ask, Call, Refused, Signature, Stack, Subject, SubjectError, Unsupported, Weight
+from .base import Ask, Call, Refused, Signature, Skipped, Stack, Subject, SubjectError, Unsupported, Weight
 from .connection import Connection, TimedOut
 from .hangs import HangCounter
 from .spec import SubjectSpec
@@ -147,6 +147,8 @@ class CommandSubject(Subject):
             status = excerpt(reply.status.encode())
             valid = ", ".join(("ok", *ERRORS))
             raise SubjectError(f"answered {request} with the status {status}, not {valid}{self._connection.end()}")
+        if reply.status == "unsupported" and self.spec.skips_unsupported:
+            raise Skipped(f"does not support it: {reason}")
         message = reason if reply.status == "unsupported" else f"answered `{reply.status}` to {request}: {reason}"
         raise ERRORS[reply.status](message)
 

@@ -16,7 +16,7 @@ import numpy as np
 from contract_fixtures.arrays import DATA, Array, Arrays, joined
 
 from ..errors import ConfigError
-from .base import Ask, Call, Crashed, Refused, Signature, Stack, Subject, Unavailable, Violation, Weight
+from .base import Ask, Call, Crashed, Refused, Signature, Skipped, Stack, Subject, Unavailable, Violation, Weight
 from .c_signature import Block, parse_c_signature, symbol_for
 from .guarded import FINITE, Guarded
 from .memory import POISON, Arena, aligned_copy, argument_copier
@@ -64,7 +64,7 @@ class LibrarySubject(Subject):
             with suppress(AttributeError):
                 self._functions[format] = function = library[symbol_for(spec, format)]
                 function.argtypes, function.restype = self._c_signature.types, ctypes.c_int if spec.guards else None
-        if not self._functions:
+        if not self._functions and not spec.skips_unsupported:
             raise ConfigError(self._not_exported("symbol", symbol_for(spec, next(iter(blocks)))))
         if spec.setup:
             if not hasattr(library, spec.setup):
@@ -87,7 +87,9 @@ class LibrarySubject(Subject):
         def ask(call: Call) -> Arrays:
             if call.format not in self._functions:
                 missing = self._not_exported("symbol", symbol_for(self.spec, str(call.format)))
-                raise Unavailable(f"cannot be called for {call.format}: {missing}")
+                raise (Skipped if self.spec.skips_unsupported else Unavailable)(
+                    f"cannot be called for {call.format}: {missing}"
+                )
             calls = _row_by_row(call) if self._is_called_for_each_row else [call]
             results = []
             for some in filter(None, (calls[:1], calls[1:])):  # a second call may undo what the first did

@@ -40,7 +40,13 @@ class PythonSubject(Subject):
     @classmethod
     def from_spec(cls, spec: SubjectSpec, signature: Signature) -> "PythonSubject":
         """Import the callables that the config names. Raises ConfigError or Skipped."""
-        return cls(spec, signature, _resolve(spec, "python"), _resolve(spec, "prepare") if spec.prepare else None)
+        function = partial(_resolve(spec, "python"), **spec.keywords)
+        return cls(
+            spec,
+            signature,
+            function,
+            partial(_resolve(spec, "prepare"), **spec.prepare_keywords) if spec.prepare else None,
+        )
 
     @contextmanager
     def hold(self, weight: Weight | None, *, recycle: bool = False) -> Iterator[Ask]:
@@ -50,7 +56,7 @@ class PythonSubject(Subject):
         copies = {name: place(array) for name, array in originals.items()}
         held: Any = weight and replace(weight, params=dict(weight.params)).holding(copies)
         if self._prepare:
-            held = _invoke(self._prepare, held)
+            held = _invoke(self.spec, self._prepare, held)
 
         def ask(call: Call) -> Arrays:
             result = self._call(held, call, among_zeros)
@@ -73,7 +79,7 @@ class PythonSubject(Subject):
         values = {"weight": held, "weights": held, "format": call.format, **arguments}
         for name, words in self.signature.settings.items():
             values[name] = words[call.settings[name]] if words else call.settings[name]
-        result = _invoke(self._function, *(values[name] for name in self.signature.parameters))
+        result = _invoke(self.spec, self._function, *(values[name] for name in self.signature.parameters))
         for name, array in call.arrays.items():
             check_unchanged(copies[name], array, name)
         return result
@@ -91,13 +97,15 @@ def check_unchanged(copy: Array, original: Array, name: str, tensor: str = DATA)
     raise Violation("changed-by-use" if name == "weight" else "altered-input", f"altered its input `{name}`: {where}")
 
 
-def _invoke(function: Function, *arguments: Any) -> Any:
+def _invoke(spec: SubjectSpec, function: Function, *arguments: Any) -> Any:
     try:
         return function(*arguments)
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # also sys.exit and pytest.fail
         _raise_if_skip(error)
+        if spec.skips_unsupported and isinstance(error, NotImplementedError):
+            raise Skipped(f"does not support it: {error}") from None
         raise (Refused if isinstance(error, ValueError) else SubjectError)(f"raised {_describe(error)}") from None
 
 

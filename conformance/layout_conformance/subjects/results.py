@@ -8,9 +8,17 @@ import numpy as np
 
 from contract_fixtures.arrays import DATA, Array, Arrays, Bytes, joined
 from contract_fixtures.errors import ContractError
+from contract_fixtures.foreign import from_foreign
 from contract_fixtures.formats.tensors.tensor import accept_all
 
 from .base import Packed, SubjectError, Violation
+
+
+def _own(result: Any) -> Any:
+    try:
+        return from_foreign(result)
+    except Exception as error:
+        raise SubjectError(f"returned {_kind(result)} that cannot be read: {error}") from None
 
 
 def _view(result: Any) -> memoryview | None:
@@ -39,6 +47,7 @@ def _array(result: Any, wanted: str) -> Array:
 
 
 def as_bytes(result: Any) -> Bytes:
+    result = _own(result)
     view = _view(result)
     if view is not None and view.format != "O":
         return np.frombuffer(view.tobytes(), np.uint8)
@@ -70,7 +79,7 @@ def as_packed(result: Any, packed: Packed | None) -> Arrays:
 
 def _tensor(name: object, value: Any) -> Array:
     try:
-        array = np.array(np.asarray(value), order="C")
+        array = np.array(np.asarray(from_foreign(value)), order="C")
     except Exception as error:
         raise SubjectError(f"returned {_kind(value)} as the tensor {name!r}, not an array: {error}") from None
     if array.dtype.kind in "OSU":
@@ -80,6 +89,7 @@ def _tensor(name: object, value: Any) -> Array:
 
 def as_numbers(result: Any, shape: tuple[int, ...], axes: str) -> Array:
     """A float32 or float64 copy. An empty `shape` allows any. A plain buffer has none, and raw bytes are float32."""
+    result = _own(result)
     view = None if isinstance(result, np.ndarray) else _view(result)
     if view is not None and view.format in ("B", "c") and view.nbytes % 4 == 0:
         result = np.frombuffer(view.tobytes(), "<f4")

@@ -13,6 +13,15 @@ DEFAULT_TIMEOUT = 60.0
 
 
 @dataclass(frozen=True)
+class KnownFailure:
+    """An entry of `xfail`."""
+
+    cases: str  # a pattern
+    reason: str
+    fault: str | None = None  # or "error". Without one, it is any wrong result.
+
+
+@dataclass(frozen=True)
 class SubjectSpec:
     """One `[subjects.NAME]` table. Format and layout names are the contract's own spelling."""
 
@@ -29,13 +38,16 @@ class SubjectSpec:
     limits: Limits = field(default_factory=Limits)
     activation_range: tuple[float, float] | None = None
     guards: bool = False
-    xfail: Mapping[str, str] = field(default_factory=dict)
+    xfail: tuple[KnownFailure, ...] = ()
+    skips_unsupported: bool = False
 
     # How to reach it. Relative paths start at `folder`, the config file's.
     folder: Path = Path()
     where: str = "subject"  # "FILE: subjects.NAME", for messages
     python: str | None = None
     prepare: str | None = None
+    keywords: Mapping[str, object] = field(default_factory=dict)
+    prepare_keywords: Mapping[str, object] = field(default_factory=dict)
     isolate: bool = False
     command: tuple[str, ...] | None = None
     library: str | None = None

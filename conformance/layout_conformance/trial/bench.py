@@ -71,6 +71,9 @@ class Learnt:
     unsteady: Diagnosis | None = None  # a fault that makes answers depend on earlier calls
     wider: dict[Accuracy, Bench] = field(default_factory=dict)  # the same subject under other declarations
 
+    def forget(self) -> None:
+        vars(self).update(vars(Learnt()))
+
 
 @dataclass(frozen=True, eq=False)
 class Bench:

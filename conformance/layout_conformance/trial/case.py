@@ -10,7 +10,8 @@ from contract_fixtures.formats.layout import ROW_MAJOR
 from contract_fixtures.suite.accuracy import Accuracy
 from contract_fixtures.suite.probes import Inputs, Probe
 
-from ..subjects.base import Skipped, SubjectError, Unsupported, Violation
+from ..subjects.base import Skipped, SubjectError, Unavailable, Unsupported, Violation
+from ..subjects.spec import KnownFailure
 
 if TYPE_CHECKING:
     from .bench import Trial
@@ -67,10 +68,20 @@ class Verdict:
     evidence: Callable[[], Evidence] | None = None  # of a failure; if absent, the case's is saved
     share: float | None = None  # of the tolerance, at the worst element of a pass
     right_range: tuple[float, float] | None = None  # the least and greatest peak of x that were found right
-    excusable: bool = True  # whether an xfail pattern may excuse this failure
+    excusable: bool = True  # whether an entry of `xfail` may excuse it
+    is_crash: bool = False  # though it has a diagnosis. Only an entry that names the fault excuses it.
     log: str = ""
     note: str = ""  # another cause to rule out
     reason: str = ""  # of the xfail pattern that excused it
+
+    @property
+    def fault(self) -> str:
+        return self.diagnosis.fault if self.diagnosis else self.outcome
+
+    def is_known_as(self, known: KnownFailure) -> bool:
+        if not self.excusable or self.outcome not in ("failed", "error"):
+            return False
+        return self.fault == known.fault if known.fault else self.outcome == "failed" and not self.is_crash
 
 
 PASSED = Verdict("passed")
@@ -112,9 +123,12 @@ def run_check(case: Case) -> Verdict:
         return Verdict("failed", diagnosis=Diagnosis(violation.fault, str(violation), details))
     except Unsupported as error:
         message = f"declares {case.format}, but answers `unsupported`: {error}"
-        fix = f"Handle {case.format} in the adapter. Only if no interface promises it may it be taken out of `formats`."
+        fix = (
+            f"Handle {case.format} in the adapter. Only if no interface promises it may it be taken out of `formats`, "
+            'or be left unchecked with `unsupported = "skip"`.'
+        )
         return Verdict("failed", diagnosis=Diagnosis("unknown", message, {"fix": fix}), excusable=False)
     except Skipped as error:
         return Verdict("skipped", str(error))
     except SubjectError as error:
-        return Verdict("error", str(error))
+        return Verdict("error", str(error), excusable=not isinstance(error, Unavailable))

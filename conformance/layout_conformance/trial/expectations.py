@@ -192,5 +192,5 @@ def expect_refusal(attempt: Callable[[], object], what: str) -> Verdict:
             raise
     except SubjectError as error:
         diagnosis = Diagnosis("no-refusal", f"breaks on {what}, instead of refusing it")
-        return Verdict("failed", str(error), diagnosis, excusable=False)
+        return Verdict("failed", str(error), diagnosis, is_crash=True)
     return Verdict("failed", diagnosis=Diagnosis("no-refusal", f"accepts {what}"))

@@ -8,6 +8,7 @@ import numpy as np
 
 from contract_fixtures import PackedWeight
 from contract_fixtures.arrays import Array, Arrays
+from contract_fixtures.spec.contract import AnyFormat
 from contract_fixtures.suite.probes import Inputs
 
 from ..checkpoints.tensors import Checkpoint, Tensor
@@ -70,6 +71,7 @@ class Role:
     # For --layout-gguf: judge a tensor of a model, in every expert or not.
     check_tensor: Callable[[Bench, Checkpoint, Tensor, bool], Verdict] | None = None
     writes_layout: bool = False  # whether its answer is compared as bytes, in `layout`
+    can_check: Callable[[AnyFormat], bool] = lambda _format: True  # for `formats = "all"`
     takes_weight: bool = True  # whether it can be handed any one weight, as by a converter, and answer for it
     takes_any_probe: bool = True  # or only its own cases judge it rightly, so it cannot be fuzzed or identified
     takes_vectors: bool = False  # a 1-D tensor is no weight, but some roles meet one

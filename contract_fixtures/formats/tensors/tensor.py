@@ -11,6 +11,7 @@ import numpy as np
 
 from ...arrays import Array, Arrays, Bytes
 from ...errors import ContractError, unknown_name
+from ...foreign import from_foreign
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Tensor:
 
     def accept(self, value: Any) -> Array:
         """A read-only array of this dtype and shape. Axes of size 1 do not count, since they move no byte."""
-        array = np.asarray(value, order="C")
+        array = np.asarray(from_foreign(value), order="C")
         if array.dtype != self.numpy_dtype:
             # NumPy has no small floats of its own, so their bits may come as unsigned integers.
             if self.numpy_dtype.isbuiltin == 1 or array.dtype != f"u{self.numpy_dtype.itemsize}":

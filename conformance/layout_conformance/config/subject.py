@@ -1,0 +1,218 @@
+"""Check one subject's table against the contract, and make its specification."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from contract_fixtures import ContractError
+from contract_fixtures.errors import unknown_name
+from contract_fixtures.formats.layout import OPAQUE, ROW_MAJOR, Layout
+from contract_fixtures.spec.contract import AnyFormat, Contract
+from contract_fixtures.suite.accuracy import Accuracy, Stages
+from contract_fixtures.suite.scope import Limits
+
+from ..diagnosis.faults import FAULTS
+from ..errors import ConfigError
+from ..roles import ROLES
+from ..subjects.activation_types import activation_type
+from ..subjects.spec import KnownFailure, SubjectSpec
+
+Table = Mapping[str, Any]
+
+_WAYS = ("python", "command", "library")
+# A key that would have no effect is a mistake: the user believes that something is checked, and it is not.
+# But `layout = "ROW_MAJOR"` is true of any role.
+_ROLE_KEYS = {key for role in ROLES.values() for key in role.keys} - {"layout"}
+_ONLY_WITH = {
+    "prepare": "python",
+    "keywords": "python",
+    "prepare_keywords": "prepare",
+    "symbol": "library",
+    "arguments": "library",
+    "setup": "library",
+}
+_LEAST_PEAK, _GREATEST_PEAK = 1e-30, 1e30  # so that every product is a normal float32
+_NEED_A_CHILD = ("cwd", "env", "timeout")
+
+
+@contextmanager
+def at(where: str) -> Iterator[None]:
+    try:
+        yield
+    except ContractError as error:
+        raise ConfigError(f"{where}: {error}") from None
+
+
+def subject_spec(name: str, table: Table, contract: Contract, folder: Path, where: str) -> SubjectSpec:
+    keys = {**_from_interface(table, contract, where), **table}
+    _check_keys(keys, table, where)
+    role = keys["role"]
+    with at(f"{where}.formats"):
+        formats = _formats(keys, contract)
+    with at(f"{where}.to"):
+        to = contract.format(keys["to"]) if "to" in keys else None
+    is_opaque = contract.is_opaque(keys.get("layout", ""))
+    layouts = _layouts(keys, formats, to, is_opaque, contract, where)
+    names = tuple(dict.fromkeys(format.name for format in formats))
+    if "implements" in table:
+        interface = contract.interfaces[table["implements"]]
+        if role != interface.role:
+            raise ConfigError(f"{where}.role: the interface {interface.name!r} is a {interface.role}, not a {role}")
+        if extra := [each for each in names if each not in interface.formats]:
+            raise ConfigError(f"{where}.formats: the interface {interface.name!r} does not list {', '.join(extra)}")
+    row_by_row = "library" in keys and "batch" not in (each.partition(":")[0] for each in keys.get("arguments", ()))
+    limits = Limits(
+        keys.get("rows_multiple", 1), keys.get("in_multiple", 1), keys.get("max_batch"), row_by_row=row_by_row
+    )
+    limits &= Limits(in_multiple=activation_type(keys.get("arguments", ())).elements)
+    if to:
+        limits &= Limits(to.rows_multiple, to.elements)
+    as_given = (
+        "feeds",
+        "implements",
+        "guards",
+        "python",
+        "prepare",
+        "isolate",
+        "library",
+        "symbol",
+        "setup",
+        "keywords",
+        "prepare_keywords",
+    )
+    passed: dict[str, Any] = {key: keys[key] for key in (*as_given, *_NEED_A_CHILD) if key in keys}
+    passed |= {key: tuple(keys[key]) for key in ("command", "arguments", "build") if key in keys}
+    return SubjectSpec(
+        name,
+        role,
+        names,
+        OPAQUE if is_opaque else layouts["layout"].name,
+        layouts["source"].name,
+        to.name if to else None,
+        is_opaque,
+        accuracy=_accuracy(keys),
+        activation_range=_activation_range(keys, where),
+        limits=limits.within(*layouts.values()),
+        xfail=_known_failures(keys.get("xfail", {}), where),
+        skips_unsupported=keys.get("unsupported") == "skip",
+        folder=folder,
+        where=where,
+        **passed,
+    )
+
+
+def _formats(keys: Table, contract: Contract) -> list[AnyFormat]:
+    if keys["formats"] != "all":
+        return [contract.format(each) for each in keys["formats"]]
+    if "implements" in keys:
+        return [contract.format(each) for each in contract.interfaces[keys["implements"]].formats]
+    named = [keys[key] for key in (("source",) if "to" in keys else ("layout", "source")) if key in keys]
+    layouts = [contract.layout(name) for name in named if not contract.is_opaque(name)] or [contract.layout(ROW_MAJOR)]
+    known = map(contract.format, (*contract.formats, *contract.tensor_examples))
+    formats = [each for each in known if ROLES[keys["role"]].can_check(each) and all(it.holds(each) for it in layouts)]
+    if not formats:
+        raise ContractError(f"no format is held by {' and '.join(layout.name for layout in layouts)}")
+    return formats
+
+
+def _known_failures(xfail: Table | list[Table], where: str) -> tuple[KnownFailure, ...]:
+    if isinstance(xfail, Mapping):
+        return tuple(KnownFailure(pattern, reason) for pattern, reason in xfail.items())
+    for entry in xfail:
+        if entry["fault"] not in (*FAULTS, "error"):
+            raise ConfigError(f"{where}.xfail: {unknown_name('fault', entry['fault'], [*FAULTS, 'error'])}")
+    return tuple(KnownFailure(**entry) for entry in xfail)
+
+
+def _layouts(
+    keys: Table, formats: list[AnyFormat], to: AnyFormat | None, is_opaque: bool, contract: Contract, where: str
+) -> dict[str, Layout]:
+    """Those of `layout`, unless it is private, and `source`."""
+    role, written = ROLES[keys["role"]], [to] if to else formats
+    if "layout" not in role.keys:
+        canonical = formats[0].canonical_layout
+        if keys.get("layout", canonical).upper() != canonical:
+            raise ConfigError(
+                f"{where}.layout: a {role.name} subject works in {canonical}; check the move as a convert subject"
+            )
+        return dict.fromkeys(("layout", "source"), contract.layout(canonical))
+    if "layout" not in keys and any(format.canonical_layout == ROW_MAJOR for format in written):
+        raise ConfigError(
+            f"{where}.layout: say which layout this subject {role.verb}, such as ROW_MAJOR or INPUT_BLOCK_MAJOR. It is "
+            "never guessed; if you do not know, declare either and run `layout-conformance identify`"
+        )
+    if len({each.canonical_layout for each in formats}) > 1:
+        raise ConfigError(
+            f"{where}.formats: no layout holds both blocks and several tensors; give each kind a subject of its own"
+        )
+    layouts, held_by = {}, {"source": formats} if is_opaque else {"layout": written, "source": formats}
+    for key, held in held_by.items():
+        with at(f"{where}.{key}"):
+            layouts[key] = contract.layout(keys.get(key, held[0].canonical_layout))
+            for format in held:
+                layouts[key].check(format)
+    return layouts
+
+
+def _accuracy(keys: Table) -> Accuracy:
+    precision = keys.get("precision", "f32")
+    approximate = keys.get("activations") == "approximate" and ROLES[keys["role"]].multiplies
+    return Accuracy(precision if isinstance(precision, str) else Stages(**precision), approximate)
+
+
+def _activation_range(keys: Table, where: str) -> tuple[float, float] | None:
+    if "activation_range" not in keys:
+        return None
+    lowest, highest = keys["activation_range"]
+    if not _LEAST_PEAK <= lowest <= highest <= _GREATEST_PEAK:
+        raise ConfigError(
+            f"{where}.activation_range: give the least and then the greatest peak of a row, each from {_LEAST_PEAK:g} "
+            f"to {_GREATEST_PEAK:g}, such as [0.01, 2000]. Rows of zeros are always checked"
+        )
+    return lowest, highest
+
+
+def warnings(spec: SubjectSpec, table: Table) -> Iterator[str]:
+    """For keys that have no effect, but that configs have long been allowed to hold."""
+    role = ROLES[spec.role]
+    for key, applies in {"activations": role.multiplies, "max_batch": role.takes_batch}.items():
+        if key in table and not applies:
+            yield f"{spec.where}.{key} is ignored: a {spec.role} subject takes no activations"
+
+
+def _from_interface(table: Table, contract: Contract, where: str) -> Table:
+    if "implements" not in table:
+        return {}
+    if table["implements"] not in contract.interfaces:
+        hint = "" if contract.base else ". Name the engine's contract under [engine], or pin its `bundle`"
+        raise ConfigError(
+            f"{where}.implements: {unknown_name('interface', table['implements'], contract.interfaces)}{hint}"
+        )
+    interface = contract.interfaces[table["implements"]]
+    return {
+        "role": interface.role,
+        "formats": interface.formats,
+        "layout": interface.layout,
+        "source": interface.source,
+    }
+
+
+def _check_keys(keys: Table, written: Table, where: str) -> None:
+    for key in ("role", "formats"):
+        if key not in keys:
+            raise ConfigError(f"{where}.{key}: this key is required")
+    if keys["role"] not in ROLES:
+        raise ConfigError(f"{where}.role: {unknown_name('value', keys['role'], ROLES)}")
+    role = ROLES[keys["role"]]
+    if sum(way in keys for way in _WAYS) != 1:
+        raise ConfigError(f"{where}: give exactly one of the keys {', '.join(_WAYS)}")
+    in_child = keys.get("isolate") or "python" not in keys
+    for key in written:
+        if key in _ROLE_KEYS and key not in role.keys:
+            takers = ", ".join(name for name, each in ROLES.items() if key in each.keys)
+            raise ConfigError(f"{where}.{key}: only for the roles {takers}, not {role.name}")
+        if _ONLY_WITH.get(key, key) not in keys:
+            raise ConfigError(f"{where}.{key}: only for a `{_ONLY_WITH[key]}` subject")
+        if key in _NEED_A_CHILD and not in_child:
+            raise ConfigError(f"{where}.{key}: this needs a child process; add `isolate = true`")

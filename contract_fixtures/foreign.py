@@ -1,0 +1,65 @@
+"""Take the arrays of other libraries as NumPy's, through the protocols that they share, importing none of them."""
+
+import ctypes
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+# DLPack's codes for the types that NumPy does not read from it, and the names that ml_dtypes has for them.
+_SMALL_FLOATS = {4: "bfloat16", 10: "float8_e4m3fn", 12: "float8_e5m2", 14: "float8_e8m0fnu"}
+_UNSIGNED, _CPU = 1, 1
+
+
+class _TensorStart(ctypes.Structure):
+    """The first fields of DLPack's DLTensor."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("type_code", ctypes.c_uint8),
+    )
+
+
+@dataclass(frozen=True)
+class _Exported:
+    """What `numpy.from_dlpack` wants around a capsule."""
+
+    capsule: object
+
+    def __dlpack__(self, **_options: object) -> object:
+        return self.capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _CPU, 0
+
+
+def from_foreign(value: Any) -> Any:
+    """A NumPy array for one of PyTorch, MLX, JAX, tinygrad and their like. Anything else is returned as it is."""
+    if isinstance(value, np.ndarray) or not hasattr(value, "dtype") or not hasattr(value, "shape"):
+        return value
+    for step in ("detach", "cpu"):  # PyTorch exports nothing that needs a gradient, or is on a GPU
+        if hasattr(value, step):
+            value = getattr(value, step)()
+    if not hasattr(value, "__dlpack__") and hasattr(value, "numpy"):
+        return value.numpy()
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError):
+        if not hasattr(value, "__dlpack__"):
+            raise
+        return _from_dlpack(value.__dlpack__())
+
+
+def _from_dlpack(capsule: object) -> Any:
+    """A small float is read as an unsigned integer of its width, and then given its own type."""
+    import ml_dtypes
+
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    tensor = _TensorStart.from_address(pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor"))
+    name = _SMALL_FLOATS.get(tensor.type_code)
+    if name:
+        tensor.type_code = _UNSIGNED
+    array = np.from_dlpack(_Exported(capsule))  # type: ignore[arg-type]
+    return array.view(getattr(ml_dtypes, name)) if name else array
