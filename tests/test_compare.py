@@ -153,6 +153,15 @@ def test_outliers_dead_rows_and_constant_rows_are_no_faults(tmp_path, model, for
     assert findings(write_folder(tmp_path / "odd", tensors), write_gguf(model, gguf_tensors(tensors), format)) == {}
 
 
+@pytest.mark.parametrize("format", ["Q4_0", "Q4_1", "MXFP4", "TQ1_0"])
+def test_ternary_weights_all_round_one_way_and_hold(tmp_path, model, format):
+    name = "model.layers.1.mlp.up_proj.weight"
+    tensors = SOURCE | {name: np.sign(SOURCE[name]) * (np.abs(SOURCE[name]) > 0.01) * np.float32(7.5 / 256)}
+    source, converted = write_folder(tmp_path / "ternary", tensors), gguf_tensors(tensors)
+    assert findings(source, write_gguf(model, converted, format)) == {}
+    assert findings(source, write_gguf(model, converted | {UP: converted[UP] / 2}, format)) == {UP: "fault scaled"}
+
+
 def test_a_missing_tensor_is_a_fault_and_an_extra_one_is_not_judged(source, model):
     tensors = gguf_tensors(SOURCE) | {"rope_freqs.weight": gaussian((16,), 1), "blk.0.attn_v.bias": np.zeros(64, "f")}
     assert findings(source, write_gguf(model, tensors)) == {}
@@ -239,6 +248,14 @@ def test_tensors_without_names_are_paired_by_value(source, model):
     k, up = (pairs[f"model.layers.1.{name}_proj.weight"] for name in ("self_attn.k", "mlp.up"))
     write_gguf(model, tensors | {k: RAW_K, up: tensors[up] * 2})
     assert findings(source, model) == {k: "fault same", up: "fault scaled"}
+
+
+def test_a_swap_is_seen_under_unknown_names_that_number_their_layers(source, model):
+    tensors = {name.replace("blk", "stage").replace("ffn", "f"): each for name, each in gguf_tensors(SOURCE).items()}
+    assert findings(source, write_gguf(model, tensors)) == {}
+    names = ["stage.0.f_up.weight", "stage.1.f_up.weight"]
+    write_gguf(model, tensors | {names[0]: tensors[names[1]], names[1]: tensors[names[0]]})
+    assert findings(source, model) == dict.fromkeys(names, "fault other-tensor")
 
 
 @pytest.mark.parametrize("spread", [1, 0.05], ids=["plain to see", "hidden in the rounding"])

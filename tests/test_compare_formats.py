@@ -37,6 +37,7 @@ def with_feedback(values, scales, zeros):
     """GPTQ itself: later columns make up for each column's error, under correlated inputs."""
     random, values, codes = np.random.default_rng(0), values.astype(float), np.empty(values.shape)
     inputs = random.standard_normal((len(values.T), len(values.T) + 32))
+    inputs[3] = 300 * inputs[4:].mean(axis=0)  # a column of huge activations, as real models have
     hessian = inputs @ inputs.T
     spread = np.linalg.cholesky(np.linalg.inv(hessian + 0.01 * hessian.trace() / len(hessian) * np.eye(len(hessian)))).T
     for column in range(len(values.T)):

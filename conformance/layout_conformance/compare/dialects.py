@@ -18,7 +18,7 @@ from contract_fixtures.spec.contract import Contract
 from contract_fixtures.spec.families import FLOAT_SUFFIXES, Choice, Family
 
 from ..checkpoints.tensors import Tensor
-from .stored import DTYPES, Packed, read_array
+from .stored import DTYPES, Packed, numpy_dtype, read_array
 
 Module = Mapping[str, Tensor]  # by what follows the module's name in each key
 _LONGEST_STATE = 1 << 16
@@ -109,7 +109,8 @@ def fit(module: Module, format: TensorFormat) -> Fit | str:
 
 def _has_type(tensor: Tensor, rule: TensorRule, format: TensorFormat) -> bool:
     """Codes that are one flat run of bytes may be labelled as anything."""
-    return DTYPES.get(tensor.type) == rule.dtype or (format.is_flat and rule == code_rule(format))
+    is_exponent = (tensor.type, rule.dtype) == ("F8_E8M0", "uint8")
+    return DTYPES.get(tensor.type) == rule.dtype or is_exponent or (format.is_flat and rule == code_rule(format))
 
 
 @cache
@@ -120,7 +121,7 @@ def _shape_of(
     code = code_rule(format)
     code_shape, code_bytes = next((shape, size) for name, shape, size in sizes if name == code.name)
     stack = code_shape[0] if len(code_shape) == len(code.shape) + 1 else None
-    per_word = 8 * np.dtype(code.dtype).itemsize / format.params["bits"]
+    per_word = 8 * numpy_dtype(code.dtype).itemsize / format.params["bits"]
     lengths = {length for _, shape, _ in sizes for length in shape}
     lengths |= {int(length * factor) for length in lengths for factor in (per_word, format.group or 1)}
     room = 8 * code_bytes // (stack or 1) // format.params["bits"]
@@ -132,7 +133,7 @@ def _shape_of(
         for name, shape, size in sizes:
             wanted = [evaluate(length, variables) for length in rules[name].shape]
             if format.is_flat and name == code.name:
-                is_right = size == math.prod(wanted) * np.dtype(code.dtype).itemsize
+                is_right = size == math.prod(wanted) * numpy_dtype(code.dtype).itemsize
             else:
                 is_right = _has_shape(shape, wanted, stack, rules[name])
             if not is_right:

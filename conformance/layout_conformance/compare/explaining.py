@@ -23,11 +23,11 @@ from .pairing import Pair
 from .parts import FAULT, HOLDS, UNJUDGED, Finding, Part
 from .patterns import pattern_of
 from .reading import Reader, noise_for
-from .stored import DTYPES
+from .stored import DTYPES, numpy_dtype
 from .views import Held, Reshaped, spread_rows
 
 _PROBE_ROWS, _FITTED_ROWS = 16, 128
-_FITTED_ELEMENTS = 1 << 18
+_FITTED_ELEMENTS = 1 << 19
 _MOST_HEADS = 256
 _TWICE_ROUNDED = 3  # times the noise
 
@@ -201,7 +201,9 @@ def _other_precision(mismatch: Mismatch) -> Finding | None:
         values = converted.matrix.take(spread_rows(converted.shape[0], _PROBE_ROWS))
         for name in ("F16", "BF16"):
             noise = float_noise(FLOAT_TYPES[name.lower()])
-            is_narrow = name != converted.type and (values.astype(DTYPES[name]).astype(np.float32) == values).all()
+            is_narrow = (
+                name != converted.type and (values.astype(numpy_dtype(DTYPES[name])).astype(np.float32) == values).all()
+            )
             if is_narrow and not excesses(reader.measure(wanted, converted, noise=noise), is_calibrated=False):
                 return Finding(HOLDS, SAME, f"it was rounded to {name} before it was stored as {converted.type}")
     if noise_for(wanted).relative > 2 * noise_for(converted).relative and mismatch.holds(converted, wanted):
@@ -223,7 +225,7 @@ def _wrong_values(mismatch: Mismatch) -> Finding:
         return pattern or _wrong_elements(source_values[0], values[0], measured)
     if pattern and pattern.status == UNJUDGED:
         return pattern
-    if len(flagged) <= read / 4 and not mismatch.beyond.in_whole:
+    if len(flagged) <= read / 2 and (not mismatch.beyond.in_whole or 2 * np.median(excess) < min(excess.mean(), 4)):
         pattern = None  # most rows are right, so it only describes their rounding
     if finding := _wrong_blocks(mismatch) or pattern or _moved_rows(mismatch, wanted):
         return finding

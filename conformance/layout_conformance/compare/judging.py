@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from threading import Event
 from typing import TypeVar
 
+import numpy as np
+
 from contract_fixtures import ContractError
 
 from ..checkpoints.matrices import Progress, no_progress
@@ -27,6 +29,7 @@ from .views import spread_rows
 T = TypeVar("T")
 _MOST_THREADS = 4  # each holds a few bands, and more would only wait for the interpreter's lock
 _PROBED_PAIRS = 24
+_KEPT_BYTES = 12 << 20
 _SEVERITY = (HOLDS, UNJUDGED, FAULT)
 # No converter does these on purpose, whatever the architecture.
 _NEVER_MEANT = ("not-finite", "wrong-rows", "wrong-blocks", "other-tensor", "shifted-by-step", "dialect", "malformed")
@@ -53,6 +56,8 @@ def judge(pairing: Pairing, reader: Reader, progress: Progress = no_progress) ->
     trimmed = [without_padding(pair, intent) for pair in pairing.pairs]
     pairs, lookalikes = [pair for pair, _ in trimmed], Lookalikes(pairing.pairs, pairing.sources)
     _refuse_unrelated(intent, pairs, lookalikes)
+    # Once glibc has seen so large a block freed it keeps freed memory, and bands are not paged in again and again.
+    np.empty(_KEPT_BYTES, np.uint8)
     stopped, threads = Event(), 1 if reader.is_sample else min(_MOST_THREADS, os.cpu_count() or 1)
 
     def advance(elements: int) -> None:
@@ -123,7 +128,9 @@ def _calibration(model: Model, readings: Sequence[_Reading | None]) -> tuple[boo
 
     A config's method only says that it may have been, since such formats are also written by plain rounding.
     """
-    quantized = [each for each in readings if each and each.is_quantized and each.holds_calibrated]
+    quantized = [
+        each for each in readings if each and each.is_quantized and (each.holds_calibrated or each.error < 0.9)
+    ]
     unusual = sum(not each.holds_plainly or each.excess > 1.12 for each in quantized)
     looks_so = unusual >= max(3, len(quantized) / 5)
     settings = model.config.get("quantization_config")

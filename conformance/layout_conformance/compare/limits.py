@@ -11,8 +11,9 @@ from .measuring import Measurement
 from .noise import RUN, Noise
 
 _COARSE = 0.2  # the relative noise from which a wrong row is no longer far outside it
-_FINE = 0.015  # and that below which no quantizer gains by calibration
+_FINE = 0.015  # and that below which ggml's quantizers ignore an importance matrix
 _WIDEST_MARGIN = 0.15  # of a whole tensor's scale
+_QUIET_ROW = 1.8  # times the noise: a row above it is taking up some column's error
 _LEAST_ROWS = 8  # for a median
 
 
@@ -23,18 +24,25 @@ class Limits:
     run: float
 
 
-def limits_of(noise: Noise, is_calibrated: bool) -> Limits:
+def limits_of(noise: Noise, is_calibrated: bool, is_lumpy: bool) -> Limits:
     """Rounding to the nearest code gives 1 on average and at most 1.73. A whole step is 3.46.
 
     A calibrated quantizer gives up weights that matter little, but a run's error stays below the run's own size.
+    Lumpy values, which are few or close together, all round the same way, so their errors do not average out.
     """
     if noise.is_bound:
         return Limits(1, 1, 1)
-    if noise.is_codebook or (is_calibrated and noise.relative > _FINE):
-        return Limits(2.5, min(max(0.45 / noise.relative, 2.5), 5), max(0.9 / noise.relative, 8))
+    if noise.is_codebook:
+        return Limits(2.5, 3.5, 8) if is_lumpy else Limits(1.6, 2.5, 8)
+    if is_calibrated and (noise.relative > _FINE or noise.may_compensate):
+        return Limits(
+            4 if noise.may_compensate else 2.5, min(max(0.45 / noise.relative, 2.5), 5), max(0.9 / noise.relative, 8)
+        )
+    if is_lumpy or noise.may_clip:
+        return Limits(2.1, 2.5, 3.5) if noise.step else Limits(3, 3.3, 4)
     if not noise.step:  # the error of uneven codes depends on how the values are spread
         return Limits(1.75, 2.2, 3.5)
-    return Limits(1.35, 1.8, 2.6)
+    return Limits(1.35, 1.8, 2.6 if noise.block <= (noise.group or RUN) else 3.2)  # sub-scales are rounded too
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,19 +64,35 @@ class Excesses:
 
 def excesses(measured: Measurement, is_calibrated: bool) -> Excesses:
     sums, noise = measured.sums, measured.noise
-    limits, runs = limits_of(noise, is_calibrated), math.ceil(measured.columns / RUN)
+    is_lumpy = measured.has_few_values or measured.spread < 0.4
+    limits, runs = limits_of(noise, is_calibrated, is_lumpy), math.ceil(measured.columns / RUN)
 
     def for_few(limit: float, count: int) -> float:
         """The mean of few runs strays nearly as far as one run does."""
         return max(limit, limit + (min(limits.run, 2 * limit) - limit) / count)
 
     in_rows = sums.excess > for_few(limits.row, runs) ** 2
-    in_whole = measured.excess > for_few(limits.tensor, runs * len(measured.rows))
-    if not noise.is_bound:
-        in_whole = in_whole or _is_scaled(measured) or _is_shifted(measured)
+    in_runs, usual = sums.worst > limits.run**2, measured.excess
     if noise.relative > _COARSE:
         in_rows |= _unlike_rows(measured)
-    return Excesses(sums.not_finite > 0, in_rows, sums.worst > limits.run**2, in_whole)
+    if is_calibrated and noise.may_compensate:
+        # A column of huge activations puts any amount of error into its neighbours, but on top of their own values.
+        others = (sums.excess * runs - sums.worst) / max(runs - 1, 1)
+        in_runs &= ~(np.abs(sums.worst_slope - 1) < 0.65) & (others < _QUIET_ROW**2)
+        in_rows &= _has_lost_source(measured)
+        usual = float(np.sqrt(np.median(sums.excess)))
+    in_whole = usual > for_few(limits.tensor, runs * len(measured.rows))
+    if not noise.is_bound:
+        in_whole = in_whole or _is_scaled(measured, is_lumpy) or _is_shifted(measured, is_lumpy)
+    return Excesses(sums.not_finite > 0, in_rows, in_runs, in_whole)
+
+
+def _has_lost_source(measured: Measurement) -> Array:
+    """For each row, whether it is other than the source's row plus an error that has nothing to do with that."""
+    sums, chance = measured.sums, 3.5 / math.sqrt(measured.columns)
+    with np.errstate(all="ignore"):
+        is_like = sums.ss + sums.ds > chance * np.sqrt(sums.ss * (sums.ss + 2 * sums.ds + sums.dd))
+        return np.asarray(~is_like | (np.abs(sums.ds / sums.ss) > 0.35 + chance * np.sqrt(sums.dd / sums.ss)))
 
 
 def _slopes(measured: Measurement) -> tuple[Array, Array, Array]:
@@ -83,27 +107,26 @@ def _slopes(measured: Measurement) -> tuple[Array, Array, Array]:
         return is_large, shared / sums.ss / noise.slope, np.where(shared > 0, converted / shared, np.inf)
 
 
-def _is_scaled(measured: Measurement) -> bool:
+def _is_scaled(measured: Measurement, is_lumpy: bool) -> bool:
     is_large, least, greatest = _slopes(measured)
     if is_large.sum() < _LEAST_ROWS:
         return False
     error = float(np.median(np.sqrt(measured.sums.dd[is_large] / measured.sums.ss[is_large])))
     margin = max(error * (0.5 + 5 / math.sqrt(measured.count)), min(measured.noise.relative, 0.5) / 4)
     margin = min(margin, _WIDEST_MARGIN)
+    if measured.noise.may_clip or is_lumpy:
+        margin = min(2 * measured.noise.relative, 0.3)
     return bool(np.median(least[is_large]) > 1 + margin or np.median(greatest[is_large]) < 1 - margin)
 
 
-def _is_shifted(measured: Measurement) -> bool:
-    """Values that hardly vary all round the same way, so they are left to the other limits."""
-    sums, count = measured.sums, measured.count
-    noise = math.sqrt(sums.uu.sum() / count)
-    spread = math.sqrt(max(sums.ss.sum() / count - (sums.s.sum() / count) ** 2, 0))
-    return spread > 2 * noise and abs(measured.offset) > noise * (0.5 + 5 / math.sqrt(count))
+def _is_shifted(measured: Measurement, is_lumpy: bool) -> bool:
+    noise = math.sqrt(measured.sums.uu.sum() / measured.count)
+    return abs(measured.offset) > noise * ((1.8 if is_lumpy else 0.5) + 5 / math.sqrt(measured.count))
 
 
 def _unlike_rows(measured: Measurement) -> Array:
     """Rows that are zero, of another size, or no more like the source's than chance would make them."""
-    sums, chance = measured.sums, 4 / math.sqrt(measured.columns)
+    sums, chance = measured.sums, 2 / math.sqrt(measured.columns)
     is_large, least, greatest = _slopes(measured)
     is_zero = np.abs(sums.ss + 2 * sums.ds + sums.dd) < 1e-4 * sums.ss
     is_unrelated = (greatest > 5) & (sums.dd > sums.ss) & (least < 0.35)

@@ -104,7 +104,7 @@ def _take_outer_scales(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _plain_parts(tensor: Tensor, outer_scale: Tensor | None, contract: Contract) -> Iterator[Part]:
-    if tensor.unreadable or not (tensor.format or tensor.type in DTYPES):
+    if tensor.unreadable or not (tensor.format or tensor.type in DTYPES) or tensor.type.startswith("F8"):
         why = tensor.unreadable or "its type is not in the contract"
         yield Part(tensor.name, tensor.type, None, problem=Finding(UNJUDGED, "unreadable", f"{tensor.type}: {why}"))
         return

@@ -31,6 +31,8 @@ class Noise:
     block: int = RUN  # the columns whose scales are themselves rounded against the largest of them
     step: float = 0.0  # between evenly spaced codes, over the noise
     slope: float = 1.0  # of plainly rounded values against the source's
+    may_clip: bool = False  # a scale that is a power of two may be rounded down, and cut a quarter off the peak
+    may_compensate: bool = False  # its calibrated quantizers move each error into later columns, as GPTQ does
     is_codebook: bool = False
     is_bound: bool = False  # a float's: it is the most that rounding can do, not the usual
 
@@ -53,43 +55,48 @@ def noise_of(format: AnyFormat | None, columns: int) -> Noise:
     if format is None:  # integers, and floats that the contract does not describe
         return Noise(of_size=2.0**-20, is_bound=True)
     if isinstance(format, TensorFormat):
-        return _tensor_noise(format, columns)
+        return replace(_tensor_noise(format, columns), may_compensate=True)
     if format.is_float:
         return float_noise(format.scale_type)
     return _block_noise(format)
 
 
-def _least_scale(kind: FloatType) -> float:
-    return max(2.0 ** (1 - kind.bias - kind.mantissa_bits), _NEGLIGIBLE)
+def _floor(kind: FloatType, peak: float) -> float:
+    """What is lost where a scale is too small for its type. With one byte that is usual, so it is reckoned closely."""
+    return max(2.0 ** (1 - kind.bias - kind.mantissa_bits) * peak / (6 if kind.bytes == 1 else 2), _NEGLIGIBLE)
 
 
 def _block_noise(format: BlockFormat) -> Noise:
     block = format.elements // format.scale.count
     subs = float(np.abs(format.sub_scales.meanings.astype(np.float32)).max()) if format.sub_scales else 1.0
-    floor = _least_scale(format.scale_type) * format.scale.factor * subs
+    floor = _floor(
+        format.scale_type,
+        format.scale.factor * subs * (format.codes.peak if format.codes else format.arithmetic.magnifier),
+    )
     if format.codes is None:
         relative = _CODEBOOK_EXCESS * 2.0 ** -(8 * format.bytes / format.elements)
-        floor *= format.arithmetic.magnifier
         return Noise(relative / _TYPICAL_PEAK, floor=floor, block=block, is_codebook=True)
     of_peak, step = _plain_rounding(format, RUN if format.sub_scales else block)
     group = RUN if format.sub_scales else block
-    return Noise(of_peak, floor=floor * format.codes.peak / 2, group=group, block=block, step=step)
+    return Noise(
+        of_peak, floor=floor, group=group, block=block, step=step, may_clip=not format.scale_type.mantissa_bits
+    )
 
 
 def _tensor_noise(format: TensorFormat, columns: int) -> Noise:
     kind, group = format.scale_type, format.group or columns
     has_outer = any(name.startswith("outer") for name in format.operands)
-    floor = _NEGLIGIBLE if has_outer else _least_scale(kind) * format.peak / 2
+    floor = _NEGLIGIBLE if has_outer else _floor(kind, format.peak)
     shares_rows = format.operands[SCALE].per[0] != 1 or (format.is_flat and columns % group != 0)
+    shared, may_clip = None if shares_rows else group, not kind.mantissa_bits
     if format.has_wide_codes:  # a float of eight bits, which rounds each value by its own size
-        is_clipped = kind.mantissa_bits == 0  # under a scale that is a power of two, and rounded down
-        return Noise(2.0**-17, 0.04 if is_clipped else 0.027, floor, group=None if shares_rows else group)
+        return Noise(2.0**-17, 0.04 if may_clip else 0.027, floor, group=shared, may_clip=may_clip)
     of_peak, step = _plain_rounding(format, min(group, 128))
     slope = _TYPICAL_PEAK if format.params["bits"] == 1 else 1.0  # every value becomes its group's least or greatest
     if kind.mantissa_bits:  # the stored scale is rounded too, perhaps after the codes were chosen
         of_peak = math.hypot(of_peak, 2.0**-kind.mantissa_bits / (3 if BIAS in format.operands else 8))
     far = 2.0**-9 if OUTER_OFFSET in format.operands else 2.0**-16 if has_outer else 0.0
-    return Noise(of_peak, 0.0, floor, far, None if shares_rows else group, step=step, slope=slope)
+    return Noise(of_peak, 0.0, floor, far, shared, step=step, slope=slope, may_clip=may_clip)
 
 
 def _plain_rounding(format: AnyFormat, group: int) -> tuple[float, float]:

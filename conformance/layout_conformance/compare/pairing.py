@@ -2,8 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from statistics import multimode
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from .changes import TRANSPOSED, Change, Changes, changed
 from .intent import GGUF, Intent
 from .likeness import distances, fingerprint
 from .model import Model
-from .names import Key, gguf_key, is_mapped, matches, own_key
+from .names import Key, gguf_key, is_mapped, layer_of, matches, own_key, without_layer
 from .parts import Part
 
 BY_NAME, BY_VALUE, TIED = "name", "value", "tie"
@@ -69,7 +70,19 @@ def pair_up(intent: Intent) -> Pairing:
         _pair_by_key(pairing, lambda part: _piece_key(pairing, part))
         _pair_by_value(pairing)
     _pair_tied_head(pairing)
+    pairing.pairs = [
+        replace(pair, source=_read_as(pair.source, pair.converted), converted=_read_as(pair.converted, pair.source))
+        for pair in pairing.pairs
+    ]
     return pairing
+
+
+def _read_as(part: Part, partner: Part) -> Part:
+    """Tensors that no config describes may fit several shapes, and then the other side's decides."""
+    if part.problem is None or sorted(part.shape) == sorted(partner.shape):
+        return part
+    other = next((each for each in part.other_readings() if sorted(each.shape) == sorted(partner.shape)), part)
+    return replace(other, problem=part.problem, other_readings=part.other_readings)
 
 
 def _by_key(parts: list[Part], key_of: Callable[[Part], Key]) -> dict[Key, Part]:
@@ -144,19 +157,45 @@ def _pair_by_value(pairing: Pairing) -> None:
                 by_shape[tuple(sorted(part.shape))].append(part)
     # Two tensors that both have well-known names, and different ones, are not one tensor renamed.
     known = {part for part in (*pairing.sources, *pairing.converted) if is_mapped(part, pairing.intent.name)}
-    pairs: list[Pair] = []
+    matched: dict[Part, Part] = {}
+    last: dict[Part, Part] = {}
     for shape in sorted(found.keys() & wanted.keys(), reverse=True):
         sources, converted = wanted[shape], found[shape]
         apart = _distances(pairing, sources, converted)
         apart[np.outer([part in known for part in converted], [part in known for part in sources])] = np.inf
-        for left in range(min(apart.shape), 0, -1):
-            row, column = np.unravel_index(apart.argmin(), apart.shape)
-            is_last = left == 1 and len(sources) == len(converted) and bool(pairs or pairing.pairs)
-            if apart[row, column] > (1e30 if is_last else _LIKE):
-                break
-            pairs.append(pairing.pair(sources[column], converted[row], BY_VALUE))
-            apart[row, :] = apart[:, column] = np.inf
-    pairing.add(pairs)
+        rows, columns = set(range(len(converted))), set(range(len(sources)))
+        alike = np.argwhere(apart <= _LIKE)
+        for row, column in alike[apart[apart <= _LIKE].argsort(kind="stable")].tolist():
+            if row in rows and column in columns:
+                matched[converted[row]] = sources[column]
+                rows.remove(row)
+                columns.remove(column)
+        if len(rows) == len(columns) == 1 and np.isfinite(apart[min(rows), min(columns)]):
+            last[converted[min(rows)]] = sources[min(columns)]
+    if matched or pairing.pairs:
+        regular = _regular(last | matched, pairing)
+        pairing.add([pairing.pair(source, part, BY_VALUE) for part, source in regular.items()])
+
+
+def _regular(matched: dict[Part, Part], pairing: Pairing) -> dict[Part, Part]:
+    """If unknown names follow one scheme in most layers, hold the rest to it, so that a swap shows."""
+
+    def kind(part: Part) -> tuple[str, int | None, str]:
+        return without_layer(part.name), part.expert, part.piece
+
+    numbered = {part: source for part, source in matched.items() if layer_of(part.name) is not None}
+    if sum(layer_of(part.name) == layer_of(source.name) for part, source in numbered.items()) <= len(numbered) / 2:
+        return matched
+    votes = defaultdict(list)
+    for part, source in numbered.items():
+        votes[kind(part)].append(kind(source))
+    scheme = {own: multimode(theirs) for own, theirs in votes.items()}
+    sources, result = {(kind(each), layer_of(each.name)): each for each in pairing.sources}, dict(matched)
+    for part in pairing.converted:
+        usual = scheme.get(kind(part), [])
+        if len(usual) == 1 and (usual[0], layer_of(part.name)) in sources:
+            result[part] = sources[usual[0], layer_of(part.name)]
+    return result
 
 
 def _distances(pairing: Pairing, sources: list[Part], converted: list[Part]) -> Array:

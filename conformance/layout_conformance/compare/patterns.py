@@ -12,13 +12,12 @@ from .likeness import nearest_rows
 from .measuring import measure_arrays
 from .noise import Noise
 from .parts import FAULT, UNJUDGED, Finding
-from .views import Held
+from .views import Held, bands, spread_rows
 
 COLUMN_SCALED = "column-scaled"
 ROWS_ARE_SCALED = "each row is scaled by its own factor, as when scales are wrong or not applied"
 _SHORTEST_GROUP = 16
 _LEAST_ROWS = 16  # to fit anything to a column
-_COLUMNS_SEARCHED = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +33,7 @@ def slopes(wanted: Array, found: Array, axis: int | None) -> Array:
 
 
 def _span(factors: Array) -> str:
-    return f"by {factors.min():.3g} to {factors.max():.3g}"
+    return f"mostly by {np.quantile(factors, 0.05):.3g} to {np.quantile(factors, 0.95):.3g}"
 
 
 def _groups(values: Array) -> Array | None:
@@ -88,9 +87,12 @@ def _column_scaled(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
     for _ in range(3):
         of_rows = slopes(wanted * factors, found, 1)
         factors = slopes(wanted * of_rows, found, 0)
-    # A few columns that are lost or negated, among others that are right, are no such scales.
+    # A few columns that are lost, negated or replaced, among others that are right, are no such scales.
     is_lost = factors < 0.02 * np.median(factors)
     if is_lost.mean() > 0.05 or of_rows.min() <= 0 or (is_lost.any() and np.median(np.abs(factors - 1)) < 0.05):
+        return None
+    left = np.square(found - wanted * of_rows * factors).sum(axis=0)
+    if ((left > 10 * np.median(left)) & (left > 0.5 * np.square(found).sum(axis=0))).any():
         return None
     message = "each column is scaled by its own factor, as when AWQ or SmoothQuant folds scales into its neighbours"
     return _Fit(wanted * of_rows * factors, Finding(UNJUDGED, COLUMN_SCALED, message, _span(factors)))
@@ -99,12 +101,16 @@ def _column_scaled(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
 def _columns_reordered(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
     if len(wanted) < _LEAST_ROWS:
         return None
-    order = np.concatenate(
-        [
-            nearest_rows(found.T[start : start + _COLUMNS_SEARCHED].astype(np.float32), Held(wanted.T))
-            for start in range(0, wanted.shape[1], _COLUMNS_SEARCHED)
-        ]
+    columns, among = np.ascontiguousarray(found.T, np.float32), Held(np.ascontiguousarray(wanted.T, np.float32))
+    few = spread_rows(len(columns), _SHORTEST_GROUP)
+    nearest, second = (nearest_rows(sign * columns[few], among) for sign in (1, -1))
+    # The search is long. It is worth it if some columns moved, and match better than their negatives do by chance.
+    apart, by_chance = (
+        np.square(columns[few] - sign * among.take(at)).sum() for sign, at in ((1, nearest), (-1, second))
     )
+    if (nearest == few).all() or apart > 0.8 * by_chance:
+        return None
+    order = np.concatenate([nearest_rows(columns[band], among) for band in bands(np.arange(len(columns)), 1 << 10)])
     moved = np.flatnonzero(order != np.arange(len(order)))
     if not moved.size or len(set(order.tolist())) < 0.9 * len(order):
         return None
@@ -133,10 +139,10 @@ def pattern_of(wanted: Array, found: Array, noise: Noise) -> Finding | None:
         rest = max(left.sums.dd.sum(), 1e-9 * errors.sum())
         # The converted side may be bare codes, which have the rounding of the format that they were meant for.
         allowed = max(6 * left.sums.uu.sum(), 0.03 * min(errors.sum(), left.energy))
-        tried.append((rest, fit.finding))
-        if rest < allowed and np.mean(left.sums.dd < 0.85 * errors) > 0.4:
-            least = min(least, rest)
-    near_enough = least * (1.25 + min(noise.relative, 0.6))  # coarse rounding itself rescales rows and blocks
+        if np.mean(left.sums.dd < 0.85 * errors) > 0.4:
+            tried.append((rest, fit.finding))
+            least = min(least, rest) if rest < allowed else least
+    near_enough = least * (1.5 + min(noise.relative, 0.4))  # a fit of many numbers also explains some of the rounding
     finding = next((each for rest, each in tried if rest < near_enough < np.inf), None)
     return _by_steps(finding, wanted, found, noise) if finding and finding.relation == SHIFTED else finding
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -24,15 +25,20 @@ DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2",
     "F8_E8M0": "float8_e8m0fnu",
 }
 _GAP_ELEMENTS = 1 << 14  # reading over so many is quicker than starting again after them
 
 
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401 - it teaches NumPy the names of the small floats
+    return np.dtype(name)
+
+
 def read_array(tensor: Tensor, dtype: str, start: int, count: int, lines: int = 1, pitch: int = 0) -> Array:
     """`[lines, count]` items. The first line begins at item `start`, and each other `pitch` items after the last."""
-    array = np.empty((lines, count), dtype)
+    array = np.empty((lines, count), numpy_dtype(dtype))
     with tensor.path.open("rb", buffering=0) as file:
         for at, line in enumerate(array.view(np.uint8)):
             file.seek(tensor.offset + (start + at * pitch) * array.itemsize)

@@ -88,11 +88,11 @@ class Reshaped:
     shape: Shape
 
     def take(self, rows: Array) -> Array:
-        values, width = np.empty((len(rows), self.shape[1]), np.float32), self.base.shape[1]
-        for at, start in enumerate(rows * self.shape[1]):
-            covering = self.base.take(np.arange(start // width, (start + self.shape[1] - 1) // width + 1))
-            values[at] = covering.reshape(-1)[start % width :][: self.shape[1]]
-        return values
+        width, starts = self.base.shape[1], rows * self.shape[1]
+        covering = [np.arange(start // width, (start + self.shape[1] - 1) // width + 1) for start in starts]
+        needed = np.unique(np.concatenate(covering))
+        flat, firsts = self.base.take(needed).reshape(-1), needed.searchsorted(starts // width) * width + starts % width
+        return np.stack([flat[first : first + self.shape[1]] for first in firsts])
 
 
 @dataclass(frozen=True, eq=False)
