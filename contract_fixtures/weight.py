@@ -1,11 +1,11 @@
 """A packed weight that knows its format, layout and shape."""
 
-import operator
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
+from numbers import Integral
 from typing import Any, NoReturn, cast
 
 import numpy as np
@@ -90,7 +90,7 @@ class PackedWeight:
         indices, out = np.asarray(from_foreign(rows)), self.shape[0]
         with _refusing(f"take these rows of {self.format} {list(self.shape)}"):
             if indices.ndim != 1 or indices.dtype.kind not in "iu" or not indices.size:
-                raise ContractError(f"give a list of one or more integers, not {indices.dtype} {list(indices.shape)}")
+                raise ContractError("give a flat list of one or more integers")
             if (outside := indices[(indices < 0) | (indices >= out)]).size:
                 raise ContractError(f"there is no row {outside[0]}; they go from 0 to {out - 1}")
             return self._taken(indices, range(self.shape[1]))
@@ -100,8 +100,9 @@ class PackedWeight:
         with _refusing(f"cut {self.format} {list(self.shape)} into {world} along {axis!r}"):
             if axis not in AXES:
                 raise ContractError('the axis must be "out" or "in"')
-            if not 0 <= operator.index(rank) < operator.index(world):
-                raise ContractError(f"the rank must be from 0 to one less than the world's size, not {rank}")
+            if not isinstance(rank, Integral) or not isinstance(world, Integral) or not 0 <= rank < world:
+                raise ContractError(f"the rank must be an integer from 0 to one less than the world's size, not {rank}")
+            rank, world = int(rank), int(world)  # NumPy's narrow integers would wrap
             index, spans = AXES.index(axis), [range(size) for size in self.shape]
             size, left = divmod(self.shape[index], world)
             if left:
@@ -148,10 +149,10 @@ class PackedWeight:
 
 def concatenate(weights: Iterable[PackedWeight]) -> PackedWeight:
     """One weight with the rows of all, in order. They have one format, layout and `in`, and so has the result."""
-    parts = list(weights)
+    parts = list(weights) if isinstance(weights, Iterable) else []
     with _refusing("concatenate these weights"):
         if not parts or not all(isinstance(part, PackedWeight) for part in parts):
-            raise ContractError("give one or more of PackedWeight")
+            raise ContractError("give a list of one or more of PackedWeight")
         kinds = list(dict.fromkeys(f"{part.format} in {part.layout} with in = {part.shape[1]}" for part in parts))
         if len(kinds) > 1:
             raise ContractError(f"one is {kinds[0]}, and another {kinds[1]}")

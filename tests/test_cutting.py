@@ -50,6 +50,11 @@ def test_single_rows_come_out_of_shared_words(format, in_):
     np.testing.assert_array_equal(joined.decode(), weight.decode()[[*rows, *range(21)]])
 
 
+def test_a_narrow_integer_is_a_rank_like_any_other():
+    weight = weight_of("Q4_0", (300, 64))
+    assert weight.shard("out", np.int8(2), np.uint8(3)) == weight.take_rows(range(200, 300))
+
+
 def test_a_shard_of_blocks_is_what_gguf_decodes():
     weight = weight_of("Q6_K", (4, 1024))
     part = weight.to_layout("INPUT_BLOCK_MAJOR").shard("in", 1, 2)

@@ -15,7 +15,9 @@ from bundle_tools import built, bundle, editing, forge
 from child_projects import faults, outcomes, run_cases, run_pytest, write_config
 from contract_fixtures import PackedWeight
 from layout_conformance.cli import main
+from layout_conformance.config.load import load_config
 from layout_conformance.errors import ConfigError
+from layout_conformance.runner import Suite
 from layout_conformance.subjects.activation_types import ACTIVATION_TYPES
 from layout_conformance.subjects.c_signature import symbol_for
 from layout_conformance.subjects.spec import SubjectSpec
@@ -105,6 +107,13 @@ def test_the_first_revision_has_none_of_these_roles(tmp_path, role):
     config.write_text(f"suite = 1\n{config.read_text()}")
     with pytest.raises(ConfigError, match=f"suite revision 1 has no {role} case"):
         run_cases(config)
+
+
+def test_cases_that_limits_make_too_large_are_listed(tmp_path):
+    config = write_config(tmp_path, "standard", s=subject("shard", "shard", rows_multiple=256, in_multiple=2048))
+    assert any("/w8" in name for name in Suite(load_config(config)).unfitted["s"])
+    with pytest.raises(ConfigError, match="make every case of F32 too large"):
+        run(tmp_path, s=subject("shard", "shard", rows_multiple=4096, in_multiple=4096))
 
 
 def test_smoke_reports_and_reproductions_take_them(tmp_path, monkeypatch):
@@ -246,6 +255,7 @@ def test_ggmls_spelling():
         ({"arguments": ["w", "x:q8", "y", "in"]}, "unknown type of activations 'q8'"),
         ({"arguments": ["w", "x:f16", "y", "in"], "role": "quantize"}, "unknown quantize argument 'w'"),
         ({"arguments": ["x:f16", "y", "elements"], "role": "quantize"}, "only an integer takes a width"),
+        ({"arguments": ["w", "x", "y", "in"], "layout": "INPUT_BLOCK_MAJOR"}, "only ROW_MAJOR has rows"),
         ({"arguments": STRIDED, "layout": "INPUT_BLOCK_MAJOR"}, "only blocks in ROW_MAJOR have rows"),
         ({"arguments": [*STRIDED, "x_byte_stride"]}, "give x_stride or x_byte_stride, not both"),
         ({"arguments": ["w", "y", "in", "batch"], "role": "lookup"}, "'rows' is missing"),

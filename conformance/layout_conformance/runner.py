@@ -171,9 +171,10 @@ class Suite:
             verdict = _end_case(self.subjects[name], verdict)
         if spec.library and verdict.outcome in ("failed", "error"):
             call = f"{spec.symbol}({', '.join(spec.arguments or ())})"
-            verdict = replace(
-                verdict, note=f"It was called as {call}. If that is not its signature, correct `arguments`."
-            )
+            note = f"It was called as {call}. If that is not its signature, correct `arguments`."
+            if verdict.fault == "unwritten-rows" and not spec.guards:
+                note += " A refusal by its return value counts only with `guards = true`."
+            verdict = replace(verdict, note=note)
         listed = [known for known in spec.xfail if case.matches(known.cases)]
         if excusing := next(filter(verdict.is_known_as, listed), None):
             return replace(verdict, outcome="xfailed", reason=excusing.reason)

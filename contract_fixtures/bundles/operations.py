@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ..arrays import Shape
 from ..fixtures import fixture
 from ..formats.layout import Layout
 from ..spec.contract import AnyFormat, Contract
@@ -29,7 +30,8 @@ def operation_entries(contract: Contract, formats: Iterable[str], revision: int,
             scope = Scope("quick", Limits().within(layout), Accuracy(revision=revision))
             firsts: dict[str, Operation] = {}
             for operation in PLANS[role](format, layout, scope):
-                firsts.setdefault(operation.name.partition("/")[0], operation)
+                if not operation.is_too_large:
+                    firsts.setdefault(operation.name.partition("/")[0], operation)
             for operation in firsts.values():
                 if (name := f"{format.name}/{operation.name}") not in entries:
                     entries[name] = {"id": name, "role": role} | _entry(contract, format, operation, revision, files)
@@ -45,7 +47,10 @@ def _uses(contract: Contract, format: AnyFormat) -> Iterator[tuple[str, Layout]]
 
 
 def _entry(contract: Contract, format: AnyFormat, operation: Operation, revision: int, files: Files) -> dict[str, Any]:
-    work = operation.make(lambda shape, seed: fixture(format.name, shape, seed=seed, contract=contract).canonical)
+    def fixtures(shape: Shape, seed: int = 0, content: str = "wide") -> PackedWeight:
+        return fixture(format.name, shape, content=content, seed=seed, contract=contract).canonical
+
+    work = operation.make(fixtures)
     stem = f"{format.name}/{operation.name.replace('/', '-').replace('+', '-')}"
     weights = [*work.weights, *(step.weight for step in work.steps if step.weight)]
     layouts = [each.name for each in covered_layouts(contract) if all(each.fits(format, it.shape) for it in weights)]

@@ -1,8 +1,9 @@
 """The weights that are joined into one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -15,17 +16,21 @@ from ..formats.tensors.format import TensorFormat
 from ..stream import Stream
 from ..weight import PackedWeight, concatenate
 from .operations import Fixtures, Operation, Step, Work, has_edges
-from .plan import MAX_FITTED_ELEMENTS
 from .scope import Scope
 
 # By level: the parts' heights and their blocks a row, in the least that a part can have of each.
 _PARTS = {
     "quick": (((2, 2), 4), ((4, 1, 2), 3)),
-    "standard": (((1, 3), 1), ((8, 2, 2), 2), ((2, 2, 2), 5), ((3,), 3)),
+    "standard": (((1, 3), 1), ((8, 2, 2), 2), ((2, 2, 2), 5), ((3,), 3), ((1, 2, 1, 3, 2), 2)),
     "thorough": (((33, 1, 16, 2, 5), 8),),
 }
-# What each part's tensor-wide numbers are multiplied by. No ratio is a power of two, or near 1.
-_FACTORS = (1.6, 2.75, 1.0)
+# The same, by what each part's tensor-wide numbers are multiplied by. No ratio is a power of two, and each part is
+# the odd one out once.
+_OWN_SCALES = {
+    "quick": {(1.6, 2.75, 1.0): ((4, 1, 2), 4)},
+    "standard": {(1.0, 1.0, 5.5): ((2, 2, 3), 4), (1.0, 5.5, 1.0): ((3, 2, 2), 4), (5.5, 1.0, 1.0): ((2, 3, 2), 4)},
+    "thorough": {},
+}
 _RAGGED_HEIGHTS = (11, 3, 6)
 _PURPOSES = {
     "parts": "the result has the rows of each part in turn, with no value changed",
@@ -34,27 +39,49 @@ _PURPOSES = {
 }
 
 
+@dataclass(frozen=True)
+class _Fusion:
+    heights: tuple[int, ...]
+    in_: int
+    factors: tuple[float, ...] = ()
+    content: str = "wide"
+
+
 def fuse_plan(format: Format, layout: Layout, scope: Scope) -> list[Operation]:
-    wanted = [parts for level in scope.levels for parts in _PARTS[level]]
-    rows, columns = scope.limits.multiples(format)
-    columns = math.lcm(columns, format.unit)
-    chosen = []
-    for multiples, blocks in wanted:
-        whole_words = math.lcm(rows, scope.limits.group, format.separable_rows(blocks * columns))
-        chosen.append(("parts", [each * whole_words for each in multiples], blocks * columns))
-    if _tensor_wide(format):
-        chosen.append(("own-scales", *chosen[1][1:]))
-    if scope.level != "quick":
-        chosen.append(("ragged-parts", [round_up(height, rows) for height in _RAGGED_HEIGHTS], 3 * columns))
     operations = []
-    for kind, heights, in_ in chosen:
-        is_ragged = any(has_edges(format, layout, (out, in_)) or out % format.separable_rows(in_) for out in heights)
-        if kind != "own-scales":
-            kind = "ragged-parts" if is_ragged else "parts"
-        name, work = f"{kind}/{'+'.join(map(str, heights))}x{in_}", partial(_work, kind, heights, in_)
-        if sum(heights) * in_ <= MAX_FITTED_ELEMENTS:
-            operations.append(Operation(name, _PURPOSES[kind], work, may_be_refused=kind != "parts"))
+    for fusion in _fusions(format, scope):
+        in_ = fusion.in_
+        is_ragged = any(
+            has_edges(format, layout, (out, in_)) or out % format.separable_rows(in_) for out in fusion.heights
+        )
+        kind = "own-scales" if fusion.factors else "ragged-parts" if is_ragged else "parts"
+        name = f"{kind}/{'+'.join(map(str, fusion.heights))}x{in_}" + (
+            "" if fusion.content == "wide" else f"/{fusion.content}"
+        )
+        operations.append(
+            Operation(name, _PURPOSES[kind], partial(_work, fusion), sum(fusion.heights) * in_, kind != "parts")
+        )
     return scope.select(operations)
+
+
+def _fusions(format: Format, scope: Scope) -> Iterator[_Fusion]:
+    rows, least_columns = scope.limits.multiples(format)
+    columns = math.lcm(least_columns, format.unit)
+
+    def of_whole_words(multiples: tuple[int, ...], blocks: int) -> _Fusion:
+        least = math.lcm(rows, scope.limits.group, format.separable_rows(blocks * columns))
+        return _Fusion(tuple(each * least for each in multiples), blocks * columns)
+
+    for level in scope.levels:
+        yield from (of_whole_words(*parts) for parts in _PARTS[level])
+        for factors, parts in _OWN_SCALES[level].items() if _tensor_wide(format) else ():
+            yield replace(of_whole_words(*parts), factors=factors)
+    if scope.level != "quick":
+        yield replace(of_whole_words(*_PARTS["quick"][0]), content="extreme")
+        ragged = tuple(round_up(height, rows) for height in _RAGGED_HEIGHTS)
+        yield from (_Fusion(ragged, round_up(in_, least_columns)) for in_ in (3 * columns, 3 * columns // 2))
+        if (tile := format.uncut[0]) > 1:
+            yield _Fusion((round_up(3 * tile // 2, rows),) * 2, 2 * columns)
 
 
 def _tensor_wide(format: Format) -> list[str]:
@@ -65,15 +92,10 @@ def _tensor_wide(format: Format) -> list[str]:
     return [*names, format.group_index] if format.group_index else names
 
 
-def _work(kind: str, heights: Sequence[int], in_: int, fixtures: Fixtures) -> Work:
-    """Parts of one weight agree on all that is tensor-wide. Where none can be cut so, each is a fixture."""
-    whole = fixtures((sum(heights), in_), 0)
-    try:
-        parts = [whole.take_rows(rows) for rows in np.split(np.arange(sum(heights)), np.cumsum(heights)[:-1])]
-    except ContractError:
-        parts = [fixtures((out, in_), seed) for seed, out in enumerate(heights)]
-    if kind == "own-scales":
-        parts = [_with_own_scales(part, index) for index, part in enumerate(parts)]
+def _work(fusion: _Fusion, fixtures: Fixtures) -> Work:
+    heights, parts = fusion.heights, _parts(fusion, fixtures)
+    if fusion.factors:
+        parts = [_with_own_scales(part, factor) for part, factor in zip(parts, fusion.factors, strict=True)]
     fused = None
     with suppress(ContractError):
         fused = concatenate(parts)
@@ -81,15 +103,24 @@ def _work(kind: str, heights: Sequence[int], in_: int, fixtures: Fixtures) -> Wo
     return Work(tuple(parts), (Step({"heights": np.array(heights, np.int32)}, expected=values, weight=fused),))
 
 
-def _with_own_scales(part: PackedWeight, index: int) -> PackedWeight:
+def _parts(fusion: _Fusion, fixtures: Fixtures) -> list[PackedWeight]:
+    """Parts of one weight agree on all that is tensor-wide. Where a cut would go through a group, each is a fixture."""
+    heights, whole = fusion.heights, fixtures((sum(fusion.heights), fusion.in_), 0, fusion.content)
+    if not any(out % whole.contract.format(whole.format).uncut[0] for out in heights):
+        with suppress(ContractError):
+            return [whole.take_rows(rows) for rows in np.split(np.arange(sum(heights)), np.cumsum(heights)[:-1])]
+    return [fixtures((out, fusion.in_), seed) for seed, out in enumerate(heights)]
+
+
+def _with_own_scales(part: PackedWeight, factor: float) -> PackedWeight:
     format = part.contract.format(part.format)
     assert isinstance(format, TensorFormat)
     arrays, changed = dict(part.arrays), {}
     grids = format.unpack(arrays, part.shape)
     for name in _tensor_wide(format):
         if name == format.group_index:
-            arrays[name] = arrays[name][Stream(f"fuse/{index}").shuffled(part.shape[1])]
+            arrays[name] = arrays[name][Stream(f"fuse/{factor}").shuffled(part.shape[1])]
         else:
-            changed[name] = format.operands[name].patterns(grids.numbers(name) * np.float32(_FACTORS[index]))
+            changed[name] = format.operands[name].patterns(grids.numbers(name) * np.float32(factor))
     tensors = format.pack(grids.with_patterns(changed))
     return PackedWeight(part.format, part.layout, part.shape, tensors, contract=part.contract)

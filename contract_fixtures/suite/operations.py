@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from ..arrays import Array, Arrays, Shape
 from ..formats.layout import Layout
@@ -9,10 +10,13 @@ from ..formats.protocol import Format
 from ..formats.tensors.format import TensorFormat
 from ..weight import PackedWeight
 from .accuracy import Accuracy
+from .plan import MAX_FITTED_ELEMENTS
 from .scope import Scope
 
-# The canonical fixture of a shape and a seed. A pinned bundle vouches for it.
-Fixtures = Callable[[Shape, int], PackedWeight]
+
+class Fixtures(Protocol):
+    def __call__(self, shape: Shape, seed: int = 0, content: str = "wide") -> PackedWeight:
+        """A canonical fixture, which a pinned bundle vouches for."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,9 +47,14 @@ class Operation:
     name: str
     purpose: str
     make: Callable[[Fixtures], Work]
+    elements: int  # of its weights or its result, whichever has more
     may_be_refused: bool = False
     needs_guards: bool = False
     since: int = 2
+
+    @property
+    def is_too_large(self) -> bool:
+        return self.elements > MAX_FITTED_ELEMENTS
 
 
 Planner = Callable[[Format, Layout, Scope], list[Operation]]

@@ -1,17 +1,17 @@
 """The experts that each row of activations is sent to."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from ..arrays import Array, Shape
+from ..arrays import Array, Shape, round_up
 from ..formats.layout import Layout
 from ..formats.protocol import Format
 from ..stream import Stream
 from .accuracy import Accuracy
 from .operations import Fixtures, Operation, Step, Work
-from .plan import MAX_FITTED_ELEMENTS
 from .probes import Inputs, Probe, inputs_for
 from .scope import Scope, case_name
 
@@ -21,7 +21,7 @@ _PURPOSES = {
     "twice": "a row that names an expert twice gets its product twice",
     "many": "expert ids past 7 and 8 bits are neither wrapped nor taken as negative",
 }
-_NEAR_POWERS = (256, 128, 255, 127, 64, 32)
+_NEAR_POWERS = (256, 257, 128, 255, 127, 64, 32)
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,9 @@ def experts_plan(format: Format, _layout: Layout, scope: Scope) -> list[Operatio
             _Routing("routed", 2, limits.shape(format, (33, 5 * unit)), limits.batch(3), 1),
             _Routing("routed", 16, limits.shape(format, (16, 2 * unit)), limits.batch(33), 8, "uneven"),
             _Routing("crowded", 4, limits.shape(format, (64, 2 * unit)), limits.batch(259), 2),
-            _Routing("many", 264, small, limits.batch(9), 6),
+            _Routing("many", 264, small, limits.batch(9), 10),
+            _Routing("routed", 4, limits.shape(format, (67, 3 * unit)), limits.batch(33), 2),
+            _Routing("routed", 5, limits.shape(format, (515, round_up(1056, unit))), limits.batch(3), 2),
         ]
     if scope.level == "thorough":
         wanted += [
@@ -60,9 +62,8 @@ def experts_plan(format: Format, _layout: Layout, scope: Scope) -> list[Operatio
             _Routing("routed", 8, limits.shape(format, (128, 8 * unit)), limits.batch(515), 2),
         ]
     return scope.select(
-        Operation(each.name, _PURPOSES[each.kind], partial(_work, each))
+        Operation(each.name, _PURPOSES[each.kind], partial(_work, each), each.experts * math.prod(each.shape))
         for each in wanted
-        if each.experts * each.shape[0] * each.shape[1] <= MAX_FITTED_ELEMENTS
     )
 
 
@@ -77,7 +78,8 @@ def _ids(routing: _Routing, rows: int) -> Array:
     if routing.kind == "crowded":
         ids[:] = ids[0]
     if routing.kind == "twice":
-        ids[:, -1] = ids[:, 0]
+        repeated = np.arange(rows) % (k - 1) + 1
+        ids[np.arange(rows), repeated] = ids[:, 0]
     return ids.astype(np.int32)
 
 

@@ -10,10 +10,11 @@ from contract_fixtures.arrays import Array, joined
 from contract_fixtures.suite.operations import Operation, Planner, Step, Work
 
 from ..diagnosis.pieces import Mismatch, misshapen
+from ..errors import ConfigError
 from ..subjects.base import Refused, SubjectError, Violation
 from ..trial.approximation import Approximates
 from ..trial.bench import Bench
-from ..trial.case import PASSED, Case, Diagnosis, Evidence, Verdict
+from ..trial.case import PASSED, Case, Cases, Diagnosis, Evidence, Verdict
 from ..trial.expectations import WithinBound, expect_refusal
 from ..trial.operations import Answered, answering, handed, make_work
 from .model import first_failure
@@ -26,8 +27,18 @@ def operations_of(bench: Bench, plan: Planner) -> list[Operation]:
     return [operation for operation in planned if bench.spec.guards or not operation.needs_guards]
 
 
-def operation_cases(bench: Bench, plan: Planner, judge: Judge) -> list[Case]:
-    return [_case(bench, operation, judge) for operation in operations_of(bench, plan)]
+def operation_cases(bench: Bench, plan: Planner, judge: Judge, usual: Callable[[Bench], Cases] | None = None) -> Cases:
+    """With those that the role has in common with another, if the suite revision knows the role."""
+    operations = operations_of(bench, plan)
+    fitting = [operation for operation in operations if not operation.is_too_large]
+    if operations and all(operation.needs_guards for operation in fitting):
+        raise ConfigError(
+            f"{bench.spec.where}: rows_multiple and in_multiple make every case of {bench.format.name} too large; "
+            "declare the smallest multiples that the subject can take"
+        )
+    more = usual(bench) if usual and operations else Cases([])
+    unfitted = [operation.name for operation in operations if operation.is_too_large]
+    return Cases([*(_case(bench, operation, judge) for operation in fitting), *more.cases], (*unfitted, *more.unfitted))
 
 
 def _case(bench: Bench, operation: Operation, judge: Judge) -> Case:
@@ -58,7 +69,7 @@ def _check(bench: Bench, operation: Operation, judge: Judge) -> Verdict:
         with answering(bench, work) as answer:
             answer(step)
 
-    if operation.needs_guards:
+    if work.steps[0].expected is None:
         what = operation.purpose.removesuffix(" is refused")
         return first_failure(
             (_label(bench, work, step), expect_refusal(partial(attempt, step), what)) for step in work.steps

@@ -29,7 +29,9 @@ def _case(suite: Suite, case_id: str) -> Case:
         return listed
     match = _ID.fullmatch(case_id)
     if not match:
-        raise CouldNotCheck(f"{case_id!r} is not of the form SUBJECT/FORMAT/PROBE/OUTxIN[/bBATCH][/seedN]")
+        raise CouldNotCheck(
+            f"{case_id!r} is no case of this config, and not of the form SUBJECT/FORMAT/PROBE/OUTxIN[/bBATCH][/seedN]"
+        )
     subject, format, kind = match.groups()[:3]
     out, in_, batch, seed = (int(number or 0) for number in match.groups()[3:])
     specs = suite.config.subjects

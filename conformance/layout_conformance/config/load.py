@@ -132,7 +132,7 @@ def _check_feeds(spec: SubjectSpec, subjects: Mapping[str, SubjectSpec], contrac
         raise ContractError(unknown_name("subject or interface", spec.feeds, others))
     if fed is spec or not ROLES[fed.role].takes_weight:
         raise ContractError(
-            f"a converter feeds another subject that is handed a weight to read, which {fed.name!r} is not"
+            f"a converter feeds another subject, which converts, decodes or multiplies; {fed.name!r} does not"
         )
     if not set(spec.formats_written) & set(fed.formats):
         raise ContractError(f"{fed.name!r} takes none of this converter's formats, only {', '.join(fed.formats)}")

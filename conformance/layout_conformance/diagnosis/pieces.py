@@ -22,6 +22,8 @@ from .location import listing
 # The fault that a guess would be, the words for it, and the weight's arrays if the subject had done that.
 Guess = tuple[str, str, Arrays]
 
+_RESCALE = "Rescale or requantize each part to the largest scale of all, or refuse parts that differ."
+
 
 @dataclass(frozen=True, eq=False)
 class Mismatch:
@@ -123,6 +125,9 @@ def _flat(arrays: Arrays) -> Mapping[str, Array]:
 
 def examine_shard(mismatch: Mismatch) -> Diagnosis:
     whole, settings = mismatch.given[0], mismatch.answered.step.settings
+    if mismatch.answered.step.weight is None:
+        message = f"changes values in a part that {whole.format} cannot hold exactly, and does not refuse it"
+        return Diagnosis("no-refusal", message + _rank(mismatch.answered))
     axis, rank, world = AXES[settings["axis"]], settings["rank"], settings["world"]
 
     def guesses() -> Iterator[Guess]:
@@ -139,7 +144,8 @@ def examine_shard(mismatch: Mismatch) -> Diagnosis:
             for name, size in sizes.items()
         }
         words = "cuts the flat buffer, though the part is not one run of it"
-        yield "flat-buffer", words, {**cut, **_fixed(mismatch)}
+        if mismatch.answer.layout == whole.contract.format(whole.format).canonical_layout or not whole.tensors:
+            yield "flat-buffer", words, {**cut, **_fixed(mismatch)}
         yield from other_layouts
 
     found = _first_that_fits(mismatch, guesses()) or _traced(mismatch, lambda row: f"row {row}")
@@ -175,7 +181,7 @@ def examine_fusion(mismatch: Mismatch) -> Diagnosis:
         part = int(np.searchsorted(starts, row, side="right")) - 1
         return f"row {row - starts[part]} of part {part}"
 
-    return _first_that_fits(mismatch, guesses()) or _one_for_all(mismatch, starts) or _traced(mismatch, name_of)
+    return _first_that_fits(mismatch, guesses()) or _inexact_fusion(mismatch, starts) or _traced(mismatch, name_of)
 
 
 def _one_for_all(mismatch: Mismatch, starts: Array) -> Diagnosis | None:
@@ -200,8 +206,29 @@ def _one_for_all(mismatch: Mismatch, starts: Array) -> Diagnosis | None:
             owners = [at for at, each in enumerate(parts) if np.array_equal(each.arrays[name], others[name])]
             whose = f"that of part {owners[0]}" if owners else "another"
             message = f"leaves part {index} as it was, but with {whose} in place of its own `{name}`"
-            fix = "Rescale or requantize each part to what the result holds, or refuse parts that differ in it."
-            return Diagnosis("group-index" if name == format.group_index else "global-scale", message, {"fix": fix})
+            return Diagnosis(
+                "group-index" if name == format.group_index else "global-scale", message, {"fix": _RESCALE}
+            )
+    return None
+
+
+def _inexact_fusion(mismatch: Mismatch, starts: Array) -> Diagnosis | None:
+    """No exact answer exists, and what the subject made in its place is too far off."""
+    result, format = mismatch.result, mismatch.answered.bench.format
+    if mismatch.answered.step.weight is not None:
+        return None
+    if any(start % format.separable_rows(result.values.shape[1]) for start in starts[:-1]):
+        return Diagnosis("ragged-edge", "gives rows the scales of others, where a part ends inside a group or a tile")
+    if unchanged := _one_for_all(mismatch, starts):
+        return unchanged
+    for index, rows in enumerate(map(slice, starts, starts[1:])):
+        found, values = result.decoded[rows].astype(np.float64), result.values[rows].astype(np.float64)
+        factor = (found * values).sum() / (values * values).sum()
+        if result.wrong[rows].any() and np.linalg.norm(found - factor * values) < np.linalg.norm(found - values) / 2:
+            return Diagnosis("global-scale", f"gives part {index} {factor:.3g} times its values", {"fix": _RESCALE})
+        if (np.abs(found) < np.abs(values))[result.wrong[rows]].all() and result.wrong[rows].any():
+            message = f"loses the largest values of part {index}, as when a rescaled number is past its type's range"
+            return Diagnosis("clipping", message, {"fix": _RESCALE})
     return None
 
 
@@ -212,7 +239,8 @@ def _traced(mismatch: Mismatch, name_of: Callable[[int], str]) -> Diagnosis:
     where = f"row{listing(rows)} of {out}"
     if not rows.any():
         return Diagnosis("unknown", f"is further off than rounding explains: {mismatch.result.summary()}")
-    if (~np.isfinite(found[rows]) | (found[rows] == 0)).all():
+    filled = rows & np.any(np.isfinite(found) & (found != 0), axis=1)
+    if not filled.any():
         return Diagnosis("unwritten-rows", f"leaves {where} empty")
     source = np.concatenate([weight.decode() for weight in mismatch.given])
     step = mismatch.answered.bench.format.uncut[1]
@@ -222,8 +250,8 @@ def _traced(mismatch: Mismatch, name_of: Callable[[int], str]) -> Diagnosis:
         places = np.argwhere(source[:, starts] == values[0])
         return next(((r, starts[c]) for r, c in places if np.array_equal(source[r, starts[c] :][:in_], values)), None)
 
-    origins = [origin(found[row]) for row in np.flatnonzero(rows)[:64]]
-    row = int(rows.argmax())
+    origins = [origin(found[row]) for row in np.flatnonzero(filled)[:64]]
+    row = int(filled.argmax())
     if all(origins) and origins[0] and (own := origin(expected[row])):
         taken, due = (name_of(r) + (f" from column {c}" if source.shape[1] > in_ else "") for r, c in (origins[0], own))
         return Diagnosis("wrong-part", f"has other values of the weight in {where}: row {row} is {taken}, not {due}")

@@ -65,7 +65,7 @@ def examine_lookup(answered: Answered, result: WithinBound) -> Diagnosis:
     if in_order.answer.wrong[rows[wrong]].any():
         return _as_one_weight(answered, result, in_order)
     where = f"place{listing(wrong)} of the {len(rows)} ids, such as row {rows[places[0]]}"
-    if all(np.count_nonzero(rows == row) > 1 for row in rows[places]):
+    if len(rows) <= len(values) and all(np.count_nonzero(rows == row) > 1 for row in rows[places]):
         where += "; each of them is an id that is asked for more than once"
     if _is_empty(result.found[wrong]).all():
         return Diagnosis("unwritten-rows", f"gives no output at {where}")
@@ -102,18 +102,20 @@ def examine_experts(answered: Answered, result: WithinBound) -> Diagnosis:
     if not wrong[ids == 0].any() and wrong[ids > 0].all() and (ids == 0).any():
         how = next(_misreadings(answered, result, row, choice), "look at the stride between experts")
         return Diagnosis("later-experts", f"is right for expert 0 and wrong for every other: {how}")
-    return Diagnosis("unknown", f"is right for expert {ids[row, choice]} alone, but among others is wrong for {where}")
+    return Diagnosis(
+        "unknown", f"multiplies right when it is given one expert, but with {len(weights)} is wrong for {where}"
+    )
 
 
 def _where(ids: Array, wrong: Array) -> str:
     """The shortest true account of the wrong results."""
-    is_repeat = (ids[:, :, None] == ids[:, None, :]).sum(axis=2) > 1
-    if is_repeat[wrong].all():
-        return f"an expert that a row names twice, such as {ids[wrong][0]}"
     for axis, noun in ((0, "choice"), (1, "row")):
         chosen = np.all(wrong, axis=axis)
         if not chosen.all() and np.array_equal(chosen, wrong.any(axis=axis)):
             return f"{noun}{listing(chosen)} of {'each row' if axis == 0 else 'x'}, counted from 0"
+    is_repeat = (ids[:, :, None] == ids[:, None, :]).sum(axis=2) > 1
+    if is_repeat[wrong].all():
+        return f"an expert that a row names twice, such as {ids[wrong][0]}"
     experts = np.isin(np.arange(ids.max() + 1), ids[wrong])
     some = "" if wrong[experts[ids]].all() else "some of the rows of "
     return f"{some}expert{listing(experts)}"

@@ -14,15 +14,8 @@ from ..cases.operations import judge_numbers, operation_cases
 from ..diagnosis.routing import examine_experts
 from ..subjects.base import Call, Signature, Weight
 from ..trial.bench import Bench, Use
-from ..trial.case import Cases
 from ..trial.role import call_with, hold_weight
 from . import matmul
-
-
-def _cases(bench: Bench) -> Cases:
-    own = operation_cases(bench, experts_plan, partial(judge_numbers, examine_experts))
-    usual = matmul.ROLE.cases(bench) if own else Cases([])
-    return Cases([*own, *usual.cases], usual.unfitted)
 
 
 def _to_the_only_expert(given: Weight, x: Array | None) -> Call:
@@ -46,7 +39,9 @@ ROLE = replace(
         pointers={"w": "weights", "x": "x", "ids": "ids"},
         settings={"k": ()},
     ),
-    cases=_cases,
+    cases=lambda bench: operation_cases(
+        bench, experts_plan, partial(judge_numbers, examine_experts), matmul.ROLE.cases
+    ),
     hold=_hold,
     plain_call=_to_the_only_expert,
 )

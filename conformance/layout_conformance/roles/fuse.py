@@ -8,13 +8,12 @@ from contract_fixtures.suite.fusions import fuse_plan
 from ..cases.operations import call_first, judge_weight, operation_cases
 from ..diagnosis.pieces import examine_fusion
 from ..subjects.base import Signature
-from ..trial.case import Cases
 from ..trial.role import Role
 
 ROLE = Role(
     Signature("fuse", ("weights",), DATA, pointers={"w": "weights", "heights": "heights"}),
     keys=("layout", "prepare", "guards"),  # `guards` only lets a C function refuse
-    cases=lambda bench: Cases(operation_cases(bench, fuse_plan, partial(judge_weight, examine_fusion))),
+    cases=lambda bench: operation_cases(bench, fuse_plan, partial(judge_weight, examine_fusion)),
     call_once=partial(call_first, plan=fuse_plan),
     takes_weight=False,
 )

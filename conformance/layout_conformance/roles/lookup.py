@@ -15,15 +15,8 @@ from ..cases.weights import weight_cases
 from ..diagnosis.routing import examine_lookup
 from ..subjects.base import Signature, Weight
 from ..trial.bench import Bench, Use
-from ..trial.case import Cases
 from ..trial.role import call_with
 from . import decode
-
-
-def _cases(bench: Bench) -> Cases:
-    own = operation_cases(bench, lookup_plan, partial(judge_numbers, examine_lookup))
-    usual = weight_cases(bench) if own else Cases([])
-    return Cases([*own, *usual.cases], usual.unfitted)
 
 
 def _all_rows(given: Weight) -> Array:
@@ -41,7 +34,7 @@ def _hold(bench: Bench, given: Weight, recycle: bool) -> Iterator[Use]:
 ROLE = replace(
     decode.ROLE,
     signature=Signature("lookup", ("weight", "rows"), "W", ("batch", "in"), pointers={"w": "weight", "rows": "rows"}),
-    cases=_cases,
+    cases=lambda bench: operation_cases(bench, lookup_plan, partial(judge_numbers, examine_lookup), weight_cases),
     hold=_hold,
     plain_call=lambda given, _x: call_with(given, {"rows": _all_rows(given)[-1:]}),
     takes_vectors=False,

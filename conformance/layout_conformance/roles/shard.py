@@ -9,7 +9,6 @@ from contract_fixtures.weight import AXES
 from ..cases.operations import call_first, judge_weight, operation_cases
 from ..diagnosis.pieces import examine_shard
 from ..subjects.base import Signature
-from ..trial.case import Cases
 from ..trial.role import Role
 
 ROLE = Role(
@@ -21,7 +20,7 @@ ROLE = Role(
         settings={"axis": AXES, "rank": (), "world": ()},
     ),
     keys=("layout", "prepare", "guards"),
-    cases=lambda bench: Cases(operation_cases(bench, shard_plan, partial(judge_weight, examine_shard))),
+    cases=lambda bench: operation_cases(bench, shard_plan, partial(judge_weight, examine_shard)),
     call_once=partial(call_first, plan=shard_plan),
     takes_weight=False,
 )

@@ -1,5 +1,6 @@
 """Subjects that cut a weight into shards or join several: honest ones, and ones that take the wrong piece."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -69,6 +70,8 @@ def _guarded_shard(weight: Weight, axis: str, rank: int, world: int, counts_bloc
     size = weight.shape[axis == "in"]
     if size % world or (counts_blocks and axis == "in" and size // world % block):
         raise ValueError(f"{size} cannot be cut in {world}")
+    if weight.tensors and axis == "out" and weight.format == AWQ and size // world % 8:
+        raise ValueError("a word holds 8 rows")
     return shard(weight, axis, rank, world)
 
 
@@ -193,6 +196,11 @@ def _to_the_largest_scale(name: str, scale: str, weights: Sequence[Weight]) -> P
     return fuse(rescaled)
 
 
+def _tile_by_tile(weights: Sequence[Weight]) -> Packed:
+    joined = {name: _stacked(*(each.tensors[name] for each in weights)) for name in weights[0].tensors}
+    return {**joined, "weight_scale_inv": joined["weight_scale_inv"][: math.ceil(len(joined["weight"]) / 128)]}
+
+
 def _end_to_end(weights: Sequence[Weight]) -> Packed:
     right = dict(fuse(weights))
     flat = {name: np.concatenate([each.tensors[name] for each in weights], axis=None) for name in right}
@@ -230,6 +238,13 @@ def _fusions() -> Iterator[Specimen]:
         _GROUPED,
     )
     yield specimen("global-scale", "the first part's scale for all", fuse, (*NVFP4, "FP8_TENSOR"))
+    yield specimen(
+        "global-scale",
+        "compares only two of the scales",
+        lambda weights: refusing(weights[:2]) and fuse(weights),
+        NVFP4,
+    )
+    yield specimen("ragged-edge", "joins partial tiles of scales", _tile_by_tile, ("FP8_BLOCK128",))
     yield specimen("group-index", "the first part's groups for all", fuse, (V2_ACT,))
     yield specimen("flat-buffer", "tensors end to end", _end_to_end, (V2, AWQ))
     yield specimen(

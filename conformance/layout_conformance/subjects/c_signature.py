@@ -132,8 +132,12 @@ def parse_c_signature(spec: SubjectSpec, signature: Signature, blocks: Mapping[s
             f"{spec.where}.symbol: one function cannot tell {len(blocks)} formats apart; put {{format}} in its name, "
             "or `format` or `type` among its arguments"
         )
-    has_plain_rows = spec.layout == spec.source_layout == ROW_MAJOR and set(signature.pointers) <= set(_BUFFERS)
-    takes_one_row = has_plain_rows and not signature.settings and not _TELL_THE_ROWS & set(names)
+    takes_one_row = (
+        set(signature.pointers) <= set(_BUFFERS) and not signature.settings and not _TELL_THE_ROWS & set(names)
+    )
+    if takes_one_row and not spec.layout == spec.source_layout == ROW_MAJOR and not spec.is_opaque:
+        raise ConfigError(f"{where}: without `out` it would be called for each row, and only {ROW_MAJOR} has rows")
+    takes_one_row &= not spec.is_opaque
     return CSignature(tuple(names), tuple(types), activation_type(spec.arguments), takes_one_row)
 
 
@@ -179,7 +183,7 @@ def _check_buffers(where: str, names: list[str], signature: Signature, blocks: M
             _check_tensors(where, buffer, apart, names, blocks)
         elif buffer not in names:
             raise ConfigError(
-                f"{where}: a {signature.operation} function takes {', '.join(buffers)}, and {buffer!r} is missing"
+                f"{where}: the role {signature.operation} takes {', '.join(buffers)}, and {buffer!r} is missing"
             )
         for what in ("offset", "stride"):
             if f"{buffer}_{what}" in names and f"{buffer}_byte_{what}" in names:

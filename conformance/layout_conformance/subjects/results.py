@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from contract_fixtures import PackedWeight
 from contract_fixtures.arrays import DATA, Array, Arrays, Bytes, joined
 from contract_fixtures.errors import ContractError
 from contract_fixtures.foreign import from_foreign
@@ -61,6 +62,8 @@ def as_bytes(result: Any) -> Bytes:
 
 def as_packed(result: Any, packed: Packed | None) -> Arrays:
     """Bytes, under the name DATA. Only tensors that are not checked here stay apart."""
+    if isinstance(result, PackedWeight):
+        result = result.tensors or result.data
     if packed is None or not (packed.tensors or packed.size is None):
         return {DATA: as_bytes(result)}
     if not isinstance(result, Mapping):

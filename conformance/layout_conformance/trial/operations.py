@@ -25,8 +25,8 @@ class Answered:
 
 
 def make_work(bench: Bench, operation: Operation) -> Work:
-    def fixture(shape: Shape, seed: int) -> PackedWeight:
-        return bench.inputs(Probe("wide", bench.format.name, shape, seed=seed)).weight
+    def fixture(shape: Shape, seed: int = 0, content: str = "wide") -> PackedWeight:
+        return bench.inputs(Probe(content, bench.format.name, shape, seed=seed)).weight
 
     return operation.make(fixture)
 
