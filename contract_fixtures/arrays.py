@@ -18,6 +18,13 @@ Arrays = Mapping[str, Array]  # a weight or a result, by the name of each array
 DATA = "data"  # the name of a block format's only array
 
 
+def dtype_named(name: str) -> np.dtype[Any]:
+    """A type of NumPy's or of ml_dtypes', which takes long to import and which most runs never need."""
+    if name not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401 - it teaches NumPy the names of the small floats
+    return np.dtype(name)
+
+
 def items(array: Bytes) -> Array:
     """View the last axis as one item. NumPy copies an item many times faster than its bytes one by one."""
     size = array.shape[-1]

@@ -54,7 +54,7 @@ def from_foreign(value: Any) -> Any:
 
 def _from_dlpack(capsule: object) -> Any:
     """A small float is read as an unsigned integer of its width, and then given its own type."""
-    import ml_dtypes
+    import ml_dtypes  # which takes long
 
     pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     tensor = _TensorStart.from_address(pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor"))

@@ -1,12 +1,11 @@
 """Turn descriptions of formats of several tensors, and of their layouts, into objects, or refuse them."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping
 
-import ml_dtypes
-import numpy as np
-
+from ..arrays import dtype_named
 from ..errors import ContractError, unknown_name
 from ..formats.tensors.expressions import Expression, Variables, evaluate
 from ..formats.tensors.format import SHUFFLED_GROUPS, TensorFormat, TensorRule
@@ -83,7 +82,8 @@ def _orders(order: str | list[list[str]]) -> tuple[tuple[Expression, str], ...]:
 
 
 def _float_bits(kind: str) -> int:
-    return int(ml_dtypes.finfo(np.dtype(kind)).bits)  # type: ignore[no-untyped-call]
+    """Every float's name has its width first, as float4_e2m1fn has."""
+    return int(re.findall("[0-9]+", dtype_named(kind).name)[0])
 
 
 def _operand(name: str, data: Json, rules: Mapping[str, TensorRule], variables: Variables) -> Operand:
@@ -96,7 +96,7 @@ def _operand(name: str, data: Json, rules: Mapping[str, TensorRule], variables: 
     for key in ("tensor", "table"):
         if isinstance(data.get(key), str) and data[key] not in rules:
             raise ContractError(f"{key}: {unknown_name('tensor', data[key], rules)}")
-    dtype = np.dtype(rules[data["tensor"]].dtype)
+    dtype = dtype_named(rules[data["tensor"]].dtype)
     plain = {"int8": SIGNED}.get(dtype.name, UNSIGNED) if dtype.kind in "iu" else dtype.name
     kind = data.get("as", plain)
     natural = 8 * dtype.itemsize if kind in (UNSIGNED, SIGNED) else _float_bits(kind)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from .revisions import NEWEST_REVISION
 
-PRECISIONS = ("f32", "f16", "bf16")
+DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+PRECISIONS = tuple(DTYPES)
 
 
 @dataclass(frozen=True)

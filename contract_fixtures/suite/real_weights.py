@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..arrays import Array, Bytes
+from ..arrays import Array, Bytes, dtype_named
 from ..formats.blocks import anatomy, codec
 from ..formats.blocks.content import make_blocks
 from ..formats.blocks.format import BlockFormat
@@ -12,7 +12,7 @@ from ..formats.layout import ROW_MAJOR
 from ..stream import Stream
 from ..weight import PackedWeight
 from . import activations, tolerance
-from .accuracy import Accuracy
+from .accuracy import DTYPES, Accuracy
 from .probes import Inputs
 from .scope import Scope
 
@@ -38,9 +38,9 @@ class UnevenInputs(Inputs):
 
 
 def rounded_to(x: Array, precision: str) -> Array:
-    """Float32 activations that are exact in a precision, as those of every case are."""
+    """The nearest numbers of a precision, as float32."""
     with np.errstate(over="ignore"):
-        return x.astype({"f32": "float32", "f16": "float16", "bf16": "bfloat16"}[precision]).astype(np.float32)
+        return x.astype(dtype_named(DTYPES[precision])).astype(np.float32)
 
 
 def real_product(weight: PackedWeight, scope: Scope) -> Inputs:

@@ -1,6 +1,7 @@
 """Options that several subcommands share."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -9,8 +10,9 @@ from contract_fixtures.bundles.bundle import MANIFEST, bundled_contract
 from contract_fixtures.spec.contract import Contract
 
 from ..config.discovery import find_config, nearest_config, read_table
-from ..config.load import load_config, read_config
-from ..config.model import Config
+
+if TYPE_CHECKING:  # a command that needs no config does not wait for the import of every role
+    from ..config.model import Config
 
 
 def _contract(_context: click.Context, _option: click.Parameter, value: str | None) -> Contract:
@@ -29,13 +31,17 @@ def _projects_contract() -> Contract:
     path = nearest_config([Path.cwd()])
     if path is None:
         return load_contract()
+    from ..config.load import read_config
+
     table = read_table(path)
     # A bundle that the config pins may be about to be built.
     has_bundle = isinstance(table.get("bundle"), str) and (path.parent / table["bundle"]).exists()
     return read_config(path).contract if "engine" in table or has_bundle else load_contract()
 
 
-def _config(_context: click.Context, _option: click.Parameter, value: Path | None) -> Config:
+def _config(_context: click.Context, _option: click.Parameter, value: Path | None) -> "Config":
+    from ..config.load import load_config
+
     return load_config(value.absolute() if value else find_config([Path.cwd()]))
 
 

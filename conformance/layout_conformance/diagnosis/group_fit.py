@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from contract_fixtures.arrays import Array
+from contract_fixtures.arrays import Array, dtype_named
 from contract_fixtures.formats.tensors.grids import Grids
 from contract_fixtures.formats.tensors.operands import BIAS, CODE, OUTER, OUTER_OFFSET, SCALE, ZERO
 
@@ -177,7 +177,7 @@ def _scale_guesses(grids: Grids) -> Iterator[tuple[str, str, Array]]:
         yield "wrong-scale", f"{words}, still encoded", patterns
         yield "wrong-scale", words, grids.with_outer(patterns)
     if scale.kind in _OTHER_HALF:
-        other = np.ascontiguousarray(grids[SCALE]).view(_OTHER_HALF[scale.kind]).astype(np.float64)
+        other = np.ascontiguousarray(grids[SCALE]).view(dtype_named(_OTHER_HALF[scale.kind])).astype(np.float64)
         yield "wrong-float-codec", f"the {scale.kind} of {scale.label} widened as {_OTHER_HALF[scale.kind]}", other
     yield "wrong-scale", f"the reciprocal of {scale.label}, which multiplies", 1 / right
 

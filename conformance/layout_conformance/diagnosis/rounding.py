@@ -5,18 +5,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from contract_fixtures.arrays import Array
+from contract_fixtures.arrays import Array, dtype_named
 from contract_fixtures.suite import tolerance
 from contract_fixtures.suite.accuracy import Accuracy, Stages
+from contract_fixtures.suite.real_weights import rounded_to
 
 from ..trial.bench import Bench, Trial
 from ..trial.case import Diagnosis, Rounding
 from ..trial.read_back import ReadBack
 
-LOW_FLOATS = {"bf16": ml_dtypes.bfloat16, "f16": np.float16}  # the coarser first: most of its numbers are in both
+LOW_FLOATS = ("bf16", "f16")  # the coarser first: most of its numbers are in both
 
 _ENOUGH = 16  # numbers that a rounding changes, so that they do not fit it by chance
 _CANNOT_SEE = {
@@ -27,7 +27,7 @@ _CANNOT_SEE = {
 
 
 def rounded(values: Array, name: str) -> Array:
-    return np.asarray(values.astype(np.float32).astype(LOW_FLOATS[name]).astype(np.float64))
+    return rounded_to(values.astype(np.float32), name).astype(np.float64)
 
 
 def declaration(rounding: Rounding) -> dict[str, Any]:
@@ -132,7 +132,9 @@ def _symmetric(runs: Array) -> Array:
 
 def _fp8(runs: Array, is_scaled: bool) -> Array:
     scale = np.abs(runs).max(axis=1, keepdims=True) / 448 if is_scaled else np.ones(1)
-    return np.asarray((runs / np.where(scale > 0, scale, 1)).astype(ml_dtypes.float8_e4m3fn).astype(np.float64) * scale)
+    return np.asarray(
+        (runs / np.where(scale > 0, scale, 1)).astype(dtype_named("float8_e4m3fn")).astype(np.float64) * scale
+    )
 
 
 def _ways_to_round(in_: int) -> Iterator[tuple[str, Callable[[Array], Array]]]:

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
-from contract_fixtures.arrays import Array
+from contract_fixtures.arrays import Array, dtype_named
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ def _q8_k(blocks: Array) -> list[Array]:
 ACTIVATION_TYPES = {
     "f32": ActivationType(1, 4, lambda values: [values]),
     "f16": ActivationType(1, 2, lambda values: [values.astype("<f2")]),
-    "bf16": ActivationType(1, 2, lambda values: [values.astype(ml_dtypes.bfloat16)]),
+    "bf16": ActivationType(1, 2, lambda values: [values.astype(dtype_named("bfloat16"))]),
     "q8_0": ActivationType(32, 34, _q8_0),
     "q8_1": ActivationType(32, 36, _q8_1),
     "q8_k": ActivationType(256, 292, _q8_k),

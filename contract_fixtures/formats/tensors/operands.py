@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ...arrays import Array
+from ...arrays import Array, dtype_named
 from ..floats import FLOAT_TYPES, FloatType
 from .expressions import Expression
 
@@ -76,7 +76,7 @@ class Operand:
         if self.is_integer:
             return (patterns + self.add).astype(np.float32)
         with np.errstate(invalid="ignore"):
-            return patterns.astype(np.uint8).view(self.kind).astype(np.float32)
+            return patterns.astype(np.uint8).view(dtype_named(self.kind)).astype(np.float32)
 
     @cached_property
     def allowed(self) -> Array:
@@ -93,7 +93,7 @@ class Operand:
     def numbers(self, patterns: Array) -> Array:
         """A new float32 array."""
         if self.bits > 8:
-            return np.ascontiguousarray(patterns).view(self.kind).astype(np.float32)
+            return np.ascontiguousarray(patterns).view(dtype_named(self.kind)).astype(np.float32)
         if self.is_integer and not self.add and (self.kind == UNSIGNED or self.bits == 8):
             return patterns.view(np.int8 if self.kind == SIGNED else np.uint8).astype(np.float32)
         return self.meanings.take(patterns)
@@ -102,7 +102,7 @@ class Operand:
         """Those whose values are nearest."""
         if self.bits > 8:
             with np.errstate(over="ignore"):
-                return np.asarray(numbers, np.float32).astype(self.kind).view(self.pattern_dtype)
+                return np.asarray(numbers, np.float32).astype(dtype_named(self.kind)).view(self.pattern_dtype)
         ranked = self.allowed[np.argsort(self.meanings[self.allowed], kind="stable")]
         values = self.meanings[ranked].astype(np.float64)
         return np.asarray(ranked[np.searchsorted((values[:-1] + values[1:]) / 2, numbers)])

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes  # noqa: F401 - it teaches NumPy the names of the small floats
 import numpy as np
 
-from ...arrays import Array, Arrays, Bytes
+from ...arrays import Array, Arrays, Bytes, dtype_named
 from ...errors import ContractError, unknown_name
 from ...foreign import from_foreign
 
@@ -26,7 +25,7 @@ class Tensor:
 
     @cached_property
     def numpy_dtype(self) -> np.dtype[Any]:
-        return np.dtype(self.dtype)
+        return dtype_named(self.dtype)
 
     @cached_property
     def bytes(self) -> int:
