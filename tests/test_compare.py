@@ -221,6 +221,8 @@ def test_an_unknown_architectures_change_is_described_until_it_is_expected(sourc
     expect = ["--expect", "*.attn_q.weight=permuted", "--expect"]
     assert findings(source, model, *expect, "*.k_proj.weight=permuted:2") == {}
     assert set(findings(source, model, *expect, "*.attn_k.weight=permuted:4").values()) == {"fault permuted"}
+    partly = tensors | {UP: np.vstack([permuted(tensors[UP][:128], 2), tensors[UP][128:]])}
+    assert findings(source, write_gguf(model, partly, architecture="novel"))[UP] == "unjudged wrong-rows"
     tensors[UP][3] = 0
     assert findings(source, write_gguf(model, tensors, architecture="novel"))[UP] == "fault wrong-rows"
 

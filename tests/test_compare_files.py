@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from safetensors.numpy import save_file
 
 from compare_models import CONFIG, findings, gguf_tensors, report_of, run, source_tensors, write_folder, write_gguf
 from layout_conformance.cli import main
+from layout_conformance.compare.architectures import ARCHITECTURES
 
 SOURCE = source_tensors()
 UP = "blk.1.ffn_up.weight"
@@ -56,7 +58,7 @@ def test_relayouts_output_is_read_in_its_layout(source, model, name):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_as_windows_saves_it(source, model, encoding):
-    text = json.dumps(CONFIG | {"limit": float("inf")}, indent=2)
+    text = json.dumps(CONFIG | {"limit": float("inf"), "num_attention_heads": 8.0}, indent=2)
     (source / "config.json").write_text(text, encoding, newline="\r\n")
     assert findings(source, model) == {UP: "fault wrong-rows"}
 
@@ -97,6 +99,13 @@ def test_a_bad_expectation_is_refused(source, model, expectation, words):
     result = run(source, model, "--expect", expectation)
     assert result.exit_code == 2
     assert words in result.stderr
+
+
+def test_the_manual_lists_the_table_of_architectures():
+    page = (Path(__file__).parents[1] / "docs/compare.md").read_text("utf-8")
+    table = page.partition("| `general.architecture` |")[2].partition("\n\n")[0]
+    listed = [name for row in table.splitlines()[2:] for name in re.findall("`(.*?)`", row.split("|")[1])]
+    assert sorted(listed) == sorted(ARCHITECTURES)
 
 
 def test_the_page_replaces_nothing_but_an_earlier_page(source, model, tmp_path):

@@ -19,13 +19,13 @@ pytestmark = [
     pytest.mark.skipif("COMPARE_TOOLS" not in os.environ, reason="run .ci/compare"),
 ]
 
-PLAIN = ["F16", "Q8_0", "Q6_K", "Q5_1", "Q4_K_M", "Q4_0", "IQ4_XS", "Q3_K_M", "Q2_K", "TQ1_0", "Q1_0"]
+PLAIN = ["F16", "Q8_0", "Q6_K", "Q5_1", "Q4_K_M", "Q4_0", "IQ4_XS", "Q3_K_M", "Q2_K", "TQ1_0"]
 WEIGHTED = ["Q5_K_M", "Q4_K_M", "Q4_0", "IQ4_XS", "IQ3_S", "IQ3_XXS", "Q2_K_S", "IQ2_M", "IQ2_XXS", "IQ1_M", "IQ1_S"]
 RIGHT = [
     *(f"{model}-{kind}.gguf" for model in ("smol", "gpt2") for kind in [*PLAIN, *(f"i{each}" for each in WEIGHTED)]),
     *(f"smol-{kind}" for kind in [*MLX_SETTINGS, "bnbnf4", "bnbfp4"]),
     *(f"smol-ct{preset}" for preset in ("W4A16", "W4A16_ASYM", "W8A8", "FP8_DYNAMIC", "NVFP4A16")),
-    *("gpt2-mlx4", "gpt2-bnbnf4"),
+    *("gpt2-Q1_0.gguf", "gpt2-mlx4", "gpt2-bnbnf4"),  # SmolLM2's rows are no whole blocks of Q1_0
 ]
 
 

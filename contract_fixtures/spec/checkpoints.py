@@ -86,7 +86,7 @@ def _settings_of(section: Mapping[str, Any], module: str) -> dict[str, Any]:
 
 def _agrees(wanted: Any, found: Any, is_top: bool = False) -> bool:
     if not isinstance(wanted, Mapping):
-        return isinstance(wanted, list) or str(wanted).lower() == str(found).lower()
+        return isinstance(wanted, list) or str(wanted).lower() == str(found).lower().removesuffix(".0")
     if not isinstance(found, Mapping):
         return False
     for at, (key, value) in enumerate(wanted.items()):

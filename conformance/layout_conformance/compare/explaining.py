@@ -286,7 +286,7 @@ def _moved_rows(mismatch: Mismatch, wanted: Part) -> Finding | None:
     if (nearest == rows).any() or not found.any() or not is_like:
         return None
     listed = _listed("row", wrong, len(mismatch.measured.rows))
-    detail = f"{listed}; row {rows[0]} holds the source's row {nearest[0]}"
+    detail = f"row {rows[0]} holds the source's row {nearest[0]}" + (f"; {listed} are wrong" if len(wrong) > 1 else "")
     if is_many:
         return Finding(FAULT, "reordered", "its rows are in another order", detail)
     return Finding(FAULT, "wrong-rows", "some of its rows hold other rows' values", detail)

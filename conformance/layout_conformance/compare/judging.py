@@ -32,7 +32,14 @@ _PROBED_PAIRS = 24
 _KEPT_BYTES = 12 << 20
 _SEVERITY = (HOLDS, UNJUDGED, FAULT)
 # No converter does these on purpose, whatever the architecture.
-_NEVER_MEANT = ("not-finite", "wrong-rows", "wrong-blocks", "other-tensor", "shifted-by-step", "dialect", "malformed")
+_NEVER_MEANT = ("not-finite", "other-tensor", "shifted-by-step", "dialect", "malformed")
+_LOCAL = ("wrong-rows", "wrong-blocks")  # nor these to a few rows. To many, it may be treating one piece of a tensor.
+
+
+@dataclass(frozen=True)
+class Judgement:
+    outcomes: list[Outcome]
+    is_calibrated: bool
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,7 @@ def elements_to_read(pairing: Pairing, reader: Reader) -> int:
     return sum(len(reader.rows(pair.converted)) * pair.converted.shape[1] for pair in pairing.pairs)
 
 
-def judge(pairing: Pairing, reader: Reader, progress: Progress = no_progress) -> list[Outcome]:
+def judge(pairing: Pairing, reader: Reader, progress: Progress = no_progress) -> Judgement:
     intent = pairing.intent
     trimmed = [without_padding(pair, intent) for pair in pairing.pairs]
     pairs, lookalikes = [pair for pair, _ in trimmed], Lookalikes(pairing.pairs, pairing.sources)
@@ -72,25 +79,33 @@ def judge(pairing: Pairing, reader: Reader, progress: Progress = no_progress) ->
         pair, reading = pairs[at], readings[at]
         if intent.is_ignored(pair.converted, pair.source):
             return Outcome(pair.name, pair.source, pair.converted, IS_IGNORED)
-        findings = [pair.converted.problem, _of_source(pair.source.problem), trimmed[at][1]]
-        if reading and (reading.holds_calibrated if is_calibrated else reading.holds_plainly):
-            findings.append(Finding(HOLDS, _relation_meant(pair)))
-            findings[0] = findings[0] and right_as(findings[0], pair.converted)
-        elif reading and reading.holds_calibrated and looks_calibrated:
-            findings.append(_maybe_calibrated(explain(Mismatch(pair, reader, False, lookalikes))))
-        elif pair.source.values and pair.converted.values:
-            findings.insert(0, _in_context(explain(Mismatch(pair, reader, is_calibrated, lookalikes)), pair, intent))
-        outcome = Outcome(pair.name, pair.source, pair.converted, _worst(findings), spelling(pair.expected))
-        outcome = replace(outcome, paired_by=pair.paired_by)
-        return (
-            replace(outcome, error=reading.error, excess=reading.excess, rows_read=reading.rows) if reading else outcome
-        )
+        findings = _findings(Mismatch(pair, reader, is_calibrated, lookalikes), reading, looks_calibrated, intent)
+        finding = _worst([trimmed[at][1], _of_source(pair.source.problem), *findings])
+        outcome = Outcome(pair.name, pair.source, pair.converted, finding, spelling(pair.expected), pair.paired_by)
+        if reading is None:
+            return outcome
+        return replace(outcome, error=reading.error, excess=reading.excess, rows_read=reading.rows)
 
     outcomes = with_folded_scales(pairs, _in_threads(conclude, pairs, min(threads, 2), stopped))
     for outcome in unpaired(pairing):
         is_doubtful = outcome.finding.status == FAULT and outcome.finding.relation == MISSING and not intent.is_known
         outcomes.append(replace(outcome, finding=_of_unknown(outcome.finding, intent)) if is_doubtful else outcome)
-    return outcomes
+    return Judgement(outcomes, is_calibrated)
+
+
+def _findings(
+    mismatch: Mismatch, reading: _Reading | None, looks_calibrated: bool, intent: Intent
+) -> list[Finding | None]:
+    """Of a pair's values, and of how the converted part is stored. Only a pair that does not hold is read again."""
+    pair, problem = mismatch.pair, mismatch.pair.converted.problem
+    if reading and (reading.holds_calibrated if mismatch.is_calibrated else reading.holds_plainly):
+        return [problem and right_as(problem, pair.converted), Finding(HOLDS, _relation_meant(pair))]
+    if not (pair.source.values and pair.converted.values):
+        return [problem]
+    finding = explain(mismatch)
+    if reading and reading.holds_calibrated and looks_calibrated:
+        finding = _maybe_calibrated(finding)
+    return [_in_context(finding, mismatch, intent), problem]
 
 
 def _in_threads(work: Callable[[int], T], pairs: Sequence[Pair], threads: int, stopped: Event) -> list[T]:
@@ -164,8 +179,9 @@ def _worst(findings: Sequence[Finding | None]) -> Finding:
     return max(stated, key=lambda each: _SEVERITY.index(each.status))
 
 
-def _in_context(finding: Finding, pair: Pair, intent: Intent) -> Finding:
+def _in_context(finding: Finding, mismatch: Mismatch, intent: Intent) -> Finding:
     """Whether a difference is a fault depends on what is known to be meant."""
+    pair = mismatch.pair
     if finding.status != FAULT:
         return finding
     if pair.paired_by == TIED and pair.name == HEAD and finding.relation in ("differs", "other-tensor"):
@@ -173,7 +189,8 @@ def _in_context(finding: Finding, pair: Pair, intent: Intent) -> Finding:
         return Finding(FAULT, "tied-head", message, pair.source.name)
     if finding.relation == "other-tensor" and pair.name == HEAD and "embed" in finding.detail:
         return replace(finding, message="it holds another tensor's values, as if the head were tied")
-    if finding.relation in _NEVER_MEANT or intent.stated(pair.converted, pair.source) is not None:
+    is_stray = finding.relation in _LOCAL and 8 * len(mismatch.flagged_rows) <= len(mismatch.measured.rows)
+    if is_stray or finding.relation in _NEVER_MEANT or intent.stated(pair.converted, pair.source) is not None:
         return finding
     # Quantizers for transformers turn some layers round, and an engine with names of its own may want any order.
     may_be_turned = finding.relation == TRANSPOSED and intent.name not in (None, *ARCHITECTURES)
@@ -212,7 +229,7 @@ def _refuse_unrelated(intent: Intent, pairs: Sequence[Pair], lookalikes: Lookali
         if source.min() == source.max():
             continue
         mismatch, has_doubt = Mismatch(pair, Reader(is_sample=True), True, lookalikes), True
-        if mismatch.wanted and (not mismatch.beyond or mismatch.measured.correlation > 0.6):
+        if mismatch.wanted and (not mismatch.beyond or abs(mismatch.measured.correlation) > 0.6):
             return
         if explain(mismatch).relation not in ("differs", "shape", "wrong-rows", "wrong-blocks", "shifted", "scaled"):
             return

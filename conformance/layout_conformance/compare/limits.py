@@ -27,13 +27,14 @@ class Limits:
 def limits_of(noise: Noise, is_calibrated: bool, is_lumpy: bool) -> Limits:
     """Rounding to the nearest code gives 1 on average and at most 1.73. A whole step is 3.46.
 
-    A calibrated quantizer gives up weights that matter little, but a run's error stays below the run's own size.
+    A calibrated quantizer gives up weights that matter little, but a run's error mostly stays below its size.
     Lumpy values, which are few or close together, all round the same way, so their errors do not average out.
     """
     if noise.is_bound:
         return Limits(1, 1, 1)
     if noise.is_codebook:
-        return Limits(2.5, 3.5, 8) if is_lumpy else Limits(1.6, 2.5, 8)
+        run = max(1.4 / noise.relative, 8)
+        return Limits(2.5, 4, run) if is_lumpy else Limits(2, 3.2, run)
     if is_calibrated and (noise.relative > _FINE or noise.may_compensate):
         return Limits(
             4 if noise.may_compensate else 2.5, min(max(0.45 / noise.relative, 2.5), 5), max(0.9 / noise.relative, 8)
@@ -72,7 +73,12 @@ def excesses(measured: Measurement, is_calibrated: bool) -> Excesses:
         return max(limit, limit + (min(limits.run, 2 * limit) - limit) / count)
 
     in_rows = sums.excess > for_few(limits.row, runs) ** 2
-    in_runs, usual = sums.worst > limits.run**2, measured.excess
+    run_limit, usual = limits.run, measured.excess
+    if noise.is_codebook or (is_calibrated and noise.relative > _FINE and not noise.may_compensate):
+        # Beside a column of huge activations most rows give up a little, and a few a whole run.
+        common = float(np.sqrt(np.quantile(sums.worst, 0.9, method="lower")))
+        run_limit = max(run_limit, 3.5 * common) if common < run_limit else run_limit
+    in_runs = sums.worst > run_limit**2
     if noise.relative > _COARSE:
         in_rows |= _unlike_rows(measured)
     if is_calibrated and noise.may_compensate:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
@@ -49,7 +50,8 @@ class Model:
         """A model that does not count its key heads has as many as query heads."""
         counts = [self.checkpoint.integers.get(f"{self.architecture}.attention.{key}")]
         counts += [self.config.get(name) for name in _HEAD_KEYS[key]]
-        count = next((each for each in counts if isinstance(each, int) and each > 0), None)
+        whole = (re.fullmatch(r"([1-9][0-9]{0,8})(\.0)?", str(each)) for each in counts)
+        count = next((int(each[1]) for each in whole if each), None)
         return count or (self.heads("head_count") if key != "head_count" else None)
 
 
@@ -108,7 +110,7 @@ def _plain_parts(tensor: Tensor, outer_scale: Tensor | None, contract: Contract)
         why = tensor.unreadable or "its type is not in the contract"
         yield Part(tensor.name, tensor.type, None, problem=Finding(UNJUDGED, "unreadable", f"{tensor.type}: {why}"))
         return
-    is_stack = len(tensor.shape) == 3 and min(tensor.shape[1:]) >= _LEAST_EXPERT
+    is_stack = len(tensor.shape) == 3 and tensor.experts > 1 and min(tensor.shape[1:]) >= _LEAST_EXPERT
     is_stack |= len(tensor.shape) > 2 and bool(tensor.recorded_layout or outer_scale)
     lengths = [length for length in tensor.shape if length > 1] or [1]
     shape = tensor.matrix_shape if is_stack else (math.prod(lengths[:-1]), lengths[-1])

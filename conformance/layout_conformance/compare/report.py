@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .intent import Intent
+from .judging import Judgement
 from .names import layer_of, without_layer
 from .pairing import BY_VALUE
 from .parts import FAULT, HOLDS, UNJUDGED, Outcome, Part
@@ -19,7 +20,8 @@ Row = dict[str, Any]
 _GROUPS_SHOWN, _TENSORS_SHOWN = 12, 3
 
 
-def make_report(intent: Intent, outcomes: Sequence[Outcome], is_sample: bool) -> Report:
+def make_report(intent: Intent, judgement: Judgement, is_sample: bool) -> Report:
+    outcomes = judgement.outcomes
     rows = sorted(map(_row, outcomes), key=lambda row: _natural(row["label"]))
     counts = Counter(row["status"] for row in rows)
     compared = [each for each in outcomes if each.rows_read]
@@ -32,6 +34,7 @@ def make_report(intent: Intent, outcomes: Sequence[Outcome], is_sample: bool) ->
         "is_intent_known": intent.is_known,
         "outcome": OUTCOMES[UNJUDGED] if outcome == OUTCOMES[HOLDS] and not compared else outcome,
         "counts": {status: counts[status] for status in OUTCOMES},
+        "is_calibrated": judgement.is_calibrated,
         "is_sample": is_sample,
         "values": sum(math.prod(each.part.shape) for each in compared),
         "values_read": sum(each.rows_read * each.part.shape[1] for each in compared),
@@ -129,6 +132,8 @@ def summary_lines(report: Report) -> Iterator[str]:
         yield f"The largest error within rounding is {worst['error'] or 0:.2%}, in {where}."
     if by_value := sum(row["paired_by"] == BY_VALUE for row in rows):
         yield f"Names did not pair {_counted(by_value)}, so values did. Nothing shows that those names are right."
+    if report["is_calibrated"]:
+        yield "The quantizer was calibrated, so the limits are wider, and a slightly wrong block may be unseen."
     if report["is_sample"]:
         unread = report["values"] - report["values_read"]
         yield f"--sample did not read {unread:,} of {report['values']:,} values, so a wrong row or block may be unseen."
