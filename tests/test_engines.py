@@ -15,6 +15,7 @@ from contract_fixtures import PackedWeight, load_contract
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
+TABLE = SimpleNamespace(**runpy.run_path(ROOT / "examples" / "engines_table.py"))
 CONTRACT = load_contract()
 TYPE_COUNT = 42  # of the pinned build of ggml
 TILES = [(name, format) for name, layout in CONTRACT.layouts.items() for format in layout.tiles or ()]
@@ -30,6 +31,11 @@ def ggml():
 @pytest.fixture(scope="module")
 def page():
     return (ROOT / "docs" / "engines.md").read_text(encoding="utf-8")
+
+
+def need_lavapipe():
+    if not (ROOT / ".tools" / "vulkan").exists():
+        pytest.skip("lavapipe is not in .tools/vulkan; see docs/engines.md")
 
 
 def random_weight(name, rows, blocks):
@@ -55,7 +61,7 @@ def test_the_codec_equals_to_float(ggml, name):
 @pytest.mark.parametrize(("layout", "format"), TILES)
 def test_a_tile_layout_equals_the_repacker(ggml, layout, format):
     weight = random_weight(format, 24, 5)
-    repacked = getattr(ggml, f"repack_{layout[-3:].lower()}")(weight)
+    repacked = ggml.repack(weight, rows=int(layout[-3]), width=int(layout[-1]))
     assert weight.to_layout(layout).data.tobytes() == repacked
     assert PackedWeight(format, layout, weight.shape, repacked).to_layout("ROW_MAJOR") == weight
 
@@ -71,26 +77,40 @@ def test_the_iq4_nl_fault_shows_without_the_kit(ggml, page):
 @pytest.mark.ggml
 @pytest.mark.parametrize("options", [("--layout-level=quick",), ("-k", "Q4_K and not repack")], ids=["quick", "Q4_K"])
 def test_ggml_holds(ggml, options):
-    held, report = runpy.run_path(ROOT / "examples" / "engines_table.py")["run"]("ggml", *options)
+    held, report = TABLE.run("ggml", *options)
     assert held and len(report["cases"]) > 300
 
 
 @pytest.mark.ggml
 @pytest.mark.parametrize("options", [("--layout-level=quick",), ("-k", "Q4_1 or Q6_K")], ids=["quick", "standard"])
 def test_ggmls_own_functions_hold_from_a_config_alone(ggml, options):
-    held, report = runpy.run_path(ROOT / "examples" / "engines_table.py")["run"]("ggml-native", *options)
+    held, report = TABLE.run("ggml-native", *options)
     assert held and len(report["cases"]) > 300
 
 
-@pytest.mark.parametrize("engine", ["ggml", "ggml-native", "ggml-avx2", "candle"])
-def test_an_engine_holds_and_the_table_says_what_it_did(engine, page, need):
-    variable = {"ggml": "GGML_PREFIX", "ggml-native": "GGML_PREFIX", "ggml-avx2": "GGML_AVX2_PREFIX"}.get(engine)
-    if variable is None:
+@pytest.mark.parametrize("folder", ["ggml", "ggml-native", "ggml-avx2", "ggml-vulkan", "candle"])
+def test_an_engine_holds_and_the_table_says_what_it_did(folder, need):
+    if folder == "candle":
         need("cargo")
-    elif variable not in os.environ:
+    elif folder == "ggml-vulkan":
+        need_lavapipe()
+    elif (variable := "GGML_AVX2_PREFIX" if folder == "ggml-avx2" else "GGML_PREFIX") not in os.environ:
         pytest.skip(f"{variable} is not set; see docs/engines.md")
-    table = SimpleNamespace(**runpy.run_path(ROOT / "examples" / "engines_table.py"))
-    held, report = table.run(engine)
+    held, report = TABLE.run(folder)
     assert held
-    for *cells, _share in table.rows(f"{engine} {table.ENGINES[engine]()}", report):  # the share depends on the CPU
-        assert f"| {' | '.join(cells)} |" in page, "run `python examples/engines_table.py --write`"
+    assert TABLE.stale_rows(folder, report) == [], f"run `python examples/engines_table.py {folder} --write`"
+
+
+def test_the_fp16_sum_shows_without_the_kit(page):
+    need_lavapipe()
+    folder = ROOT / "examples" / "ggml-vulkan"
+    variables = TABLE.read_toml(folder / "layout-conformance.toml")["subjects"]["mul_mat"]["env"]
+    done = subprocess.run(
+        [sys.executable, "fp16_sum.py"],
+        cwd=folder,
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert f"fp16_sum.py\n{done.stdout}```" in page

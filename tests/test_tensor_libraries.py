@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
-run_example = runpy.run_path(EXAMPLES / "engines_table.py")["run"]
+TABLE = SimpleNamespace(**runpy.run_path(EXAMPLES / "engines_table.py"))
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,7 @@ def test_the_codec_reads_what_onnx_runtime_writes(ort, bits, group, zeros):
 def test_q4_0_converts_into_mlx_in_under_30_lines():
     files = [EXAMPLES / "q4-to-mlx" / name for name in ("q4_to_mlx.py", "layout-conformance.toml")]
     assert sum(len(file.read_bytes().splitlines()) for file in files) < 30
-    held, report = run_example("q4-to-mlx")
+    held, report = TABLE.run("q4-to-mlx")
     assert held and report["outcome"] == "holds"
     assert any("/pair/" in case["id"] for case in report["cases"])
 
@@ -85,21 +85,24 @@ def test_q4_0_converts_into_mlx_in_under_30_lines():
     ],
 )
 def test_a_library_holds_in_part(library, option):
-    held, report = run_example(library, option)
+    held, report = TABLE.run(library, option)
     assert held and len(report["cases"]) > 200
 
 
 @pytest.mark.usefixtures("mlx", "ort")
-@pytest.mark.parametrize("library", ["mlx", "onnxruntime"])
-def test_a_library_holds(library):
-    held, report = run_example(library)
+@pytest.mark.parametrize("folder", ["mlx", "mlx-gguf", "onnxruntime"])
+def test_a_library_holds_and_the_table_says_what_it_did(folder):
+    held, report = TABLE.run(folder)
     assert held and report["outcome"] == "holds"
+    assert TABLE.stale_rows(folder, report) == [], f"run `python examples/engines_table.py {folder} --write`"
 
 
-@pytest.mark.mlx_onnx
 @pytest.mark.usefixtures("mlx")
-def test_the_nvfp4_refusal_shows_without_the_kit():
-    script = EXAMPLES / "mlx" / "nvfp4_odd_groups.py"
+@pytest.mark.parametrize(
+    "name", [pytest.param("mlx/nvfp4_odd_groups.py", marks=pytest.mark.mlx_onnx), "mlx-gguf/load_faults.py"]
+)
+def test_a_fault_shows_without_the_kit(name):
+    script = EXAMPLES / name
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
     assert f"{script.name}\n{done.stdout}```" in (ROOT / "docs" / "engines.md").read_text(encoding="utf-8")
 

@@ -5,6 +5,7 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -66,7 +67,7 @@ def known_weight(torch, shape, bits, g_idx):
 def test_the_codec_reads_what_a_library_writes(torch, format, shape, module, pack, decode):
     adapter = importlib.import_module(module)
     weight = packed_by(getattr(adapter, pack), format, shape)
-    np.testing.assert_array_equal(weight.decode(), getattr(adapter, decode)(weight).numpy())
+    np.testing.assert_array_equal(weight.decode(), getattr(adapter, decode)(weight).float().numpy())
 
 
 def test_the_codec_reads_compressed_tensors_nvfp4(torch):
@@ -97,12 +98,11 @@ def test_the_codec_reads_gptqmodel_in_act_order(torch, family, bits):
 @pytest.mark.parametrize("group", [32, 128])
 def test_the_codec_reads_what_autoawq_writes(torch, group):
     from awq_adapter import gemm
-    from torch_arrays import arrays_of
 
     shape, linear = (96, 384), torch.nn.Linear(384, 96, bias=False)
     linear.weight.data, scales, zeros = known_weight(torch, shape, 4, torch.arange(384) // group)
     layer = gemm.WQLinear_GEMM.from_linear(linear, 4, group, scales=scales.T, zeros=zeros.T)
-    weight = PackedWeight(f"AWQ_B4_G{group}", "CHECKPOINT", shape, arrays_of(layer.state_dict()))
+    weight = PackedWeight(f"AWQ_B4_G{group}", "CHECKPOINT", shape, layer.state_dict())
     np.testing.assert_array_equal(weight.decode(), linear.weight.data.numpy())
 
 
@@ -110,7 +110,6 @@ def test_the_codec_reads_what_autoawq_writes(torch, group):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_the_codec_reads_what_the_marlin_packers_write(torch, bits, name, group):
     from marlin_adapter import marlin, reference
-    from torch_arrays import arrays_of
 
     rows, columns = shape = (192, 256)
     g_idx = torch.arange(columns) // group
@@ -121,20 +120,31 @@ def test_the_codec_reads_what_the_marlin_packers_write(torch, bits, name, group)
         "scales": marlin.marlin_permute_scales(scales.T.half(), columns, rows, group),
         "qzeros": marlin.marlin_zero_points(zeros.T.int(), columns // group, rows, bits),
     }
-    weight = PackedWeight(f"GPTQ_V2_B{bits}_{name}", "MARLIN", shape, arrays_of(tensors))
+    weight = PackedWeight(f"GPTQ_V2_B{bits}_{name}", "MARLIN", shape, tensors)
     np.testing.assert_array_equal(weight.decode(), values.numpy())
 
 
-def test_the_libraries_hold(torch):
-    held, report = runpy.run_path(EXAMPLE.parent / "engines_table.py")["run"](EXAMPLE.name)
+@pytest.mark.parametrize("folder", ["torch-libraries", "transformers-gguf", "diffusers", "tinygrad"])
+def test_an_engine_holds_and_the_table_says_what_it_did(torch, folder):
+    table = SimpleNamespace(**runpy.run_path(EXAMPLE.parent / "engines_table.py"))
+    held, report = table.run(folder)
     assert held and report["outcome"] == "holds"
+    # How many of PyTorch's ragged rows fail depends on the width of the processor's vectors.
+    stale = [line for line in table.stale_rows(folder, report) if "[PyTorch]" not in line]
+    assert stale == [], f"run `python examples/engines_table.py {folder} --write`"
 
 
 @pytest.mark.parametrize(
     ("script", "lines"),
-    [("fp8_partial_tile.py", 2), ("gptq_positive_group.py", 3), ("int8pack_tail.py", 2), ("nvfp4_zeros.py", 1)],
+    [
+        ("torch-libraries/fp8_partial_tile.py", 2),
+        ("torch-libraries/gptq_positive_group.py", 3),
+        ("torch-libraries/int8pack_tail.py", 2),
+        ("torch-libraries/nvfp4_zeros.py", 1),
+        ("transformers-gguf/nested_array.py", 1),
+    ],
 )
 def test_a_fault_shows_without_the_kit(torch, script, lines):
-    done = subprocess.run([sys.executable, EXAMPLE / script], capture_output=True, text=True, check=True)
+    done = subprocess.run([sys.executable, EXAMPLE.parent / script], capture_output=True, text=True, check=True)
     shown = "\n".join(done.stdout.splitlines()[-lines:])  # gptqmodel prints a banner first
     assert f"{script}\n{shown}\n```" in (ROOT / "docs" / "engines.md").read_text(encoding="utf-8")

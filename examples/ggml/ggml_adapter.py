@@ -4,7 +4,7 @@ import ctypes
 import os
 from contextlib import contextmanager
 from ctypes import CFUNCTYPE, POINTER, Structure, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +59,12 @@ TYPES = {name.decode().upper(): type for type in range(TYPE_COUNT) if (name := t
 THREADS = 2
 
 
+def type_of(format):
+    if format not in TYPES:
+        raise NotImplementedError(f"this build of ggml has no {format}")
+    return TYPES[format]
+
+
 @contextmanager
 def context(size):
     handle = init(InitParams(size + (1 << 20), None, False))
@@ -70,7 +76,7 @@ def context(size):
 
 def tensor(handle, format, shape, array=None):
     sizes = (c_int64 * len(shape))(*reversed(shape))  # ne has the fastest axis first
-    made = new_tensor(handle, TYPES[format], len(shape), sizes)
+    made = new_tensor(handle, type_of(format), len(shape), sizes)
     if array is not None:
         ctypes.memmove(data_of(made), array.ctypes.data, array.nbytes)
     return made
@@ -92,7 +98,7 @@ def to_float(weight):
     if weight.format == "F32":  # which has no to_float
         return weight.data.view(np.float32).reshape(weight.shape)
     values = np.empty(weight.shape, np.float32)
-    type_traits(TYPES[weight.format]).contents.to_float(weight.data.ctypes.data, values.ctypes.data, values.size)
+    type_traits(type_of(weight.format)).contents.to_float(weight.data.ctypes.data, values.ctypes.data, values.size)
     return values
 
 
@@ -120,7 +126,7 @@ def spelling(format):
     return format.lower().replace("_k", "_K")
 
 
-def repack(rows, width, weight):
+def repack(weight, rows, width):
     block = f"block_{spelling(weight.format)}"
     name = f"_ZN4ggml3cpu6repack6repackI{len(block)}{block}Ll{width}ELl{rows}EEEiP11ggml_tensorPKvm"
     repacker = bind(name, c_int, c_void_p, c_void_p, c_size_t)
@@ -154,6 +160,3 @@ def tile_matmul(weight, x):
             quantize(x[row].ctypes.data, quantized[row].ctypes.data, in_)
         kernel(in_, y[first].ctypes.data, out, weight.data.ctypes.data, quantized[first].ctypes.data, rows, out)
     return y
-
-
-repack_4x4, repack_4x8, repack_8x4, repack_8x8 = (partial(repack, rows, width) for rows in (4, 8) for width in (4, 8))

@@ -10,7 +10,7 @@ import numpy as np
 blocks = np.full((8, 18), 0x88, np.uint8)
 blocks[:, :2] = np.arange(1, 9, dtype="<f2").view(np.uint8).reshape(8, 2)
 weight = SimpleNamespace(format="IQ4_NL", shape=(8, 32), data=blocks)
-tile = ggml.repack_8x8(weight)
+tile = ggml.repack(weight, rows=8, width=8)
 
 x, quantized = np.full((4, 32), 127, np.float32), np.empty(4 * 34, np.uint8)
 ggml.bind("ggml_quantize_mat_q8_0_4x8", *ggml.QUANTIZER)(x.ctypes.data, quantized.ctypes.data, 32)

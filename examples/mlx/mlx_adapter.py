@@ -19,12 +19,6 @@ def to_mlx(array):
     return mx.array(array)
 
 
-def to_numpy(array):
-    if array.dtype == mx.bfloat16:
-        return np.array(array.view(mx.uint16)).view(ml_dtypes.bfloat16)
-    return np.array(array)
-
-
 def options(format):
     mode = format.removeprefix("MLX_").lower() if format.endswith(("FP4", "FP8")) else "affine"
     params = CONTRACT.format(format).params
@@ -38,19 +32,15 @@ def operands(weight):
 def decoded(codes, scales, biases=None, **options):
     if biases is not None:  # MLX computes in the type of the scales
         scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
-    return np.array(mx.dequantize(codes, scales, biases, **options, dtype=mx.float32))
+    return mx.dequantize(codes, scales, biases, **options, dtype=mx.float32)
 
 
 def dequantize(weight):
     return decoded(*operands(weight), **options(weight.format))
 
 
-def quantized_matmul(weight, x):
-    return np.array(mx.quantized_matmul(mx.array(x), *operands(weight), **options(weight.format)))
-
-
-def quantized_matmul_f16(weight, x):
-    return quantized_matmul(weight, x.astype(np.float16))
+def quantized_matmul(weight, x, dtype="float32"):
+    return mx.quantized_matmul(mx.array(x.astype(dtype)), *operands(weight), **options(weight.format))
 
 
 def gather_qmm(weights, x, ids):
@@ -58,7 +48,7 @@ def gather_qmm(weights, x, ids):
     y = mx.gather_qmm(
         mx.array(x[:, None, None]), *operands(weights), rhs_indices=mx.array(ids), **options(weights.format)
     )
-    return np.array(y[:, :, 0])
+    return y[:, :, 0]
 
 
 def embedding(weight, rows):
@@ -75,7 +65,7 @@ def quantize(values, format):
         dtype = mx.bfloat16
     codes, *rest = mx.quantize(mx.array(values), **options(format))
     rest = [each if each.dtype == mx.uint8 else each.astype(dtype) for each in rest]
-    return dict(zip(NAMES, map(to_numpy, [codes, *rest]), strict=False))
+    return dict(zip(NAMES, [codes, *rest], strict=False))
 
 
 def load(path, tensor_name):

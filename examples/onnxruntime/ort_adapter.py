@@ -31,10 +31,6 @@ def session(weight, accuracy_level=0):
     return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]), dtype
 
 
-def int8_session(weight):
-    return session(weight, accuracy_level=4)
-
-
 def matmul(prepared, x):
     model, dtype = prepared
     return model.run(None, {"x": x.astype(dtype)})[0]

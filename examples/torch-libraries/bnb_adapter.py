@@ -3,7 +3,7 @@
 import bitsandbytes
 import torch
 from bitsandbytes.functional import QuantState, dequantize_4bit, quantize_4bit
-from torch_arrays import CONTRACT, arrays_of, checkpoint, tensors_of
+from torch_arrays import CONTRACT, checkpoint, tensors_of
 from transformers import BitsAndBytesConfig
 
 
@@ -36,7 +36,7 @@ def quantize(values, format):
     tensors = {name: each for name, each in state.as_dict().items() if torch.is_tensor(each)}
     if nested:
         tensors["nested_offset"] = state.offset
-    return arrays_of({"weight": codes, **tensors})
+    return {"weight": codes, **tensors}
 
 
 def load(path, tensor_name):
@@ -44,4 +44,4 @@ def load(path, tensor_name):
     config, codes = BitsAndBytesConfig.from_dict(config), tensors.pop("")
     state = QuantState.from_dict(tensors, "cpu")
     assert (config.bnb_4bit_quant_type, config.bnb_4bit_use_double_quant) == (state.quant_type, state.nested)
-    return dequantize_4bit(codes, state).float()
+    return dequantize_4bit(codes, state)

@@ -5,7 +5,7 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 from compressed_tensors.quantization.quant_scheme import NVFP4A16
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
-from torch_arrays import CONTRACT, arrays_of, checkpoint, scale_type, tensors_of
+from torch_arrays import CONTRACT, checkpoint, scale_type, tensors_of
 
 
 def scheme_of(format):
@@ -26,7 +26,7 @@ def scheme_of(format):
 
 def decompressed(name, scheme, tensors):
     tensors["weight_scale"] = tensors["weight_scale"].float()  # it computes in the type of the scales
-    return BaseCompressor.get_value_from_registry(name).decompress(tensors, scheme)["weight"].float()
+    return BaseCompressor.get_value_from_registry(name).decompress(tensors, scheme)["weight"]
 
 
 def decompress(weight):
@@ -51,4 +51,4 @@ def compress(values, format):
     tensors = BaseCompressor.get_value_from_registry(name).compress(tensors, scheme)
     if format != "CT_NVFP4":
         tensors["weight_scale"] = scale.to(scale_type(format))
-    return arrays_of(tensors)
+    return tensors

@@ -4,7 +4,7 @@ import torch
 from gptqmodel.nn_modules.qlinear.torch import TorchLinear
 from gptqmodel.quantization import QuantizeConfig, Quantizer
 from gptqmodel.utils.model import convert_gptq_v1_to_v2_format_module, convert_gptq_v2_to_v1_format_module
-from torch_arrays import CONTRACT, arrays_of, checkpoint, scale_type, tensors_of
+from torch_arrays import CONTRACT, checkpoint, scale_type, tensors_of
 from transformers.quantizers import AutoQuantizationConfig
 
 
@@ -59,7 +59,7 @@ def pack(values, format, scales, zeros, g_idx):
     layer.pack_original(linear, scales, zeros, g_idx)
     if "_V2" not in format:
         convert_gptq_v2_to_v1_format_module(layer, config_of(format))
-    return arrays_of({**layer.state_dict(), "scales": scales.T.to(scale_type(format))})
+    return {**layer.state_dict(), "scales": scales.T.to(scale_type(format))}
 
 
 def quantize(values, format):

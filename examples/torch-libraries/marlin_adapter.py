@@ -2,7 +2,7 @@
 
 import torch
 from packing_modules import import_alone
-from torch_arrays import arrays_of, tensors_of
+from torch_arrays import tensors_of
 
 UTILS = "vllm.model_executor.layers.quantization.utils"
 ABSENT = [
@@ -56,4 +56,4 @@ def repack(weight):
         tensors["qzeros"] = marlin.awq_to_marlin_zero_points(tensors_of(weight)["qzeros"], len(scales), rows, bits)
     elif zeros is not None:
         tensors["qzeros"] = marlin.marlin_zero_points(zeros, len(scales), rows, bits)
-    return arrays_of(tensors)
+    return tensors

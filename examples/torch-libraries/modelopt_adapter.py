@@ -2,7 +2,7 @@
 
 import torch
 from modelopt.torch.quantization.qtensor import NVFP4QTensor
-from torch_arrays import arrays_of, tensors_of
+from torch_arrays import tensors_of
 
 
 def dequantize(weight):
@@ -15,4 +15,4 @@ def dequantize(weight):
 
 def quantize(values, format):
     packed, scale, global_scale = NVFP4QTensor.quantize(torch.tensor(values), 16)
-    return arrays_of({"weight": packed._quantized_data, "weight_scale": scale, "weight_scale_2": global_scale})
+    return {"weight": packed._quantized_data, "weight_scale": scale, "weight_scale_2": global_scale}

@@ -8,7 +8,7 @@ def int8pack_mm(weight, x):
     """Activations have the type of the scales."""
     tensors = tensors_of(weight)
     scales = tensors["weight_scale"].flatten()
-    return torch._weight_int8pack_mm(torch.tensor(x, dtype=scales.dtype), tensors["weight"], scales).float()
+    return torch._weight_int8pack_mm(torch.tensor(x, dtype=scales.dtype), tensors["weight"], scales)
 
 
 def scaled_mm(weight, x):

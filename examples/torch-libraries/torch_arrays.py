@@ -1,4 +1,4 @@
-"""Between the kit's arrays and PyTorch's tensors, for the adapters beside this file."""
+"""From the kit's arrays and files to PyTorch's tensors, for the adapters beside this file."""
 
 import json
 from pathlib import Path
@@ -24,18 +24,8 @@ def to_torch(array):
     return torch.tensor(array)
 
 
-def to_numpy(tensor):
-    if tensor.dtype in SMALL_FLOATS:
-        return tensor.contiguous().view(torch.uint8).numpy().view(SMALL_FLOATS[tensor.dtype])
-    return tensor.detach().numpy()
-
-
 def tensors_of(weight):
     return {name: to_torch(array) for name, array in weight.tensors.items()}
-
-
-def arrays_of(tensors):
-    return {name: to_numpy(tensor) for name, tensor in tensors.items()}
 
 
 def scale_type(format):

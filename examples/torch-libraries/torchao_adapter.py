@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from torch_arrays import to_numpy, to_torch
+from torch_arrays import to_torch
 from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
 from torchao.prototype.mx_formats.utils import from_blocked, to_blocked
 
@@ -33,4 +33,4 @@ def quantize(values, format):
 
 def swizzle(weight):
     name = scales_name(weight)
-    return {**weight.tensors, name: to_numpy(to_blocked(to_torch(weight.tensors[name])))}
+    return {**weight.tensors, name: to_blocked(to_torch(weight.tensors[name]))}

@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 import torch
-from torch_arrays import arrays_of, checkpoint, tensors_of
+from torch_arrays import checkpoint, tensors_of
 from transformers import FineGrainedFP8Config, Mxfp4Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize, _dequantize_fp8_weight
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -28,16 +28,8 @@ def dequantize_on_load(weight):
     return Fp8Dequantize(QUANTIZER).convert(tensors_of(weight))["weight"]
 
 
-def dequantize_or_nan(weight):
-    """It refuses some partial tiles and misreads the others. An `xfail` excuses only a wrong result."""
-    try:
-        return dequantize_on_load(weight)
-    except ValueError:
-        return torch.full(weight.shape, torch.nan)
-
-
 def quantize(values, format):
-    return arrays_of(Fp8Quantize(QUANTIZER).convert({"weight": torch.tensor(values)}))
+    return Fp8Quantize(QUANTIZER).convert({"weight": torch.tensor(values)})
 
 
 def load(path, tensor_name):
