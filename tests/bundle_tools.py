@@ -68,7 +68,7 @@ def forge(folder, manifest, path, data=None):
 
 def prune(folder, manifest):
     """Drop the files that an edited manifest no longer uses."""
-    text = json.dumps(manifest["cases"])
+    text = json.dumps([manifest["cases"], manifest.get("operation_cases")])
     for file in [file for file in manifest["files"] if f'"{file["path"]}"' not in text]:
         manifest["files"].remove(file)
         (folder / file["path"]).unlink()

@@ -4,8 +4,18 @@ from ..subjects.spec import SubjectSpec
 from ..trial.role import Role
 from . import convert, decode, experts, fuse, load, lookup, matmul, quantize, shard
 
-_FILES = (convert, decode, matmul, experts, lookup, shard, fuse, quantize, load)
-ROLES: dict[str, Role] = {file.ROLE.name: file.ROLE for file in _FILES}
+_LISTED = (
+    convert.ROLE,
+    decode.ROLE,
+    matmul.ROLE,
+    experts.ROLE,
+    lookup.ROLE,
+    shard.ROLE,
+    fuse.ROLE,
+    quantize.ROLE,
+    load.ROLE,
+)
+ROLES = {role.name: role for role in _LISTED}
 
 
 def role_of(spec: SubjectSpec) -> Role:

@@ -6,7 +6,7 @@ from contract_fixtures.arrays import DATA
 from contract_fixtures.suite.fusions import fuse_plan
 
 from ..cases.operations import call_first, judge_weight, operation_cases
-from ..diagnosis.pieces import examine_fusion
+from ..diagnosis.fusions import examine_fusion
 from ..subjects.base import Signature
 from ..trial.role import Role
 

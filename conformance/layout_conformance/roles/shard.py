@@ -7,7 +7,7 @@ from contract_fixtures.suite.shards import shard_plan
 from contract_fixtures.weight import AXES
 
 from ..cases.operations import call_first, judge_weight, operation_cases
-from ..diagnosis.pieces import examine_shard
+from ..diagnosis.shards import examine_shard
 from ..subjects.base import Signature
 from ..trial.role import Role
 

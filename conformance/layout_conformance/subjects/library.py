@@ -122,10 +122,10 @@ class LibrarySubject(Subject):
             return Rows(length)
         return self._rows("w", length, block.elements, block.bytes, trivial)
 
-    def _buffers_of(self, weight: Weight, around: int, trivial: str = "") -> dict[str, Array]:
+    def _buffers_of(self, weight: Weight, around: int) -> dict[str, Array]:
         if self._c_signature.takes_apart("w"):
             return {f"w.{name}": joined({name: array}) for name, array in weight.arrays.items()}
-        return {"w": self._rows_of_weight(weight, trivial).spaced(joined(weight.arrays), around)}
+        return {"w": self._rows_of_weight(weight).spaced(joined(weight.arrays), around)}
 
     def _outputs(self, job: _Job) -> tuple[list[Guarded], Rows]:
         """Their bytes, one after another, are the result."""
@@ -141,9 +141,8 @@ class LibrarySubject(Subject):
             }
         else:
             arrays = {"y": np.full(packed.size or 0, job.fill, np.uint8)}
-        return [Guarded.copy(name, array) for name, array in arrays.items()], Rows(
-            (packed.size or 0) // job.call.shape[0]
-        )
+        rows = Rows((packed.size or 0) // job.call.shape[0])
+        return [Guarded.copy(name, array) for name, array in arrays.items()], rows
 
     def _run(self, job: _Job) -> Array:
         y = self._call(job)
@@ -194,7 +193,9 @@ class LibrarySubject(Subject):
         if "x" in data:
             kind = self._c_signature.activations
             x = arrays[self.signature.pointers["x"]]
-            encoded = kind.encode(np.pad(x, ((0, 0), (0, spare))) if (spare := -x.shape[1] % kind.elements) else x)
+            if spare := -x.shape[1] % kind.elements:  # a guard's ragged row
+                x = np.pad(x, ((0, 0), (0, spare)))
+            encoded = kind.encode(x)
             rows["x"] = self._rows("x", encoded.shape[1], kind.elements, kind.bytes, job.trivial)
             data["x"] = rows["x"].spaced(encoded.reshape(-1), job.around_inputs)
         return data, rows
@@ -236,12 +237,9 @@ class LibrarySubject(Subject):
         status = 0
         if not self._c_signature.takes_one_row:
             return int(function(*arguments) or 0)
-        # Beside a weight, `x` is one row for all of the weight's rows, and each gives one number.
-        steps = (
-            {"w": rows["w"].stride, "y": 4}
-            if {"w", "x"} <= rows.keys()
-            else {name: each.stride for name, each in rows.items()}
-        )
+        steps = {name: each.stride for name, each in rows.items()}
+        if "w" in rows and "x" in rows:  # one row of x serves all rows of the weight, and each gives one number
+            steps = {"w": rows["w"].stride, "y": 4}
         moving = [(names.index(name), step) for name, step in steps.items()]
         for _ in range(job.call.shape[0]):
             if status := function(*arguments):
