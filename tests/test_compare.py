@@ -237,7 +237,8 @@ def test_gguf_as_the_source(source, tmp_path, model):
     exact = write_gguf(tmp_path / "exact.gguf", gguf_tensors(SOURCE), "BF16")
     assert findings(exact, source) == {}
     assert findings(exact, write_gguf(model, gguf_tensors(SOURCE))) == {}
-    assert set(findings(model, exact).values()) == {"unjudged finer"}
+    for format in ("Q4_0", "Q8_0"):
+        assert set(findings(write_gguf(model, gguf_tensors(SOURCE), format), exact).values()) == {"unjudged finer"}
     assert findings(exact, write_gguf(model, gguf_tensors(SOURCE) | {Q: RAW_Q})) == {Q: "fault permuted"}
 
 
@@ -274,6 +275,13 @@ def test_folded_scales_are_neither_passed_nor_faults(source, model, spread):
     tensors = gguf_tensors(SOURCE)
     tensors["blk.1.ffn_norm.weight"] /= first
     assert findings(source, write_gguf(model, tensors)) == {"blk.1.ffn_norm.weight": "fault differs"}
+
+
+@pytest.mark.parametrize("factor", [1.5, 2, 3, 10])
+def test_a_few_scaled_columns_are_no_fault(source, model, factor):
+    tensors = gguf_tensors(SOURCE)
+    tensors[UP][:, 5::16] *= factor
+    assert findings(source, write_gguf(model, tensors, "Q5_0")) == {UP: "unjudged column-scaled"}
 
 
 def test_a_sample_finds_a_tensors_fault_and_says_what_it_left(source, model):

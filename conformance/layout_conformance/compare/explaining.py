@@ -206,7 +206,9 @@ def _other_precision(mismatch: Mismatch) -> Finding | None:
             )
             if is_narrow and not excesses(reader.measure(wanted, converted, noise=noise), is_calibrated=False):
                 return Finding(HOLDS, SAME, f"it was rounded to {name} before it was stored as {converted.type}")
-    if noise_for(wanted).relative > 2 * noise_for(converted).relative and mismatch.holds(converted, wanted):
+    before, after = noise_for(wanted), noise_for(converted)
+    is_finer = before.relative > 2 * after.relative or (after.is_bound and not before.is_bound)
+    if is_finer and mismatch.holds(converted, wanted):
         message = (
             "the source could be a rounding of it, but not it of the source; are the arguments the wrong way round?"
         )

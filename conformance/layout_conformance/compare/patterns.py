@@ -16,6 +16,7 @@ from .views import Held, bands, spread_rows
 
 COLUMN_SCALED = "column-scaled"
 ROWS_ARE_SCALED = "each row is scaled by its own factor, as when scales are wrong or not applied"
+_BLOCKS_ARE_SCALED = "each block is scaled by its own factor: the scales are wrong, misplaced or not applied"
 _SHORTEST_GROUP = 16
 _LEAST_ROWS = 16  # to fit anything to a column
 
@@ -67,8 +68,7 @@ def _groups_scaled(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
     if (groups := _groups(wanted)) is None:
         return None
     factors = slopes(groups, found.reshape(groups.shape), 1)
-    message = "each block is scaled by its own factor: the scales are wrong, misplaced or not applied"
-    return _Fit((groups * factors).reshape(wanted.shape), Finding(FAULT, SCALED, message, _span(factors)))
+    return _Fit((groups * factors).reshape(wanted.shape), Finding(FAULT, SCALED, _BLOCKS_ARE_SCALED, _span(factors)))
 
 
 def _groups_scaled_and_shifted(wanted: Array, found: Array, noise: Noise) -> _Fit | None:
@@ -143,6 +143,9 @@ def pattern_of(wanted: Array, found: Array, noise: Noise) -> Finding | None:
             tried.append((rest, fit.finding))
             least = min(least, rest) if rest < allowed else least
     near_enough = least * (1.5 + min(noise.relative, 0.4))  # a fit of many numbers also explains some of the rounding
+    of_columns = next((rest for rest, each in tried if each.relation == COLUMN_SCALED), np.inf)
+    # A few scaled columns look much like scaled blocks, and must not be taken for that fault.
+    tried = [(rest, each) for rest, each in tried if each.message != _BLOCKS_ARE_SCALED or rest < 1.05 * of_columns]
     finding = next((each for rest, each in tried if rest < near_enough < np.inf), None)
     return _by_steps(finding, wanted, found, noise) if finding and finding.relation == SHIFTED else finding
 
