@@ -10,7 +10,7 @@ from ..checkpoints.placement import Placement
 from ..reports.escaping import printable
 from . import COULD_NOT_CHECK, VIOLATION
 
-EXIT_CODES = {"violation": VIOLATION, "incomplete": COULD_NOT_CHECK, "holds": 0}
+EXIT_CODES = {"violation": VIOLATION, "incomplete": COULD_NOT_CHECK, "holds": 0}  # the worst first
 
 
 def split_rules(_context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[tuple[str, str]]:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 import click
 
 from contract_fixtures import load_contract
-from contract_fixtures.bundles.bundle import MANIFEST, bundled_contract
 from contract_fixtures.spec.contract import Contract
 
 from ..config.discovery import find_config, nearest_config, read_table
@@ -20,6 +19,8 @@ def _contract(_context: click.Context, _option: click.Parameter, value: str | No
         return _projects_contract()
     if value == load_contract().name:
         return load_contract()
+    from contract_fixtures.bundles.bundle import MANIFEST, bundled_contract  # slow to import
+
     if value.lower().endswith(".zip") or Path(value, MANIFEST).is_file():
         return bundled_contract(Path(value))
     if value.lower().endswith(".json") or Path(value).is_file():

@@ -16,12 +16,10 @@ from ..checkpoints.gguf_flaws import refuse_flaws
 from ..checkpoints.opening import open_checkpoint, open_model
 from ..checkpoints.placement import Rules, check_patterns, match, place, renamed
 from ..checkpoints.tensors import Tensor
-from . import COULD_NOT_CHECK, VIOLATION
-from ._checkpoints import echo_line, layout_option, override_option, progress_bar, split_rules
+from ._checkpoints import EXIT_CODES, echo_line, layout_option, override_option, progress_bar, split_rules
 from ._options import contract_option
 
 REPORT_VERSION = 1
-_EXIT_CODES = {"violation": VIOLATION, "incomplete": COULD_NOT_CHECK, "holds": 0}  # the worst first
 _SHOWN = {"violation": 20, "incomplete": 20, "holds": 3}  # tensors of each status
 
 
@@ -82,7 +80,7 @@ def command(
         "contract": (contract.base or contract).version,
         "engine": {"name": contract.name, "version": contract.version} if contract.base else None,
         "layout": contract.layout(layout).name,
-        "outcome": next(outcome for outcome in _EXIT_CODES if outcome in outcomes),
+        "outcome": next(outcome for outcome in EXIT_CODES if outcome in outcomes),
         "counts": {status: counts[status] for status in STATUSES if counts[status]},
         "tensors": rows,
     }
@@ -92,7 +90,7 @@ def command(
         _print(report, verbose)
         if shows_nothing:
             echo_line(f"No tensor that was checked belongs in {report['layout']}. Floats move only with --override.")
-    raise SystemExit(_EXIT_CODES[str(report["outcome"])])
+    raise SystemExit(EXIT_CODES[str(report["outcome"])])
 
 
 def _extra(tensor: Tensor) -> Finding:

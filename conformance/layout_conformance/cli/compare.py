@@ -1,7 +1,6 @@
 """`layout-conformance compare`."""
 
 import json
-import os
 from pathlib import Path
 
 import click
@@ -19,6 +18,7 @@ from ..compare.model import open_side
 from ..compare.pairing import pair_up
 from ..compare.reading import SAMPLE_ROWS, Reader
 from ..compare.report import make_report, text_lines
+from ..reports.files import clear_earlier
 from ._checkpoints import EXIT_CODES, bar_of, echo_line, split_rules
 from ._options import contract_option
 
@@ -78,17 +78,7 @@ def command(
 
 def _clear_page(page: Path, *inputs: Path) -> None:
     """An earlier page must not outlive a run that is refused, and no other file is ever replaced."""
-    real = Path(os.path.realpath(page))
-    if real.exists():
-        if any(each.exists() and real.samefile(each) for each in inputs):
-            raise ContractError(f"--html: {page} is an input")
-        if not real.is_file():
-            raise ContractError(f"--html: {page} is not a file")
-        with real.open("rb") as file:
-            start = file.read(256)
-        if start and _PAGE_MARK not in start:
-            raise ContractError(f"--html: {page} is not an earlier page, so it was not replaced; give another name")
-        real.unlink()
-    folder = next(each for each in real.parents if each.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise ContractError(f"--html: {page} cannot be written in {folder}")
+    if page.exists() and any(each.exists() and page.samefile(each) for each in inputs):
+        raise ContractError(f"--html: {page} is an input")
+    if problem := clear_earlier(page, [_PAGE_MARK]):
+        raise ContractError(f"--html: {page} {problem}")

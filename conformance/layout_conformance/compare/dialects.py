@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from contract_fixtures import ContractError
-from contract_fixtures.arrays import Shape
+from contract_fixtures.arrays import Shape, dtype_named
 from contract_fixtures.formats.tensors.expressions import evaluate
 from contract_fixtures.formats.tensors.format import TensorFormat, TensorRule
 from contract_fixtures.formats.tensors.operands import CODE
@@ -18,7 +18,7 @@ from contract_fixtures.spec.contract import Contract
 from contract_fixtures.spec.families import FLOAT_SUFFIXES, Choice, Family
 
 from ..checkpoints.tensors import Tensor
-from .stored import DTYPES, Packed, numpy_dtype, read_array
+from .stored import DTYPES, Packed, read_array
 
 Module = Mapping[str, Tensor]  # by what follows the module's name in each key
 _LONGEST_STATE = 1 << 16
@@ -121,7 +121,7 @@ def _shape_of(
     code = code_rule(format)
     code_shape, code_bytes = next((shape, size) for name, shape, size in sizes if name == code.name)
     stack = code_shape[0] if len(code_shape) == len(code.shape) + 1 else None
-    per_word = 8 * numpy_dtype(code.dtype).itemsize / format.params["bits"]
+    per_word = 8 * dtype_named(code.dtype).itemsize / format.params["bits"]
     lengths = {length for _, shape, _ in sizes for length in shape}
     lengths |= {int(length * factor) for length in lengths for factor in (per_word, format.group or 1)}
     room = 8 * code_bytes // (stack or 1) // format.params["bits"]
@@ -133,7 +133,7 @@ def _shape_of(
         for name, shape, size in sizes:
             wanted = [evaluate(length, variables) for length in rules[name].shape]
             if format.is_flat and name == code.name:
-                is_right = size == math.prod(wanted) * numpy_dtype(code.dtype).itemsize
+                is_right = size == math.prod(wanted) * dtype_named(code.dtype).itemsize
             else:
                 is_right = _has_shape(shape, wanted, stack, rules[name])
             if not is_right:

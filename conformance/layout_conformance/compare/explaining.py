@@ -8,7 +8,7 @@ from threading import Lock
 
 import numpy as np
 
-from contract_fixtures.arrays import Array, Shape
+from contract_fixtures.arrays import Array, Shape, dtype_named
 from contract_fixtures.formats.floats import FLOAT_TYPES
 
 from .architectures import ROTARY
@@ -23,7 +23,7 @@ from .pairing import Pair
 from .parts import FAULT, HOLDS, UNJUDGED, Finding, Part
 from .patterns import pattern_of
 from .reading import Reader, noise_for
-from .stored import DTYPES, numpy_dtype
+from .stored import DTYPES
 from .views import Held, Reshaped, spread_rows
 
 _PROBE_ROWS, _FITTED_ROWS = 16, 128
@@ -202,7 +202,7 @@ def _other_precision(mismatch: Mismatch) -> Finding | None:
         for name in ("F16", "BF16"):
             noise = float_noise(FLOAT_TYPES[name.lower()])
             is_narrow = (
-                name != converted.type and (values.astype(numpy_dtype(DTYPES[name])).astype(np.float32) == values).all()
+                name != converted.type and (values.astype(dtype_named(DTYPES[name])).astype(np.float32) == values).all()
             )
             if is_narrow and not excesses(reader.measure(wanted, converted, noise=noise), is_calibrated=False):
                 return Finding(HOLDS, SAME, f"it was rounded to {name} before it was stored as {converted.type}")

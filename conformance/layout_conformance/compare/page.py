@@ -4,9 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
-from ..reports.escaping import without_controls
+from ..reports.pages import template
 from .parts import HOLDS
 from .report import OUTCOMES, Report, Row, groups, summary_lines
 
@@ -31,15 +29,7 @@ def render_page(report: Report) -> str:
         by_place[row["layer"], row["kind"]].append(row)
     cells = {place: _cell(rows, anchors) for place, rows in by_place.items()}
     kinds = list(dict.fromkeys(kind for layer, kind in cells if layer is not None))
-    environment = Environment(
-        loader=PackageLoader("layout_conformance"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: without_controls(value) if type(value) is str else value,
-    )
-    return environment.get_template("compare.html").render(
+    return template("compare.html").render(
         report=report,
         summary=list(summary_lines(report)),
         groups=found,

@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
-from contract_fixtures.arrays import DATA, Array, Arrays, Shape, round_up
+from contract_fixtures.arrays import DATA, Array, Arrays, Shape, dtype_named, round_up
 from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.formats.layout import Layout
 from contract_fixtures.formats.tensors.format import TensorFormat
@@ -30,15 +29,9 @@ DTYPES = {
 _GAP_ELEMENTS = 1 << 14  # reading over so many is quicker than starting again after them
 
 
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name not in np.sctypeDict:
-        import ml_dtypes  # noqa: F401 - it teaches NumPy the names of the small floats
-    return np.dtype(name)
-
-
 def read_array(tensor: Tensor, dtype: str, start: int, count: int, lines: int = 1, pitch: int = 0) -> Array:
     """`[lines, count]` items. The first line begins at item `start`, and each other `pitch` items after the last."""
-    array = np.empty((lines, count), numpy_dtype(dtype))
+    array = np.empty((lines, count), dtype_named(dtype))
     with tensor.path.open("rb", buffering=0) as file:
         for at, line in enumerate(array.view(np.uint8)):
             file.seek(tensor.offset + (start + at * pitch) * array.itemsize)

@@ -23,9 +23,17 @@ def clear_reports(paths: Sequence[Path]) -> None:
 
 
 def _clear(path: Path) -> str | None:
-    marks, real = _MARKS.get(path.suffix.lower()), Path(os.path.realpath(path))  # a link stays, and is written through
-    if marks is None or (real.exists() and not real.is_file()):
+    marks = _MARKS.get(path.suffix.lower())
+    if marks is None or (path.exists() and not path.is_file()):
         return "must be a file whose name ends in .json, .html or .md"
+    return clear_earlier(path, marks)
+
+
+def clear_earlier(path: Path, marks: Sequence[bytes]) -> str | None:
+    """Delete the file if it begins with all these marks. If a new one cannot go there, say why."""
+    real = Path(os.path.realpath(path))  # a link stays, and is written through
+    if real.exists() and not real.is_file():
+        return "is not a file"
     try:
         if real.exists():
             with real.open("rb") as file:

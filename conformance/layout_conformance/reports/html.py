@@ -6,10 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from ..diagnosis.faults import FAULTS, RULES
-from .escaping import without_controls
+from .pages import template
 from .records import Record
 from .text import (
     BIT_MARKS,
@@ -29,7 +27,7 @@ from .text import (
 _SECTIONS_SHOWN = 40
 _CASES_LISTED = 12
 _LOG_LINES = 20
-_LONGEST_TEXT = 4000
+
 
 # The upper end of each shade of a heat map, in multiples of the bound. The last shade has none.
 _SHADES = (1, 10, 1e3, 1e5)
@@ -65,15 +63,7 @@ def render_html(report: Record) -> str:
         for number, record in enumerate(chosen[:_SECTIONS_SHOWN], 1)
     ]
     anchors = {(culprit(each.record), fault_of(each.record)): each.anchor for each in reversed(sections)}
-    environment = Environment(
-        loader=PackageLoader("layout_conformance"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=_as_text,
-    )
-    return environment.get_template("report.html").render(
+    return template("report.html").render(
         report=report,
         outcomes=Counter(record["outcome"] for record in cases),
         verdict=VERDICTS[report["outcome"]],
@@ -138,10 +128,3 @@ def _strokes(grid: Sequence[Sequence[str]]) -> dict[str, list[tuple[int, int, in
             runs[name].append((column, row, length))
             column += length
     return dict(sorted(runs.items()))
-
-
-def _as_text(value: object) -> object:
-    """Escaping stops markup, but not control characters, or a log line of a megabyte."""
-    if type(value) is not str:  # a macro's result is a subclass, and already safe
-        return value
-    return without_controls(value if len(value) <= _LONGEST_TEXT else f"{value[:_LONGEST_TEXT]}…")
