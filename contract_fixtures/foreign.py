@@ -43,7 +43,8 @@ def from_foreign(value: Any) -> Any:
         if hasattr(value, step):
             value = getattr(value, step)()
     if not hasattr(value, "__dlpack__") and hasattr(value, "numpy"):
-        return value.numpy()
+        is_widened = "bfloat16" in str(value.dtype)  # by tinygrad, since NumPy has no such type
+        return value.numpy().astype(_small_float("bfloat16")) if is_widened else value.numpy()
     try:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError):
@@ -52,14 +53,18 @@ def from_foreign(value: Any) -> Any:
         return _from_dlpack(value.__dlpack__())
 
 
-def _from_dlpack(capsule: object) -> Any:
-    """A small float is read as an unsigned integer of its width, and then given its own type."""
+def _small_float(name: str) -> Any:
     import ml_dtypes  # which takes long
 
+    return getattr(ml_dtypes, name)
+
+
+def _from_dlpack(capsule: object) -> Any:
+    """A small float is read as an unsigned integer of its width, and then given its own type."""
     pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     tensor = _TensorStart.from_address(pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor"))
     name = _SMALL_FLOATS.get(tensor.type_code)
     if name:
         tensor.type_code = _UNSIGNED
     array = np.from_dlpack(_Exported(capsule))  # type: ignore[arg-type]
-    return array.view(getattr(ml_dtypes, name)) if name else array
+    return array.view(_small_float(name)) if name else array

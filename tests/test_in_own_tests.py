@@ -3,6 +3,7 @@
 import ctypes
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import gguf
 import ml_dtypes
@@ -155,6 +156,11 @@ def test_a_result_may_be_bf16_that_needs_a_gradient():
     for case in cases("matmul", ["Q4_0"], layout="ROW_MAJOR", precision="bf16", level="quick")[:4]:
         case.check(lambda *it: OnlyDLPack(kernel(*it), needs_gradient=True))
     np.testing.assert_array_equal(from_foreign(OnlyDLPack(np.array([[1.5, -2]]))).astype(float), [[1.5, -2]])
+
+
+def test_an_array_with_only_a_numpy_method_keeps_its_type():
+    widening = SimpleNamespace(dtype="dtypes.bfloat16", shape=(2,), numpy=lambda: np.array([1.5, -2], np.float32))
+    assert from_foreign(widening).tobytes() == np.array([1.5, -2], ml_dtypes.bfloat16).tobytes()
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from contract_fixtures.suite.operations import Operation, Planner, Step, Work
 
 from ..diagnosis.pieces import Mismatch, misshapen
 from ..errors import ConfigError
-from ..subjects.base import Refused, SubjectError, Violation
+from ..subjects.base import Refused, SubjectError, Unavailable, Unsupported, Violation
 from ..trial.approximation import Approximates
 from ..trial.bench import Bench
 from ..trial.case import PASSED, Case, Cases, Diagnosis, Evidence, Verdict
@@ -79,6 +79,8 @@ def _check(bench: Bench, operation: Operation, judge: Judge) -> Verdict:
         def judged(step: Step) -> Verdict:
             try:
                 answered = answer(step)
+            except (Unavailable, Unsupported):
+                raise
             except SubjectError as error:
                 if isinstance(error, Refused) and operation.may_be_refused:
                     return PASSED
