@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 EXAMPLES = Path(__file__).resolve().parent
 TOOLS = EXAMPLES.parent / ".tools"
 PAGE = EXAMPLES.parent / "docs" / "engines.md"
-TABLE = re.compile(r"(?m)^\| engine \|.*\n(\|.*\n)*")
+TABLE = re.compile(r"(?m)^\| engine \| version \|.*\n(\|.*\n)*")
 HEADINGS = ("engine", "version", "roles", "formats", "passed", "known failures", "tolerance used")
 
 

@@ -42,3 +42,7 @@ def test_every_subject_is_in_one_row(folder):
     rows = [row for row in TABLE.ROWS if row.folder == folder]
     for name in load_config(EXAMPLES / folder / "layout-conformance.toml").subjects:
         assert sum(any(fnmatchcase(name, pattern) for pattern in row.subjects) for row in rows) == 1, name
+
+
+def test_the_page_has_one_table_to_replace():
+    assert len(TABLE.TABLE.findall(TABLE.PAGE.read_text(encoding="utf-8"))) == 1
