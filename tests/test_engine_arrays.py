@@ -56,7 +56,7 @@ def test_a_weight_takes_a_byte_tensor(array):
     np.testing.assert_array_equal(weight.decode(), gguf.dequantize(blocks, kind))
 
 
-@pytest.mark.parametrize("array", [torch_array, jax_array])  # tinygrad exports bf16 as float32
+@pytest.mark.parametrize("array", LIBRARIES)
 def test_a_weight_takes_bf16_scales(array):
     codes, scales = np.arange(-4, 4, dtype=np.int8).reshape(2, 4), np.float32([[0.5], [3]])
     tensors = {"weight": array(codes, "int8"), "weight_scale": array(scales, "bfloat16")}
