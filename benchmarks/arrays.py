@@ -17,7 +17,7 @@ from contract_fixtures import PackedWeight, fixture, load_contract, matmul_weigh
 CONTRACT = load_contract()
 PLANE_FORMATS = [name for name, format in CONTRACT.formats.items() if format.codes]
 IN_GGUF = [name for name in PLANE_FORMATS if name in gguf.GGMLQuantizationType.__members__ and name != "Q1_0"]
-Row = tuple[str, str, str]  # work, figure, target
+Row = tuple[str, str]  # work, figure
 
 
 def best(*works: Callable[[], object], rounds: int = 5) -> list[float]:
@@ -80,18 +80,18 @@ def rows() -> Iterator[Row]:
         product = partial(matmul_weight_transposed, x, weight)
         matmul[name] = 1 / ratio(product, partial(gguf_matmul, x, weight), rounds=3)
         memory = max(memory, peak_megabytes(product))
-    yield "decode 4096 × 4096: speed over `gguf.dequantize`", spread(decode), "2× or more, none below 1×"
-    yield "libggml's `to_float`: speed over the same", spread(ggml) if ggml else "set GGML_PREFIX to measure", "-"
-    yield "reference matmul, batch 4: speed over `gguf` and float64 NumPy", spread(matmul), "2× or more"
-    yield "reference matmul: memory beyond its inputs", f"{memory:.1f} MB", "under 64 MB"
+    yield "decode 4096 × 4096: speed over `gguf.dequantize`", spread(decode)
+    yield "libggml's `to_float`: speed over the same", spread(ggml) if ggml else "set GGML_PREFIX to measure"
+    yield "reference matmul, batch 4: speed over `gguf` and float64 NumPy", spread(matmul)
+    yield "reference matmul: memory beyond its inputs", f"{memory:.1f} MB"
 
     relayout = {}
     for name in (*PLANE_FORMATS, "F16"):
         weight = fixture(name, (4096, 11008)).canonical
         relayout[name] = ratio(partial(weight.to_layout, "INPUT_BLOCK_MAJOR"), weight.data.copy)
     half = relayout.pop("F16")
-    yield "relayout 4096 × 11008: time over a plain copy", spread(relayout), "2.5× or less"
-    yield "the same for F16", f"{half:.1f}×", "6× or less"
+    yield "relayout 4096 × 11008: time over a plain copy", spread(relayout)
+    yield "the same for F16", f"{half:.1f}×"
 
     small, large = (fixture("Q4_K", (out, 4096)).canonical for out in (4096, 40960))
     works: dict[str, Callable[[PackedWeight], object]] = {
@@ -105,5 +105,4 @@ def rows() -> Iterator[Row]:
         yield (
             f"{work} of ten times the rows (Q4_K)",
             f"{growth:.1f}× the time, {held:.1f}× the memory",
-            "about 10× or less",
         )

@@ -76,7 +76,7 @@ def pytest(folder: str, *arguments: str) -> tuple[float, str]:
     return time.perf_counter() - start, result.stdout
 
 
-def rows() -> Iterator[tuple[str, str, str]]:
+def rows() -> Iterator[tuple[str, str]]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "adapter.py").write_text(ADAPTER)
         Path(folder, "layout-conformance.toml").write_text(CONFIG)
@@ -90,7 +90,7 @@ def rows() -> Iterator[tuple[str, str, str]]:
         numpy = "imported" if "True" in pytest(folder, *PLUGIN)[1] else "not imported"
     own, cases = statistics.median(runs), output.splitlines()[-1].split()[0]
     work = f"the default suite, {cases} cases: the kit's own time over an empty pytest run"
-    yield work, f"{own / empty:.1f}× ({own:.1f} s)", "10× or less"
+    yield work, f"{own / empty:.1f}× ({own:.1f} s)"
     noise = statistics.stdev(without for without, _ in pairs) / empty
     figure = f"{idle / empty:.2f}× (runs vary by {noise:.0%}); NumPy {numpy}"
-    yield "pytest with the plugin installed but not asked for, over without", figure, "within noise; no NumPy"
+    yield "pytest with the plugin installed but not asked for, over without", figure

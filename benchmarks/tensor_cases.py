@@ -59,7 +59,7 @@ def costs(format: str) -> dict[str, tuple[float, float]]:
     return found
 
 
-def rows(formats: list[str] | None = None) -> Iterator[tuple[str, str, str]]:
+def rows(formats: list[str] | None = None) -> Iterator[tuple[str, str]]:
     by_format = {format: costs(format) for format in formats or CONTRACT.tensor_examples}
     means = {
         name: sum(a for a, _ in each.values()) / sum(b for _, b in each.values()) for name, each in by_format.items()
@@ -68,13 +68,13 @@ def rows(formats: list[str] | None = None) -> Iterator[tuple[str, str, str]]:
     figure = (
         f"{statistics.geometric_mean(means.values()):.1f}× ({means[least]:.1f}× {least} to {means[most]:.1f}× {most})"
     )
-    yield "a kernel's cases in a format of several tensors: the kit's time over Q4_0's", figure, "2× or less"
+    yield "a kernel's cases in a format of several tensors: the kit's time over Q4_0's", figure
     ratios = {f"{name}/{case}": a / b for name, each in by_format.items() for case, (a, b) in each.items()}
     worst, over = max(ratios, key=ratios.__getitem__), sum(ratio > 2 for ratio in ratios.values())
     figure = (
         f"median {statistics.median(ratios.values()):.1f}×; {over} above 2×, at most {ratios[worst]:.1f}× ({worst})"
     )
-    yield f"the same for each of those {len(ratios)} cases", figure, "2× or less"
+    yield f"the same for each of those {len(ratios)} cases", figure
 
 
 if __name__ == "__main__":

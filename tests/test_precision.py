@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -11,7 +12,7 @@ from contract_fixtures import PackedWeight
 from contract_fixtures.suite.accuracy import Accuracy, Stages
 from contract_fixtures.suite.probes import Inputs
 from kernels import TYPES, failing_kinds, through
-from subjects import decode, dequantize, grid
+from subjects import decode, dequantize, grid, suite
 
 
 def staged(weights, output, weight, x):
@@ -124,3 +125,15 @@ def test_the_manuals_worked_example():
     bound = inputs.bounds(Accuracy(Stages(weights="f16", output="bf16"))).item()
     assert bound == pytest.approx((2**-19 + 3 * 2**-11 + 3 * 2**-8) * 4, abs=2e-7)
     assert f"· 4` = {bound:.3f}." in (Path(__file__).parents[1] / "docs/verdicts.md").read_text(encoding="utf-8")
+
+
+def test_a_sum_that_drops_its_terms_is_not_taken_for_a_function_of_the_result():
+    def one_bf16_sum(values, x):
+        y = np.zeros((len(x), len(values)), ml_dtypes.bfloat16)
+        for column in range(x.shape[1]):
+            y += np.outer(x[:, column], values[:, column]).astype(y.dtype)
+        return y
+
+    run = suite("matmul", one_bf16_sum, "Q2_K", prepare=decode, level="standard", precision="bf16")
+    verdict = run.run(next(case for case in run.cases if case.name == "range-light/64x512/b33"))
+    assert verdict.outcome == "failed" and verdict.fault != "not-linear"

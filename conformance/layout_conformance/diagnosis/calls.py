@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from contract_fixtures.suite import tolerance
+from contract_fixtures.suite.activations import NEARLY_ONE
 from contract_fixtures.suite.probes import Inputs
 
 from ..trial.bench import Bench, Trial
@@ -29,7 +30,7 @@ def added_constant(bench: Bench, trial: Trial) -> Diagnosis | None:
     return Diagnosis("not-linear", f"adds something to the right product: x = 0 gives {example:.5g}")
 
 
-def applied_function(_bench: Bench, trial: Trial) -> Diagnosis | None:
+def applied_function(bench: Bench, trial: Trial) -> Diagnosis | None:
     """Taken in the order of the right results, the errors lie on a curve, and on no straight line."""
     if trial.inputs.x is None or trial.found.size < _ENOUGH_RESULTS or not np.isfinite(trial.found).all():
         return None
@@ -47,8 +48,21 @@ def applied_function(_bench: Bench, trial: Trial) -> Diagnosis | None:
     if len(limits) <= 2 and limits.min() >= _LARGEST_INT16:
         return Diagnosis("overflow", f"saturates its results at {limits.max():g}")
     worst = np.abs(errors).argmax()
+    if _one_term_holds(bench, trial, expected[worst]):
+        return None  # it goes wrong in adding up, as a coarse sum does that drops its terms
     message = f"applies a function to the right product: {expected[worst]:.5g} becomes {found[worst] + 0:.5g}"
     return Diagnosis("not-linear", message)
+
+
+def _one_term_holds(bench: Bench, trial: Trial, result: float) -> bool:
+    """Whether results of about this size, in both signs, are right when each is a single product."""
+    inputs = one_call(trial)[1]
+    assert inputs.x is not None
+    values = inputs.weight.decode()
+    column = int(np.abs(values).max(axis=0).argmax())
+    x = np.zeros_like(inputs.x)
+    x[:, column] = NEARLY_ONE * 2.0 ** np.ceil(np.log2(abs(result) / np.abs(values).max()))
+    return all(bench.trial(Inputs(inputs.weight, "levels", sign * x, inputs.calls)).holds for sign in (1, -1))
 
 
 def batch_rows(bench: Bench, trial: Trial) -> Diagnosis | None:
