@@ -1,6 +1,6 @@
 """The cases of lookups, experts, shards and fusions, as a bundle holds them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..arrays import Shape
@@ -20,12 +20,16 @@ from .catalogue import covered_layouts
 from .files import Files, packed_entry
 
 PLANS: dict[str, Planner] = {"experts": experts_plan, "lookup": lookup_plan, "shard": shard_plan, "fuse": fuse_plan}
+# A built-in bundle of many formats has these cases for small blocks alone, which keeps the whole one under 20 MB.
+_MANY_FORMATS, _SMALL_BLOCK = 12, 64
 
 
-def operation_entries(contract: Contract, formats: Iterable[str], revision: int, files: Files) -> list[Json]:
+def operation_entries(contract: Contract, formats: Sequence[str], revision: int, files: Files) -> list[Json]:
     """The first case of each kind. An engine's bundle has them for the roles and layouts of its interfaces."""
     entries: dict[str, Json] = {}
     for format in map(contract.format, formats):
+        if contract.base is None and len(formats) > _MANY_FORMATS and format.unit > _SMALL_BLOCK:
+            continue
         for role, layout in _uses(contract, format):
             scope = Scope("quick", Limits().within(layout), Accuracy(revision=revision))
             firsts: dict[str, Operation] = {}
