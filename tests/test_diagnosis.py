@@ -100,6 +100,14 @@ def repeated_tile(weight, x):
     return x @ decode(weight)[np.where(rows // 8 == 1, rows - 8, rows)].T
 
 
+def fp16_read_as_bf16(weight, x):
+    return x.astype(np.float16).view(ml_dtypes.bfloat16).astype(np.float32) @ decode(weight).T
+
+
+def wrapped_index(weight, x):
+    return x[:, np.arange(x.shape[1]) % 2048] @ decode(weight).T
+
+
 def report_of(run, cases=None):
     report = run_report(run, [case_record(case, run.run(case)) for case in run.cases[:cases]])
     jsonschema.validate(json.loads(json.dumps(report)), SCHEMA)
@@ -122,11 +130,14 @@ def faults_in(report):
         (peak_without_abs, "Q4_0", "activation-scale", ["does not fit its peak"]),
         (with_sums(lambda sums: through(ml_dtypes.bfloat16, sums)), "Q4_0", "wrong-offset", ["rounded to bf16"]),
         (repeated_tile, "Q4_0", "misplaced-rows", ["rows 8–15", "row r gets row r − 8"]),
+        (fp16_read_as_bf16, "Q8_0", "activation-values", ["changes x"]),
+        (wrapped_index, "Q4_0", "misplaced-blocks", ["meets x[", "in is above 2048"]),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
 def test_a_real_fault_gets_a_true_message_and_no_advice(kernel, format, fault, texts):
-    report = report_of(suite("matmul", kernel, format, level="standard" if kernel is split_k else "quick"))
+    level = "standard" if kernel in (split_k, wrapped_index) else "quick"
+    report = report_of(suite("matmul", kernel, format, level=level))
     records = faults_in(report)
     assert {record["diagnosis"]["fault"] for record in records} == {fault}
     for text in texts:

@@ -214,8 +214,6 @@ def test_ggmls_quantizers_pass(tmp_path, with_ggml):
 @pytest.mark.parametrize("name", FAULTY)
 def test_faults_are_named_in_every_format(tmp_path, with_ggml, name):
     found = faults_by_format(tmp_path, with_ggml, name, CHECKABLE)
-    if name == "off-by-one":  # one below -127 is reserved, and where the values are near enough that is all that shows
-        found["Q8_0"].remove("reserved-code")
     assert found == {format: {FAULTY[name][0]} for format in found}
 
 

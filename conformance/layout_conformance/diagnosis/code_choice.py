@@ -47,6 +47,25 @@ class _Choices:
     def errors(self) -> Array:
         return np.asarray(self.chosen - np.clip(self.ideal, 0, self.top))
 
+    @cached_property
+    def usual(self) -> dict[float, float]:
+        """The code that is written in place of each nearest one. Empty unless that is always one and the same."""
+        is_clear = np.abs(self.ideal - np.rint(self.ideal)) < 0.35
+        nearest, chosen = np.rint(np.clip(self.ideal, 0, self.top))[is_clear], self.chosen[is_clear]
+        if len(np.unique(chosen)) < min(3, self.top + 1):
+            return {}  # one code for everything is no table
+        usual = {}
+        for rung in np.unique(nearest):
+            written = chosen[nearest == rung]
+            if (written != np.median(written)).mean() > 5 * _STRAYS:
+                return {}
+            usual[rung] = np.median(written) if len(written) >= _FEWEST_PLACES else rung
+        return usual
+
+    @property
+    def moves(self) -> dict[float, float]:
+        return {rung: to for rung, to in self.usual.items() if to != rung}
+
     def rungs(self, values: Array) -> Array:
         below = np.clip(np.searchsorted(self.ladder, values) - 1, 0, self.top - 1)
         return np.asarray(below + (values - self.ladder[below]) / np.diff(self.ladder)[below])
@@ -77,6 +96,7 @@ def _explain(choices: _Choices, has_table: bool) -> Diagnosis | None:
     return (
         _unfit_scale(choices)
         or _rounding(choices)
+        or _neighbours(choices)
         or _clipping(choices)
         or _another_scale(choices)
         or _other_codes(choices, has_table)
@@ -171,23 +191,26 @@ def _another_scale(choices: _Choices) -> Diagnosis | None:
     return Diagnosis("quantizer-scale", f"{message}: {choices.example()}")
 
 
+def _neighbours(choices: _Choices) -> Diagnosis | None:
+    """Most codes give way to the next one. This needs neither a long ladder nor an even one."""
+    moves = choices.moves
+    if 2 * len(moves) <= len(choices.usual) or any(abs(to - rung) != 1 for rung, to in moves.items()):
+        return None
+    return Diagnosis("quantizer-rounding", f"takes a neighbour of the nearest code: {_changes(choices)}")
+
+
 def _other_codes(choices: _Choices, has_table: bool) -> Diagnosis | None:
     """In place of each right code it always writes one and the same other."""
-    is_clear = np.abs(choices.ideal - np.rint(choices.ideal)) < 0.35
-    nearest, chosen = np.rint(np.clip(choices.ideal, 0, choices.top))[is_clear], choices.chosen[is_clear]
-    changes, moves = [], {}
-    for rung in np.unique(nearest):
-        written = chosen[nearest == rung]
-        usual = np.median(written)
-        if (written != usual).mean() > 5 * _STRAYS:
-            return None
-        if usual != rung and len(written) >= 4:
-            meant, stands_for = np.interp([rung, usual], np.arange(choices.top + 1), choices.ladder)
-            moves[rung] = usual
-            changes.append(f"that of {stands_for + 0:g} for {meant + 0:g}")
-    if not changes or len(np.unique(chosen)) < min(3, choices.top + 1):
-        return None  # one code for everything is no table
-    kept = np.setdiff1d(np.unique(nearest), list(moves))
-    if len(moves) > 1 and len(kept) and all(to == np.clip(rung, kept[0], kept[-1]) for rung, to in moves.items()):
+    moves = choices.moves
+    if not moves:
+        return None
+    kept = [rung for rung in choices.usual if rung not in moves]
+    if len(moves) > 1 and kept and all(to == np.clip(rung, kept[0], kept[-1]) for rung, to in moves.items()):
         return Diagnosis("clipping", f"clamps its codes before the format's last one: {choices.example()}")
-    return Diagnosis("codebook" if has_table else "code-values", f"writes other codes: {'; '.join(changes[:3])}")
+    return Diagnosis("codebook" if has_table else "code-values", f"writes other codes: {_changes(choices)}")
+
+
+def _changes(choices: _Choices) -> str:
+    """The first few moves, in the values that the codes stand for."""
+    pairs = np.interp(list(choices.moves.items())[:3], np.arange(choices.top + 1), choices.ladder)
+    return "; ".join(f"that of {written + 0:g} for {meant + 0:g}" for meant, written in pairs)

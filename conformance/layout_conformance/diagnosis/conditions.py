@@ -119,7 +119,7 @@ def reduced(bench: Bench, trial: Trial) -> Reduction | None:
     batch = next(iter(one_call(trial)[1].calls), None)
     own = trial.inputs.probe or replace(ordinary[0], shape=trial.inputs.weight.shape, batch=batch)
     for kept, probe in _between(ordinary[0], own, batch):
-        if probe == trial.inputs.probe or (_size(probe) <= _LARGE and fails(bench, probe)):
+        if probe == trial.inputs.probe or (_size(probe) <= max(_LARGE, _size(own)) and fails(bench, probe)):
             for axis in (each for each in _axes(probe) if each in kept):
                 probe = _nearest_to(bench, probe, axis, _value(ordinary[0], axis))
             bench.learnt.fails[probe] = True
@@ -147,8 +147,9 @@ def _between(ordinary: Probe, own: Probe, batch: int | None) -> Iterator[tuple[t
                 probe = _moved(
                     probe, axis, batch if batch and axis == "batch" and "kind" not in kept else _value(own, axis)
                 )
-            if _size(probe) > _LARGE:  # one long axis is affordable only beside short ones
-                for axis in (each for each in _axes(own) if each not in kept):
+            # One long axis is affordable only beside short ones. The batch goes last: it makes a read-back quick.
+            for axis in (each for each in ("out", "in", "batch") if each in _axes(own) and each not in kept):
+                if _size(probe) > max(_LARGE, _size(own)):
                     probe = _moved(probe, axis, min(_value(probe, axis), _value(own, axis)))
             yield kept, probe
 

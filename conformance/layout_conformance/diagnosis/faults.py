@@ -123,6 +123,7 @@ FAULTS = {
         {
             places.block_sources: _MEDIUM,
             variations.block_stride: _SMALL,
+            places.distant_columns: _MEDIUM,
             places.borrowed_part: _MEDIUM,
             places.column_sources: _MEDIUM,
         },

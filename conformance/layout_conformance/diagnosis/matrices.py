@@ -39,7 +39,9 @@ def is_the_matrix(read: ReadBack) -> bool:
     assert flat.answer.allowed is not None
     missed, error = np.abs(flat.found - predicted), np.abs(predicted - flat.answer.expected)
     slack = flat.answer.allowed + read.rounding * np.abs(x[:, read.columns]) @ np.abs(read.found).T
-    return bool((missed <= slack + error.max(axis=0) / 8)[finite & np.isfinite(flat.found)].all())
+    # Results near zero are near any prediction that is, whatever made them so.
+    size = np.minimum(error.max(axis=0), np.abs(predicted).max(axis=0))
+    return bool((missed <= slack + size / 8)[finite & np.isfinite(flat.found)].all())
 
 
 def explain(read: ReadBack, content_matters: bool = False) -> Diagnosis | None:

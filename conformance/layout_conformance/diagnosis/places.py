@@ -177,3 +177,25 @@ def column_sources(read: ReadBack) -> Diagnosis | None:
         f"meets x[{activation}]"
     )
     return Diagnosis("misplaced-blocks", message)
+
+
+def distant_columns(read: ReadBack) -> Diagnosis | None:
+    """In a row too long to solve for: an activation meets a column of another block, beside its own or in its place."""
+    in_ = read.weight.shape[1]
+    if read.batch is None or in_ <= _LONGEST_SOLVED or not np.isfinite(read.found).all():
+        return None
+    used = np.any(read.wrong, axis=0) & np.any(read.found != 0, axis=0)
+    candidates, allowed = read.weight.decode().T, read.bounds(read.weight).T
+    met = []
+    for place in np.flatnonzero(used)[:_MOST_MATCHED]:
+        own, found = int(read.columns[place]), read.found[:, place]
+        slack = allowed + read.allowed[:, place]
+        sources = (source_of(each, candidates, slack, own) for each in (found, found - read.expected[:, place]))
+        column = next((each for each in sources if each is not None), own)
+        if column // read.format.unit == own // read.format.unit:
+            return None
+        met.append((column, own))
+    if len(met) < _TELLING:
+        return None
+    message = f"multiplies some columns of in = {in_} by other activations: column {met[0][0]} meets x[{met[0][1]}]"
+    return Diagnosis("misplaced-blocks", message)

@@ -78,7 +78,7 @@ def _smallest(bench: Bench, failed: QuantizerProbe, quantize: Quantize) -> dict[
 
 def _fault(bench: Bench, failed: DecodesTo, sample: DecodesTo, quantize: Quantize) -> Diagnosis:
     format = bench.block_format
-    if failed.is_near and format.codes:
+    if failed.is_near and sample.is_near and format.codes:
         code = format.codes.packing.read(failed.blocks)[failed.reserved][0]
         meaning = format.codes.meanings[code]
         return Diagnosis("reserved-code", f"writes {format.name}'s reserved code {code}, which stands for {meaning:g}")
