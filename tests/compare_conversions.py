@@ -34,8 +34,7 @@ def run(*command):
 
 
 def on(library, *arguments):
-    """With -P, so that tests/kernels.py does not hide the `kernels` that transformers imports."""
-    run(tool(f"{library}/bin/python"), "-P", TESTS / f"compare_on_{library}.py", *arguments)
+    run(tool(f"{library}/bin/python"), TESTS / f"compare_on_{library}.py", *arguments)
 
 
 def made(name):

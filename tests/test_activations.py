@@ -11,7 +11,7 @@ import pytest
 
 from bundle_tools import built
 from child_projects import run_pytest
-from kernels import failing_kinds, int8, product, through, verdicts
+from kernel_parts import failing_kinds, int8, product, through, verdicts
 from layout_conformance.config.load import load_config
 from layout_conformance.errors import ConfigError
 from subjects import decode, grid

@@ -92,6 +92,7 @@ def test_todays_failures_are_a_list_that_excuses_just_them(folder):
     before = run_pytest(folder)[1]
     listed = tomllib.loads(CliRunner().invoke(main, ["xfail", str(folder / "report.json")]).output)["xfail"]
     assert {"cases": "Q8_0/*", "fault": "error", "reason": listed[0]["reason"]} in listed
+    assert any(each["cases"].startswith("*/33x") for each in listed)  # the crash, in every format at once
     assert len({each["fault"] for each in listed}) > 1
     write_config(folder, s={**table, "xfail": listed})
     done, after = run_pytest(folder)

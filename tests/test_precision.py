@@ -11,7 +11,7 @@ from checkpoint_files import write_gguf
 from contract_fixtures import PackedWeight
 from contract_fixtures.suite.accuracy import Accuracy, Stages
 from contract_fixtures.suite.probes import Inputs
-from kernels import TYPES, failing_kinds, through
+from kernel_parts import TYPES, failing_kinds, through
 from subjects import decode, dequantize, grid, suite
 
 

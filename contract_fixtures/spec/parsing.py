@@ -34,17 +34,17 @@ def parse_format(name: str, data: Json) -> BlockFormat:
     scale = _scale(fields, data["scale"])
     book = data.get("codebook")
     format = BlockFormat(
-        name,
-        data["elements"],
-        data["bytes"],
-        tuple(listed),
-        scale,
-        data.get("ggml_type"),
-        Scale(_field(fields, data["min"]["field"]), scale.type) if "min" in data else None,
-        data.get("min", {}).get("sign", 1),
-        _integers(fields, data["sub_scales"]) if "sub_scales" in data else None,
-        _integers(fields, data["codes"]) if "codes" in data else None,
-        Codebook(book["entry_elements"], fields.get(book.get("high_bits"))) if book else None,
+        name=name,
+        elements=data["elements"],
+        bytes=data["bytes"],
+        fields=tuple(listed),
+        scale=scale,
+        ggml_type=data.get("ggml_type"),
+        min=Scale(_field(fields, data["min"]["field"]), scale.type) if "min" in data else None,
+        min_sign=data.get("min", {}).get("sign", 1),
+        sub_scales=_integers(fields, data["sub_scales"]) if "sub_scales" in data else None,
+        codes=_integers(fields, data["codes"]) if "codes" in data else None,
+        codebook=Codebook(book["entry_elements"], fields.get(book.get("high_bits"))) if book else None,
     )
     if not book:
         _check_counts(format)
@@ -141,12 +141,12 @@ def _integers(fields: Fields, data: Json) -> Integers:
         require("bias" not in data and "signed" not in data, 'a "table" leaves no room for "bias" or "signed"')
     integers = Integers(
         packing,
-        data.get("bias", 0),
-        data.get("signed", False),
-        tuple(table) if table else None,
-        tuple(data.get("reserved", ())),
-        data.get("with_mins", False),
-        tuple(data.get("optional", ())),
+        bias=data.get("bias", 0),
+        signed=data.get("signed", False),
+        table=tuple(table) if table else None,
+        reserved=tuple(data.get("reserved", ())),
+        with_mins=data.get("with_mins", False),
+        optional=tuple(data.get("optional", ())),
     )
     require(len(integers.allowed) > 1, "fewer than two codes are left unreserved")
     require(

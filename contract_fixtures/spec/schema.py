@@ -37,10 +37,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 @cache
 def _validator(name: str) -> Any:
-    from jsonschema import (
-        Draft202012Validator,
-        validators,
-    )  # slow to import, and the built-in contract does not need it
+    # This is slow to import, and the built-in contract does not need it.
+    from jsonschema import Draft202012Validator, validators
 
     # JSON Schema counts 4.0 as an integer, but a size must be one in Python too.
     whole = Draft202012Validator.TYPE_CHECKER.redefine("integer", lambda _, value: type(value) is int)

@@ -45,18 +45,17 @@ def parse_tensor_format(
             operands[key] = _operand(key, data["operands"][key], rules, variables)
         except ContractError as error:
             raise ContractError(f"operands.{key}: {error}") from None
-    multiples = [_size(data.get(key, 1), variables, _LARGEST_MULTIPLE) or 1 for key in ("out_multiple", "in_multiple")]
     format = TensorFormat(
         name,
         family,
         title,
         variables,
-        tuple(rules.values()),
-        operands,
-        multiples[0],
-        multiples[1],
-        data.get("flat", False),
-        data.get("checkpoint", {}),
+        rules=tuple(rules.values()),
+        operands=operands,
+        rows_multiple=_size(data.get("out_multiple", 1), variables, _LARGEST_MULTIPLE) or 1,
+        elements=_size(data.get("in_multiple", 1), variables, _LARGEST_MULTIPLE) or 1,
+        is_flat=data.get("flat", False),
+        checkpoint=data.get("checkpoint", {}),
     )
     _check_operands(format)
     check_storage(format)
@@ -97,12 +96,14 @@ def _operand(name: str, data: Json, rules: Mapping[str, TensorRule], variables: 
         if isinstance(data.get(key), str) and data[key] not in rules:
             raise ContractError(f"{key}: {unknown_name('tensor', data[key], rules)}")
     dtype = dtype_named(rules[data["tensor"]].dtype)
-    plain = {"int8": SIGNED}.get(dtype.name, UNSIGNED) if dtype.kind in "iu" else dtype.name
+    integer_kind = SIGNED if dtype.name == "int8" else UNSIGNED  # wider integers are packed words
+    plain = integer_kind if dtype.kind in "iu" else dtype.name
     kind = data.get("as", plain)
     natural = 8 * dtype.itemsize if kind in (UNSIGNED, SIGNED) else _float_bits(kind)
     bits = evaluate(data.get("bits", natural), variables)
     require(0 < bits <= 8 if kind in (UNSIGNED, SIGNED) else bits == natural, f"a {kind} cannot have {bits} bits")
-    table = rules[data["table"]].holds or () if isinstance(data.get("table"), str) else data.get("table")
+    table_tensor = data["table"] if isinstance(data.get("table"), str) else None
+    table = (rules[table_tensor].holds or ()) if table_tensor else data.get("table")
     if table is not None:
         is_numbers = not any(isinstance(entry, str) for entry in table)
         require(is_numbers and bits <= 8 and len(table) == 1 << bits, f"its table must hold 2 ** {bits} numbers")
@@ -112,13 +113,13 @@ def _operand(name: str, data: Json, rules: Mapping[str, TensorRule], variables: 
         Place(data["tensor"], _orders(data.get("order", "r c")), data.get("transposed", False)),
         bits,
         kind,
-        (rows, columns),
-        evaluate(data.get("add", 0), variables),
-        tuple(map(float, table)) if table else None,
-        data["table"] if isinstance(data.get("table"), str) else None,
-        tuple(evaluate(each, variables) for each in data.get("reserved", ())),
-        always,
-        data.get("may_be_negative", False),
+        per=(rows, columns),
+        add=evaluate(data.get("add", 0), variables),
+        table=tuple(map(float, table)) if table else None,
+        table_tensor=table_tensor,
+        reserved=tuple(evaluate(each, variables) for each in data.get("reserved", ())),
+        always=always,
+        may_be_negative=data.get("may_be_negative", False),
     )
     require(abs(operand.add) <= 256 and (operand.is_integer or not operand.add), '"add" is for integers, up to 256')
     require(all(bits <= 8 and 0 <= each < 1 << bits for each in operand.reserved), "a reserved pattern does not exist")
@@ -170,8 +171,9 @@ def parse_tensor_layout(name: str, data: Json, families: Mapping[str, object]) -
         operand: Move(
             tuple(each["shape"]),
             _orders(each["order"]),
-            each.get("transposed", False),
-            *map(each.get, ("tensor", "dtype")),
+            transposed=each.get("transposed", False),
+            tensor=each.get("tensor"),
+            dtype=each.get("dtype"),
         )
         for operand, each in data["operands"].items()
     }

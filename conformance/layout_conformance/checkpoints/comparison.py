@@ -71,7 +71,7 @@ class Comparison:
                 down, across, byte = map(int, np.unravel_index(unequal.argmax(), unequal.shape))
                 here = (*divmod(row + down, out), column + across, byte)
                 first = min(first or here, here)
-        return first and Damage(blocks, sorted(experts), first)
+        return Damage(blocks, sorted(experts), first) if first else None
 
     def is_in(self, layout: Layout, experts: Iterable[int | None]) -> bool:
         return all(_agree(*self._matrices(layout, expert)) for expert in experts)

@@ -171,7 +171,8 @@ def _read_tensors(cursor: _Cursor, count: int, contract: Contract) -> Iterator[T
         format, size, unreadable = formats.get(type_id), 0, None
         if format is not None:
             type_name, size = format.name, math.prod(ne) // format.elements * format.bytes
-            if (*ne, 1)[0] % format.elements:
+            row_length = ne[0] if ne else 1
+            if row_length % format.elements:
                 format, size, unreadable = None, 0, f"its rows are not whole {type_name} blocks"
         elif type_id in _PLAIN_BY_ID:
             type_name, size = _PLAIN_BY_ID[type_id][0], _PLAIN_BY_ID[type_id][1] * math.prod(ne)

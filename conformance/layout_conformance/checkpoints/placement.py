@@ -69,5 +69,5 @@ def renamed(model: Checkpoint, renames: Rules) -> dict[str, str]:
             raise ContractError(f"--rename: {pattern!r} and {new!r} must have the same number of `*`")
         for name in names:
             if (parts := match(pattern, name)) is not None:
-                names[name] = first + "".join(map(str.__add__, parts, rest))
+                names[name] = first + "".join(part + after for part, after in zip(parts, rest, strict=True))
     return names

@@ -59,7 +59,9 @@ class Tensor:
 
     @property
     def matrix_shape(self) -> Shape:
-        return (1, 1, *self.shape)[-2], (1, *self.shape)[-1]
+        """A vector is one row, and a scalar one element."""
+        *_, out, in_ = (1, 1, *self.shape)
+        return out, in_
 
     @property
     def experts(self) -> int:
@@ -95,5 +97,5 @@ class Checkpoint:
     integers: Mapping[str, int] = field(default_factory=dict)
     strings: Mapping[str, str] = field(default_factory=dict)  # safetensors only: the first file's metadata
     later_keys: tuple[str, ...] = ()  # of the metadata that only later files, or an index, have
-    flaws: tuple["Flaw", ...] = ()
+    flaws: tuple[Flaw, ...] = ()
     architecture: str | None = None  # GGUF only

@@ -2,8 +2,10 @@
 
 import glob
 import json
+import re
 from collections.abc import Iterator, Sequence
 
+from ..trial.case import id_matches
 from .records import Record
 
 _NO_REASON = "TODO: say why, or link to the bug"
@@ -15,22 +17,31 @@ def _fault(record: Record) -> str | None:
     return str(record["diagnosis"]["fault"]) if record["diagnosis"] else "error"
 
 
-def _entries(records: Sequence[Record], depth: int = 1) -> Iterator[tuple[str, Record]]:
-    """The records' ids agree in their first `depth` parts, the first of which is the subject."""
-    faults = {_fault(record) for record in records}
-    parts = records[0]["id"].split("/")
-    if faults == {None}:
-        return
-    if len(records) == 1:
-        yield glob.escape("/".join(parts[1:])), records[0]
-    elif len(faults) == 1 and depth > 1 and all(record["id"].count("/") >= depth for record in records):
-        yield glob.escape("/".join(parts[1:depth])) + "/*", records[0]
-    else:
-        groups: dict[tuple[str, ...], list[Record]] = {}
-        for record in records:
-            groups.setdefault(tuple(record["id"].split("/")[: depth + 1]), []).append(record)
-        for group in groups.values():
-            yield from _entries(group, depth + 1)
+def _entries(records: Sequence[Record]) -> Iterator[tuple[str, Record]]:
+    """Of one subject: a pattern, and a failure that it covers."""
+    left = [record for record in records if _fault(record)]
+    while left:
+        pattern = _widest(left[0], records)
+        yield pattern, left[0]
+        left = [record for record in left if not id_matches(record["id"], pattern)]
+
+
+def _widest(failure: Record, records: Sequence[Record]) -> str:
+    """Each part of its id in turn, from the last, becomes `*` unless that takes in a case with another outcome."""
+    others = [record["id"] for record in records if _fault(record) != _fault(failure)]
+    own = [glob.escape(part) for part in failure["id"].split("/")[1:]]
+    parts = own
+    for index in reversed(range(len(parts))):
+        wider = [*parts[:index], "*", *parts[index + 1 :]]
+        if not any(id_matches(case_id, _pattern(wider)) for case_id in others):
+            parts = wider
+    is_alone = sum(id_matches(record["id"], _pattern(parts)) for record in records) == 1
+    return _pattern(own if is_alone else parts)
+
+
+def _pattern(parts: Sequence[str]) -> str:
+    """One `*` stands for several parts too."""
+    return re.sub(r"\*(/\*)+", "*", "/".join(parts))
 
 
 def xfail_lines(report: Record) -> Iterator[str]:

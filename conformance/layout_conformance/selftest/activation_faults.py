@@ -10,7 +10,7 @@ from contract_fixtures.arrays import Array
 
 from ..subjects.base import Weight
 from .anatomy import fp16
-from .engine import QUANTIZED, read
+from .engine import QUANTIZED, read, through
 from .specimen import HONEST, Specimen, calling
 
 _RANGE = {"activation_range": (0.01, 4064.0)}
@@ -33,10 +33,6 @@ class Int8Kernel:
         return self.finish(rounded.reshape(x.shape) @ values.T, rounded)
 
 
-def _fp16(values: Array) -> Array:
-    return values.astype(np.float16).astype(np.float32)
-
-
 def _largest_of_row(scales: Array) -> Array:
     largest: Array = scales.max(axis=1, keepdims=True)
     return largest
@@ -49,7 +45,7 @@ def _nan_for_zero_rows(y: Array, blocks: Array) -> Array:
 
 def _with_fp16_block_sums(y: Array, blocks: Array) -> Array:
     """Only an overflow shows, as the rest of the sums' work is already in `y`."""
-    result: Array = y + 0 * _fp16(blocks.sum(axis=2)).sum(axis=1, keepdims=True)
+    result: Array = y + 0 * through(np.float16, blocks.sum(axis=2)).sum(axis=1, keepdims=True)
     return result
 
 

@@ -74,6 +74,10 @@ def read(weight: Weight) -> Array:
     return matrix(weight, canonical(weight))
 
 
+def through(narrow: type[np.generic], values: Array) -> Array:
+    return values.astype(narrow).astype(np.float32)
+
+
 def multiply(values: Array, x: Array) -> Array:
     y: Array = x @ values.T
     return y

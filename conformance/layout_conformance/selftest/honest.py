@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 
-import gguf
+import ml_dtypes
 import numpy as np
 
 from contract_fixtures.arrays import Array
@@ -11,7 +11,7 @@ from contract_fixtures.suite.accuracy import Accuracy, Stages
 
 from ..subjects.base import Subject, Weight
 from ..subjects.spec import SubjectSpec
-from .engine import INPUT_BLOCK_MAJOR, QUANTIZED, convert, guard, matmul, multiply, read
+from .engine import INPUT_BLOCK_MAJOR, QUANTIZED, convert, guard, matmul, multiply, read, through
 from .order_faults import tiled
 from .specimen import HONEST, Specimen, calling, in_process
 from .state_faults import by_address
@@ -21,13 +21,7 @@ _INEXACT_IN_FP16 = ("F32", "Q4_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_
 Round = Callable[[Array], Array]
 
 
-def _fp16(values: Array) -> Array:
-    return values.astype(np.float16).astype(np.float32)
-
-
-def _bf16(values: Array) -> Array:
-    kind = gguf.GGMLQuantizationType.BF16
-    return gguf.dequantize(gguf.quantize(values.reshape(1, -1), kind), kind).reshape(values.shape)
+_fp16, _bf16 = partial(through, np.float16), partial(through, ml_dtypes.bfloat16)
 
 
 def _int8(run: int | None, x: Array) -> Array:
@@ -103,10 +97,8 @@ def specimens() -> Iterator[Specimen]:
         declares, prepare = {"accuracy": Accuracy(precision)}, partial(_rounded, round)
         yield honest(precision, "matmul", calling(partial(_rounding_all, round), prepare), declares=declares)
         yield honest(precision, "decode", calling(prepare), declares=declares)
-    declares, prepare = (
-        {"accuracy": Accuracy(Stages(weights="f16", output="bf16"))},
-        partial(_rounded, lambda values: _bf16(_fp16(values))),
-    )
+    declares = {"accuracy": Accuracy(Stages(weights="f16", output="bf16"))}
+    prepare = partial(_rounded, lambda values: _bf16(_fp16(values)))
     yield honest(
         "f16 weights, bf16 result", "matmul", calling(partial(_rounding_all, _bf16), prepare), declares=declares
     )

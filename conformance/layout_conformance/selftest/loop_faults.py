@@ -13,17 +13,22 @@ from .specimen import Specimen, calling, readers
 
 _NATIVE = {"layout": INPUT_BLOCK_MAJOR}
 
+
+def _whole(count: int, step: int) -> int:
+    return count - count % step
+
+
 # By variant: how many elements of a row are used, given its length and a block's; and the cases to run first.
 _COLUMNS_USED: dict[str, tuple[Callable[[int, int], int], str]] = {
-    "an odd last block": (lambda in_, block: in_ - in_ % (2 * block), ""),
-    "what is left after eight at a time": (lambda in_, block: in_ - in_ % (8 * block) * (in_ > 8 * block), "/[137]x"),
+    "an odd last block": (lambda in_, block: _whole(in_, 2 * block), ""),
+    "what is left after eight at a time": (lambda in_, block: _whole(in_, 8 * block) or in_, "/[137]x"),
     "whatever is past 8192 elements": (lambda in_, _: min(in_, 8192), "x11008"),
 }
 # By variant: how many rows are written, given the shape; and the cases to run first.
 _ROWS_WRITTEN: dict[str, tuple[Callable[[int, int], int], str]] = {
-    "what is left after four at a time": (lambda out, _: out - out % 4, "/[37]x"),
-    "the last out % 64 of long rows": (lambda out, in_: out - out % 64 * (in_ >= 1024), r"/(67|96)x\d{4}"),
-    "what eight threads do not share evenly": (lambda out, _: out - out % 8 * (out >= 512), "/515x"),
+    "what is left after four at a time": (lambda out, _: _whole(out, 4), "/[37]x"),
+    "the last out % 64 of long rows": (lambda out, in_: _whole(out, 64) if in_ >= 1024 else out, r"/(67|96)x\d{4}"),
+    "what eight threads do not share evenly": (lambda out, _: _whole(out, 8) if out >= 512 else out, "/515x"),
     "a row count held in int16": (lambda out, _: max(0, (out + 2**15) % 2**16 - 2**15), "/32771x"),
 }
 

@@ -43,7 +43,9 @@ def tiled(rows: int, width: int, weight: Weight) -> Bytes:
     size = sizes(weight.format)[1]
     blocks = weight.data.reshape(-1, rows, grid(weight)[1], size).swapaxes(1, 2).reshape(-1, rows, size)
     scales, codes = np.split(blocks, [size % 16], axis=2)
-    codes = codes.reshape(len(blocks), rows, -1, width).swapaxes(1, 2) ^ np.uint8(0x88 * (weight.format == "Q4_0"))
+    codes = codes.reshape(len(blocks), rows, -1, width).swapaxes(1, 2)
+    if weight.format == "Q4_0":
+        codes = codes ^ np.uint8(0x88)
     return np.hstack([scales.reshape(len(blocks), -1), codes.reshape(len(blocks), -1)]).reshape(-1)
 
 

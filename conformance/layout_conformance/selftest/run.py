@@ -140,8 +140,8 @@ def _suite(specimen: Specimen, format: str, level: str) -> Suite:
     def members() -> Iterator[tuple[SubjectSpec, Specimen]]:
         for name, each in ((_SUBJECT, specimen), (_CONSUMER, specimen.feeds)):
             if each:
-                read = (format if name == _SUBJECT else specimen.declares.get("to", format),)
-                source, written = (contract.format(it) for it in (read[0], each.declares.get("to", read[0])))
+                read = format if name == _SUBJECT else specimen.declares.get("to", format)
+                source, written = contract.format(read), contract.format(each.declares.get("to", read))
                 declares: dict[str, Any] = {
                     "layout": written.canonical_layout,
                     "source_layout": source.canonical_layout,
@@ -152,7 +152,7 @@ def _suite(specimen: Specimen, format: str, level: str) -> Suite:
                 if written is not source:
                     limits &= Limits(written.rows_multiple, written.elements)
                 feeds = _CONSUMER if each.feeds else None
-                yield SubjectSpec(name, each.role, read, feeds=feeds, limits=limits, **declares), each
+                yield SubjectSpec(name, each.role, (read,), feeds=feeds, limits=limits, **declares), each
 
     subjects = {spec.name: each.open(spec) for spec, each in members()}
     return Suite(

@@ -11,7 +11,7 @@ from contract_fixtures.arrays import Array
 from contract_fixtures.suite.accuracy import Accuracy
 
 from ..subjects.base import Weight
-from .engine import multiply
+from .engine import multiply, through
 from .specimen import HONEST, Specimen, calling
 from .tensor_engine import Engine
 from .tensor_parts import (
@@ -38,13 +38,9 @@ _ENGINE = Engine()
 _HELD_BY = {MARLIN: (V1, V2, AWQ, CT, CT_ZP), SWIZZLED: (*MX, *NVFP4)}
 
 
-def _rounded(narrow: type[np.generic], values: Array) -> Array:
-    return values.astype(narrow).astype(np.float32)
-
-
 def _read_narrow(narrow: type[np.generic], weight: Weight) -> Array:
     """`q·s − z·s`, with the scale, both products and their difference in the narrow type."""
-    parts, round = _ENGINE.unpack(weight), partial(_rounded, narrow)
+    parts, round = _ENGINE.unpack(weight), partial(through, narrow)
     scales = round(_ENGINE.scales(parts))
     offsets = round(parts.rest["biases"] if "biases" in parts.rest else -_ENGINE.zeros(parts) * scales)
     products = round(round(_ENGINE.codes(parts)) * _ENGINE.spread(parts, scales))
@@ -52,7 +48,7 @@ def _read_narrow(narrow: type[np.generic], weight: Weight) -> Array:
 
 
 def _multiply_narrow(narrow: type[np.generic], values: Array, x: Array) -> Array:
-    return _rounded(narrow, multiply(values, _rounded(narrow, x)))
+    return through(narrow, multiply(values, through(narrow, x)))
 
 
 def _multiply_int8(run: int | None, values: Array, x: Array) -> Array:

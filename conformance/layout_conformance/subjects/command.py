@@ -41,11 +41,10 @@ class CommandSubject(Subject):
             if not naming:  # the new weight takes the place of the only one
                 sent.clear()
             extras = {**naming, **self._facts(weight)}
-            labels, count = (
-                (weight.format, weight.layout, weight.shape),
-                len(weight) if isinstance(weight, Stack) else 0,
+            count = len(weight) if isinstance(weight, Stack) else 0
+            self._ask(
+                Request("weight", weight.format, weight.layout, weight.shape, count, self._payload(weight), extras)
             )
-            self._ask(Request("weight", *labels, count, self._payload(weight), extras))
             sent.add(handle)
 
         def ask(call: Call) -> Arrays:

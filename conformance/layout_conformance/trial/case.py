@@ -103,8 +103,12 @@ class Case:
         return f"{self.subject}/{self.format}/{self.name}"
 
     def matches(self, pattern: str) -> bool:
-        """With or without the subject's name, in any letter case."""
-        return any(fnmatchcase(name.lower(), pattern.lower()) for name in (self.id, f"{self.format}/{self.name}"))
+        return id_matches(self.id, pattern)
+
+
+def id_matches(case_id: str, pattern: str) -> bool:
+    """With or without the subject's name, in any letter case."""
+    return any(fnmatchcase(name.lower(), pattern.lower()) for name in (case_id, case_id.partition("/")[2]))
 
 
 @dataclass(frozen=True)
