@@ -148,7 +148,8 @@ def _format_changes(old: Contract, new: Contract, formats: list[str]) -> Iterato
     for name in added:
         format = new.format(name)
         by_family.setdefault(format.family if isinstance(format, TensorFormat) else name, []).append(name)
-    yield from (_change("format-added", name=_listed(names)) for names in by_family.values())
+    for first, *others in by_family.values():
+        yield _change("format-added", name=f"{first}, with more of its family," if others else first)
 
 
 def _arrangement(layout: Layout | None, format: AnyFormat) -> object:
