@@ -1,4 +1,4 @@
-"""The refusal that bad input gets, and the wording for a name that does not exist."""
+"""The refusal that bad input gets, and the wording of unknown names and long lists."""
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,6 +20,17 @@ def unknown_name(kind: str, name: object, valid: Iterable[str], among: Sequence[
     nearest = difflib.get_close_matches(str(name).casefold(), by_folded, n=1, cutoff=0 if among else 0.4)
     hint = f"did you mean {by_folded[nearest[0]]!r}? Valid" if nearest else "valid"
     return f"unknown {kind} {name!r}; {hint}: {', '.join(names)}"
+
+
+def first_few(items: Sequence[str], most: int) -> list[str]:
+    """For a list of lines. A last one counts those that are left out."""
+    return [*items[:most], f"and {len(items) - most:,} more"] if len(items) > most else list(items)
+
+
+def listed(names: Iterable[str], most: int) -> str:
+    """The same in one line."""
+    shown = first_few(list(names), most)
+    return " ".join([", ".join(shown[:most]), *shown[most:]])
 
 
 def look_up(kind: str, name: str, table: Mapping[str, T]) -> T:

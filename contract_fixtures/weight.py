@@ -40,7 +40,8 @@ class PackedWeight:
     format: str
     layout: str
     shape: Shape
-    data: Bytes = field(default=cast(Bytes, cached_property(_joined_bytes)), repr=False)  # made on first use
+    # A field, so that `dataclasses.replace` can take it, but one that is made on first use.
+    data: Bytes = field(default=cast(Bytes, cached_property(_joined_bytes)), repr=False)
     contract: Contract = field(repr=False, kw_only=True)
     arrays: Arrays = field(init=False, repr=False)
 

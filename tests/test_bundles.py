@@ -83,6 +83,17 @@ def test_gguf_files_load_with_gguf_and_need_no_bump(folder, tmp_path):
     assert status == 1 and listed[0]["tensors"][0]["decoded"] in output
 
 
+@pytest.mark.parametrize("formats", ["Q8_0", "Q8_0,F32"])
+def test_gguf_files_verify_and_list_each_tensors_own_format(tmp_path, formats):
+    assert bundle("build", tmp_path / "g", "--formats", formats, "--gguf-files")[0] == 0
+    assert bundle("verify", tmp_path / "g")[0] == 0
+    listed = json.loads((tmp_path / "g/manifest.json").read_bytes())["loader_files"]
+    for file in listed:
+        types = [tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "g" / file["path"]).tensors]
+        assert types == [entry["format"] for entry in file["tensors"]]
+    assert any("mixed" in file["path"] for file in listed) == ("F32" in formats)
+
+
 def build_elsewhere(python, target, seed, *options):
     threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(seed))
     command = [python, "-m", "layout_conformance", "bundle", "build", target, *options]

@@ -11,6 +11,7 @@ from contract_fixtures.bundles.catalogue import catalogue, tolerances
 from contract_fixtures.bundles.changes import Bump, definition_changes, tighter_tolerances
 from contract_fixtures.bundles.releases import formats_of
 from contract_fixtures.bundles.verifying import case_problems
+from contract_fixtures.errors import first_few
 from contract_fixtures.spec.contract import Contract
 from contract_fixtures.suite.probes import Inputs, Probe, inputs_for, make_inputs
 from contract_fixtures.suite.revisions import check_revision
@@ -60,8 +61,7 @@ def _counterparts(pinned: Contract, current: Contract, path: Path) -> tuple[Cont
 
 def _refuse(heading: str, problems: Sequence[str]) -> None:
     if problems:
-        more = [f"and {len(problems) - _PROBLEMS_SHOWN} more"] if len(problems) > _PROBLEMS_SHOWN else []
-        raise ContractError("\n  ".join([f"{heading}:", *problems[:_PROBLEMS_SHOWN], *more]))
+        raise ContractError("\n  ".join([f"{heading}:", *first_few(problems, _PROBLEMS_SHOWN)]))
 
 
 @dataclass(frozen=True, eq=False)

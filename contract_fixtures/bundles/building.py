@@ -38,7 +38,7 @@ def generate(
         manifest["operation_cases"] = operations
     if gguf_files:
         manifest["loader_files"] = [
-            entry for name in names for entry in _loader_entries(name, contract, revision, files)
+            entry for name in names for entry in _loader_entries(name, names, contract, revision, files)
         ]
     return manifest | {"files": files.listing()}, files
 
@@ -96,12 +96,13 @@ def _stored_case(probe: Probe, contract: Contract, revision: int, files: Files) 
     return case
 
 
-def _loader_entries(name: str, contract: Contract, revision: int, files: Files) -> Iterator[Json]:
+def _loader_entries(name: str, bundled: list[str], contract: Contract, revision: int, files: Files) -> Iterator[Json]:
+    """A file that mixes two formats is left out unless the bundle has both, and so describes them."""
     format = contract.formats.get(name)
     if format is None or format.ggml_type is None:
         return
     for file in loader_files(format, Scope("quick", accuracy=Accuracy(revision=revision))):
-        if math.prod(file.shape) > _LARGEST_LOADER_TENSOR:
+        if math.prod(file.shape) > _LARGEST_LOADER_TENSOR or (file.neighbour_format or name) not in bundled:
             continue
         tensors, stem = file.tensors(contract), f"{name}/gguf/{file.name.replace('/', '-')}"
         contents, offsets = file_contents(file, tensors)
@@ -109,7 +110,7 @@ def _loader_entries(name: str, contract: Contract, revision: int, files: Files) 
         entries = [
             {
                 "name": tensor.name,
-                "format": name,
+                "format": tensor.weight.format,
                 "shape": list(tensor.shape),
                 "offset": offsets[tensor.name],
                 "decoded": files.add(f"{stem}.{tensor.name}.decoded.bin", tensor.weight.decode()),

@@ -126,7 +126,8 @@ def open_bundle(path: Path) -> Bundle:
 def bundled_contract(path: Path) -> Contract:
     """An engine's, laid over the installed built-in contract; or else that one. Nothing else is checked."""
     data = open_store(path, MAX_BUNDLE_BYTES).read(MANIFEST, MAX_DOCUMENT_BYTES)
-    match data and len(data) <= MAX_DOCUMENT_BYTES and parse_json(data, str(path / MANIFEST)):
+    manifest = parse_json(data, str(path / MANIFEST)) if data and len(data) <= MAX_DOCUMENT_BYTES else None
+    match manifest:
         case {"manifest_version": 1, "contract": document, "base_contract": _}:
             return parse_contract(document, builtin_contract(), str(path))
         case {"manifest_version": 1, "contract": _}:

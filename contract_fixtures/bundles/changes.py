@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from enum import IntEnum
 
+from ..errors import listed
 from ..formats.blocks.arranging import segments_of
 from ..formats.layout import Layout
 from ..formats.tensors.format import TensorFormat, TensorRule
@@ -65,9 +66,7 @@ def _change(rule: str, **words: object) -> Change:
 
 
 def _listed(names: Iterable[str]) -> str:
-    names = list(names)
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + more
+    return listed(names, _NAMES_SHOWN)
 
 
 def changes(old: Release, new: Release) -> list[Change]:

@@ -43,9 +43,8 @@ def release_of(manifest: Json, contract: Contract) -> Release:
     files = {file["path"]: file for file in manifest["files"]}
 
     def digest(paths: Iterable[str], *labels: object) -> str:
-        return sha256(" ".join([*(files[path]["sha256"] for path in paths), *map(str, labels)]).encode())[
-            :DIGEST_LENGTH
-        ]
+        words = [*(files[path]["sha256"] for path in paths), *map(str, labels)]
+        return sha256(" ".join(words).encode())[:DIGEST_LENGTH]
 
     cases: dict[str, Json] = {}
     for case in manifest["cases"]:

@@ -24,7 +24,7 @@ def config_of(format: TensorFormat) -> dict[str, Any]:
     config = format.checkpoint["config"]
     if format.group is None:
         config = merged(config, format.checkpoint.get("config_by_channel", {}))
-    return dict(_filled(config, {"B": format.params["bits"], "G": format.group or _CHANNEL_GROUP_SIZE}, {}))
+    return dict(_filled(config, _variables(format), {}))
 
 
 def stored_tensors(format: TensorFormat, module: str, arrays: Arrays, shape: Shape) -> Arrays:
@@ -32,10 +32,13 @@ def stored_tensors(format: TensorFormat, module: str, arrays: Arrays, shape: Sha
     state = format.checkpoint.get("state", {})
     stored = {module + key_of(format, name): arrays[name] for name in arrays if f"@{name}" not in state.values()}
     if state:
-        variables = {"B": format.params["bits"], "G": format.group or _CHANNEL_GROUP_SIZE}
-        text = json.dumps(_filled(state, {**variables, "O": shape[0], "I": shape[1]}, arrays))
+        text = json.dumps(_filled(state, {**_variables(format), "O": shape[0], "I": shape[1]}, arrays))
         stored[module + format.checkpoint["state_key"]] = np.frombuffer(text.encode(), np.uint8)
     return stored
+
+
+def _variables(format: TensorFormat) -> dict[str, int]:
+    return {"B": format.params["bits"], "G": format.group or _CHANNEL_GROUP_SIZE}
 
 
 def _filled(template: Any, variables: Mapping[str, int], arrays: Arrays) -> Any:
@@ -111,9 +114,8 @@ def state_of(format: TensorFormat, text: bytes) -> tuple[Shape, dict[str, float]
         state = json.loads(text)
         out, in_ = next(state[key] for key, value in template.items() if value == ["=O", "=I"])
         numbers = {value[1:]: float(state[key]) for key, value in template.items() if str(value).startswith("@")}
-        variables = {"B": format.params["bits"], "G": format.group or _CHANNEL_GROUP_SIZE}
         sizes = {key: value for key, value in template.items() if str(value).startswith("=")}
-        agrees = all(state[key] == size for key, size in _filled(sizes, variables, {}).items())
+        agrees = all(state[key] == size for key, size in _filled(sizes, _variables(format), {}).items())
         return ((int(out), int(in_)), numbers) if agrees else None
     except (ValueError, KeyError, TypeError, StopIteration, RecursionError):
         return None

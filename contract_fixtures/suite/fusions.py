@@ -55,9 +55,9 @@ def fuse_plan(format: Format, layout: Layout, scope: Scope) -> list[Operation]:
             has_edges(format, layout, (out, in_)) or out % format.separable_rows(in_) for out in fusion.heights
         )
         kind = "own-scales" if fusion.factors else "ragged-parts" if is_ragged else "parts"
-        name = f"{kind}/{'+'.join(map(str, fusion.heights))}x{in_}" + (
-            "" if fusion.content == "wide" else f"/{fusion.content}"
-        )
+        name = f"{kind}/{'+'.join(map(str, fusion.heights))}x{in_}"
+        if fusion.content != "wide":
+            name += f"/{fusion.content}"
         operations.append(
             Operation(name, _PURPOSES[kind], partial(_work, fusion), sum(fusion.heights) * in_, kind != "parts")
         )

@@ -1,6 +1,7 @@
 """The safetensors folders that a loader is tried on, for formats of several tensors."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -48,10 +49,8 @@ class LoaderFolder:
 
 
 def loader_folders(format: TensorFormat, scope: Scope) -> list[LoaderFolder]:
-    usual, side = (
-        scope.limits.telling_shape(format),
-        int(np.lcm.reduce([2 * format.unit, *scope.limits.multiples(format)])),
-    )
+    usual = scope.limits.telling_shape(format)
+    side = math.lcm(2 * format.unit, *scope.limits.multiples(format))
     among = LoaderFolder("neighbours", usual, "a weight is found among others of like names", has_neighbours=True)
     folders = [
         among,

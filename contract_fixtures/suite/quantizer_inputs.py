@@ -206,10 +206,8 @@ def quantizer_bounds(format: BlockFormat, values: Array, revision: int) -> Array
         exponents = np.maximum(np.frexp(values)[1] - 1, 1 - kind.bias)
         unit: Array = np.ldexp(1 - 2.0**-20, exponents - kind.mantissa_bits) * (values != 0)
         return unit
-    ladder, runs = (
-        code_ladder(format.codes),
-        values.reshape(-1, format.elements // format.scale.count).astype(np.float64),
-    )
+    ladder = code_ladder(format.codes)
+    runs = values.reshape(-1, format.elements // format.scale.count).astype(np.float64)
     peaks = np.abs(runs).max(axis=1, keepdims=True)
     # A block of zeros is held to the smallest of the others' bounds.
     peaks = np.where(peaks > 0, peaks, peaks[peaks > 0].min(initial=peaks.max()))

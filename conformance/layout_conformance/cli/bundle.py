@@ -14,6 +14,7 @@ from contract_fixtures.bundles.exporting import DEFAULT_PACKAGE, TEMPLATES, chec
 from contract_fixtures.bundles.files import Files
 from contract_fixtures.bundles.releases import release_of
 from contract_fixtures.bundles.verifying import verify
+from contract_fixtures.errors import first_few
 from contract_fixtures.spec.contract import Contract
 from contract_fixtures.spec.parsing import Json
 from contract_fixtures.suite.revisions import NEWEST_REVISION, check_revision
@@ -200,8 +201,7 @@ def _write(target: Path, manifest: Json, files: Files) -> None:
 
 def _stop_at(problems: Sequence[str], bundle: Bundle) -> None:
     if problems:
-        more = [f"and {len(problems) - _PROBLEMS_SHOWN} more"] if len(problems) > _PROBLEMS_SHOWN else []
-        _say("\n  ".join([f"{bundle.store.root} does not verify:", *problems[:_PROBLEMS_SHOWN], *more]))
+        _say("\n  ".join([f"{bundle.store.root} does not verify:", *first_few(problems, _PROBLEMS_SHOWN)]))
         raise SystemExit(VIOLATION)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from contract_fixtures.errors import listed
 from contract_fixtures.spec.contract import Contract
 
 from ..checkpoints.opening import open_model
@@ -37,11 +38,9 @@ def command(source: Path, output: Path, layout: str, overrides: Rules, force: bo
         if why := each.why_not or (each.tensor.unreadable and f"{each.tensor.type}: {each.tensor.unreadable}"):
             left.setdefault(why, []).append(each.tensor.name)
     for why, names in left.items():
-        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        echo_line(f"left in file order: {names[0]}{more}: {why}")
+        echo_line(f"left in file order: {listed(names, 1)}: {why}")
     if lost := lost_metadata(model, output):
-        more = f" and {len(lost) - _KEYS_SHOWN} more" if len(lost) > _KEYS_SHOWN else ""
-        echo_line(f"metadata that was not copied, so keep the source: {', '.join(lost[:_KEYS_SHOWN])}{more}")
+        echo_line(f"metadata that was not copied, so keep the source: {listed(lost, _KEYS_SHOWN)}")
     if model.container != "gguf" and output.suffix.lower() == ".gguf":
         echo_line(
             "the output has none of a model's metadata, such as its architecture, since its source is safetensors"

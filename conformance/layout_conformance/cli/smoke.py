@@ -72,4 +72,4 @@ def _attempt(action: Callable[[], object], subject: Subject) -> str | None:
         log = subject.end_case()
     except SubjectError as error:
         problem = problem or str(error)
-    return problem and problem + "".join(f"\n  | {line}" for line in log.splitlines())
+    return None if problem is None else problem + "".join(f"\n  | {line}" for line in log.splitlines())

@@ -13,7 +13,7 @@ from ..trial.case import Diagnosis
 from ..trial.expectations import DecodesTo, DecodesToOnAverage
 from .location import listing
 
-_NEAREST = 0.62  # steps from the ideal: half, and room for a scale that was rounded after the codes were made
+NEAREST = 0.62  # steps from the ideal: half, and room for a scale that was rounded after the codes were made
 _BEYOND = 1.6  # steps past the last code, which no choice of scale that fits the block asks for
 _FEWEST_PLACES = 4
 _STRAYS = 0.02  # the share of values that need not follow a rule
@@ -105,7 +105,7 @@ def _explain(choices: _Choices, has_table: bool) -> Diagnosis | None:
 
 def _explain_places(choices: _Choices, has_table: bool) -> Diagnosis | None:
     """The same, if only some places of a sub-block go wrong, such as those of the high nibbles."""
-    places = np.asarray(np.any(np.abs(choices.errors) > _NEAREST, axis=0))
+    places = np.asarray(np.any(np.abs(choices.errors) > NEAREST, axis=0))
     if places.all() or places.sum() < _FEWEST_PLACES:
         return None
     some = _Choices(choices.ladder, *(each[:, places] for each in astuple(choices)[1:]))
@@ -121,9 +121,9 @@ def _unfit_scale(choices: _Choices) -> Diagnosis | None:
     ideal, errors = choices.ideal[~has_no_scale], choices.errors[~has_no_scale]
     beyond = np.maximum(-ideal, ideal - choices.top)
     is_far = beyond.max() > _BEYOND
-    if (np.abs(errors[beyond <= 0] if is_far else errors) > _NEAREST).any():
+    if (np.abs(errors[beyond <= 0] if is_far else errors) > NEAREST).any():
         return None
-    if (beyond <= 0).mean() < 0.1 and (np.abs(errors) > _NEAREST).any():
+    if (beyond <= 0).mean() < 0.1 and (np.abs(errors) > NEAREST).any():
         return None
     how = "too small for its block's extremes" if beyond.max() > 0.5 else "too large, so that few codes are used"
     what = "scale or min" if choices.offsets.any() else "scale"
@@ -132,7 +132,7 @@ def _unfit_scale(choices: _Choices) -> Diagnosis | None:
 
 def _clipping(choices: _Choices) -> Diagnosis | None:
     """Values in the middle of the range get the nearest code, and those at an end do not."""
-    missed, ideal = np.abs(choices.errors) > _NEAREST, choices.ideal
+    missed, ideal = np.abs(choices.errors) > NEAREST, choices.ideal
     right = ideal[~missed & np.isfinite(ideal)]
     if not missed.any() or (np.maximum(-ideal, ideal - choices.top) > _BEYOND).any():
         return None
@@ -150,7 +150,7 @@ def _rounding(choices: _Choices) -> Diagnosis | None:
     inner = (choices.ideal > 1) & (choices.ideal < choices.top - 1) if choices.top > 4 else np.isfinite(choices.ideal)
     errors, sizes = choices.errors[inner], (choices.ideal - choices.rungs(np.zeros(1)))[inner]
     sides = [side for side in (sizes > 0, sizes < 0) if side.any()]
-    if not sides or any((np.abs(errors[side] - errors[side].mean()) > _NEAREST).mean() > _STRAYS for side in sides):
+    if not sides or any((np.abs(errors[side] - errors[side].mean()) > NEAREST).mean() > _STRAYS for side in sides):
         return None
     for side in sides:  # a slightly wrong scale also moves each code by little, but the large ones by more
         is_large = np.abs(sizes[side]) > np.median(np.abs(sizes[side]))

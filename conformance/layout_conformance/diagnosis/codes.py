@@ -3,6 +3,7 @@
 import numpy as np
 
 from contract_fixtures.arrays import Array
+from contract_fixtures.errors import first_few
 from contract_fixtures.suite import tolerance
 from contract_fixtures.suite.plan import CODEBOOK_ROWS
 
@@ -68,9 +69,7 @@ def value_map(sample: Sample) -> Diagnosis | None:
         changes.append(f"{noun} {code:g} as {used + 0:.5g}, not {meant:g}")
     if not changes or (len(changes) > 1 and np.allclose(factors, factors[0], rtol=2.0**-7)):
         return None  # all by one factor, which is the scale's doing
-    message = f"reads {sample.format.name} {'; '.join(changes[:3])}"
-    if len(changes) > 3:
-        message += f"; and {len(changes) - 3} more codes wrongly"
+    message = f"reads {sample.format.name} {'; '.join(first_few(changes, 3))}"
     looks_up = terms.has_table and not sample.bench.role.writes_layout  # a converter moves codes, and has no table
     return Diagnosis("codebook" if looks_up else "code-values", message)
 

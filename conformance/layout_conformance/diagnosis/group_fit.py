@@ -34,7 +34,7 @@ class Side:
 
 
 READER = Side("uses", "{place} gets {needed}, not {stored}")
-MOVER = Side("writes", "{place} gets {needed}, not {stored}")  # a converter between layouts
+MOVER = Side("writes", READER.example)  # a converter between layouts
 WRITER = Side("writes codes that need", "{place} needs {needed}, and it stores {stored}")
 
 
@@ -184,10 +184,8 @@ def _scale_guesses(grids: Grids) -> Iterator[tuple[str, str, Array]]:
 
 def _wrong_scales(fit: GroupFit, side: Side, is_misplaced: IsMisplaced) -> Diagnosis:
     grids, wrong = fit.grids, fit.scales_differ(fit.stored)
-    scale, at = (
-        grids.format.operands[SCALE],
-        int(np.argmax(wrong * np.abs(fit.scales - fit.stored) / fit.noise.clip(1e-300))),
-    )
+    scale = grids.format.operands[SCALE]
+    at = int(np.argmax(wrong * np.abs(fit.scales - fit.stored) / fit.noise.clip(1e-300)))
     example = side.says(_place(fit, at), f"{fit.scales[at]:.5g}", fit.stored[at])
     for fault, words, guess in _scale_guesses(grids):
         if not fit.scales_differ(np.broadcast_to(guess, grids.scales.shape)).any():
@@ -225,11 +223,8 @@ def _wrong_zeros(fit: GroupFit, errors: Array, wrong: Array, side: Side, is_misp
         return bool((np.abs(used - guess) <= slack)[telling].all())
 
     def shown(number: float) -> str:
-        return (
-            f"{np.round(number) + 0:.0f}"
-            if abs(number - np.round(number)) < 0.25 and abs(number) < 1e6
-            else f"{number:.3g}"
-        )
+        is_whole = abs(number - np.round(number)) < 0.25 and abs(number) < 1e6
+        return f"{np.round(number) + 0:.0f}" if is_whole else f"{number:.3g}"
 
     example = side.says(_place(fit, at), shown(used[at]), stored[at])
     if is_all(used[at]):

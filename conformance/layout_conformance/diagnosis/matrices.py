@@ -29,10 +29,8 @@ def is_the_matrix(read: ReadBack) -> bool:
     signs = Stream("flat").choice(np.array([-1, 1], np.float32), read.batch * len(read.columns))
     x = np.zeros((read.batch, read.weight.shape[1]), np.float32)
     x[:, read.columns] = signs.reshape(read.batch, -1) * NEARLY_ONE / 16
-    flat, predicted = (
-        read.bench.trial(Inputs(read.weight, "levels", x, (read.batch,))),
-        x[:, read.columns] @ read.found.T,
-    )
+    flat = read.bench.trial(Inputs(read.weight, "levels", x, (read.batch,)))
+    predicted = x[:, read.columns] @ read.found.T
     finite = np.isfinite(predicted)
     if (finite != np.isfinite(flat.found)).mean() > 0.1:
         return False

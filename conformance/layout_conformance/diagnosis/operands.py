@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from contract_fixtures.arrays import Array, Shape, round_up
+from contract_fixtures.errors import first_few
 from contract_fixtures.formats.tensors.format import TensorFormat
 from contract_fixtures.formats.tensors.grids import Grids
 from contract_fixtures.formats.tensors.operands import CODE, SCALE, ZERO
@@ -166,11 +167,10 @@ def _code_values(flat: _Probe) -> Diagnosis | None:
         if not np.isfinite(found).all() or tolerance.outside(found, np.median(found), slack).any():
             return None
         changes.append(f"code {code} as {(np.median(found) - offset) / scale + 0:.5g}, not {operand.meanings[code]:g}")
-    more = f"; and {len(changes) - 3} more codes wrongly" if len(changes) > 3 else ""
     if len(np.unique(read.found)) < 2 or np.bincount(codes.reshape(-1)).max() < 4:
         return None
     fault = "codebook" if operand.table else "code-values"
-    return Diagnosis(fault, f"reads {flat.format.name} {'; '.join(changes[:3])}{more}")
+    return Diagnosis(fault, f"reads {flat.format.name} {'; '.join(first_few(changes, 3))}")
 
 
 def _code_places(probe: _Probe, flat: _Probe) -> Diagnosis | None:
@@ -194,12 +194,11 @@ def _code_places(probe: _Probe, flat: _Probe) -> Diagnosis | None:
     moved, in_ = np.argwhere(sources != own), flat.grids.shape[1]
     if not len(moved):
         return miswired
-    picks = moved[
-        np.unique(moved[:, 0] if (sources // in_ != own // in_).all(axis=1).any() else moved[:, 1], True)[1][:3]
-    ]
+    # The examples are from three rows if a whole row comes from others, and else from three columns.
+    axis = 0 if (sources // in_ != own // in_).all(axis=1).any() else 1
+    picks = moved[np.unique(moved[:, axis], return_index=True)[1][:3]]
     these, those = (", ".join(f"[{at // in_}, {at % in_}]" for at in each[tuple(picks.T)]) for each in (own, sources))
     message = f"takes the codes of {operand.label} in another order: elements {these} get those of {those}"
-    for name in probe.others:
-        if name == ZERO and not probe.is_right(probe.alike([CODE, *(each for each in probe.others if each != name)])):
-            message += f"; and it misreads {probe.format.operands[name].label} too"
+    if ZERO in probe.others and not probe.is_right(probe.alike({CODE, *probe.others} - {ZERO})):
+        message += f"; and it misreads {probe.format.operands[ZERO].label} too"
     return Diagnosis("code-order", message)

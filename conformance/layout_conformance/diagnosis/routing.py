@@ -82,11 +82,8 @@ def _as_one_weight(answered: Answered, result: WithinBound, trial: Trial) -> Dia
 
 
 def examine_experts(answered: Answered, result: WithinBound) -> Diagnosis:
-    bench, weights, x, ids = (
-        answered.bench,
-        answered.work.weights,
-        *(answered.step.arrays[name] for name in ("x", "ids")),
-    )
+    bench, weights = answered.bench, answered.work.weights
+    x, ids = answered.step.arrays["x"], answered.step.arrays["ids"]
     wrong = np.any(result.wrong, axis=2)
     row, choice = np.argwhere(wrong)[0]
     alone = bench.trial(Inputs(weights[ids[row, choice]], answered.step.grade, x, (len(x),)))

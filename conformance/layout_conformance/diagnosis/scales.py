@@ -181,10 +181,8 @@ def sub_scales(sample: Sample) -> Diagnosis | None:
     fit = _fit(sample, sample.found, [terms.values, np.full_like(terms.values, terms.offsets.any())])
     if fit is None:
         return None
-    wrong, ratios = (
-        np.any(_by_run(sample, sample.wrong), axis=2),
-        fit[..., 0] / _by_run(sample, terms.multipliers)[..., 0],
-    )
+    wrong = np.any(_by_run(sample, sample.wrong), axis=2)
+    ratios = fit[..., 0] / _by_run(sample, terms.multipliers)[..., 0]
     at = np.unravel_index((wrong & np.isfinite(ratios)).argmax(), wrong.shape)
     example = f"sub-block {at[1]} of one block gets {ratios[at] + 0:.4g} times its scale"
     return Diagnosis("sub-scales", f"misreads the {sample.format.name} sub-scales of {_sub_blocks(wrong)}: {example}")

@@ -19,11 +19,10 @@ from contract_fixtures.suite.quantizer_inputs import code_ladder
 from ..trial.approximation import Approximates
 from ..trial.case import Diagnosis
 from . import dialects
-from .code_choice import choice_in_runs
+from .code_choice import NEAREST, choice_in_runs
 from .group_fit import WRITER, GroupFit, wrong_operand
 
 _ROUNDING = 2.0**-10
-_NEAREST = 0.62  # half a step, and room for a scale that was rounded after the codes were made
 _FAULT_OF_ORDER = {CODE: "code-order", ZERO: "zero-order", SCALE: "scale-order"}
 
 
@@ -150,7 +149,7 @@ def _rungs_off(failed: Approximates, terms: Terms, ladder: Array) -> Array:
 
 def _unfit_scale(failed: Approximates) -> Diagnosis | None:
     known = _terms(failed)
-    if known is None or not (np.abs(_rungs_off(failed, *known)) <= _NEAREST).all():
+    if known is None or not (np.abs(_rungs_off(failed, *known)) <= NEAREST).all():
         return None
     message = "takes the nearest codes, under a scale or zero point that does not fit its group"
     return Diagnosis("quantizer-scale", f"{message}: {failed.summary()}")
@@ -161,7 +160,7 @@ def _wrong_choice(failed: Approximates) -> Diagnosis | None:
         return None
     terms, ladder = known
     off = _rungs_off(failed, terms, ladder)
-    missed = np.abs(off) > _NEAREST
+    missed = np.abs(off) > NEAREST
     if np.abs(off).max() < 1.1 and missed.mean() > 0.1:
         signs, sides = np.sign(off[missed]), np.sign(terms.values[missed] - ladder.mean())
         ways = {"down": -signs, "up": signs, "toward zero": -signs * sides}

@@ -25,7 +25,9 @@ def _evidence_of(case: Case, verdict: Verdict) -> Evidence | None:
         return None
     if gather := verdict.evidence or case.evidence:
         return gather()
-    return case.given and Evidence({f"input{index}.bin": array for index, array in enumerate(case.given())})
+    if case.given is None:
+        return None
+    return Evidence({f"input{index}.bin": array for index, array in enumerate(case.given())})
 
 
 def write_reproduction(folder: Path, case: Case, verdict: Verdict, contract: Contract, revision: int) -> Path | None:

@@ -1,10 +1,12 @@
 """A failure as a short bug report, and a run as a table."""
 
 import math
+import re
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from contract_fixtures.errors import first_few
 from contract_fixtures.suite.ranges import MEASURED_EXPONENTS
 
 from ..diagnosis.faults import RULES
@@ -72,8 +74,11 @@ def wrapped(text: str, width: int = _WIDTH, indent: str = "  ") -> list[str]:
 
 def inputs_text(diagnosis: Record) -> str:
     conditions = diagnosis.get("conditions", {})
-    words = {"measured_on": "measured on", "smallest_failing": "the smallest that fails is"}
-    words["nearest_passing"] = "the nearest that passes is"
+    words = {
+        "measured_on": "measured on",
+        "smallest_failing": "the smallest that fails is",
+        "nearest_passing": "the nearest that passes is",
+    }
     return "; ".join(f"{text} {conditions[key]}" for key, text in words.items() if conditions.get(key))
 
 
@@ -124,8 +129,8 @@ def representatives(records: Iterable[Record], outcomes: Sequence[str] = ("faile
             group = kept[culprit(record), fault]
             if len(group) < (_UNNAMED_SHOWN if fault in ("unknown", "error") else 1):
                 # Messages that differ only in their numbers say the same thing.
-                words = "".join(char for char in headline(record).partition("\n")[0] if not char.isdigit())
-                group.setdefault(words.replace("".join(c for c in record["format"] if not c.isdigit()), ""), record)
+                first_line = headline(record).partition("\n")[0]
+                group.setdefault(re.sub(r"\d", "", first_line.replace(record["format"], "")), record)
     return [record for group in kept.values() for record in group.values()]
 
 
@@ -153,9 +158,9 @@ def range_lines(report: Record) -> Iterator[str]:
         for exponents, names in formats.items():
             lowest, highest = (f"2{str(exponent).translate(_SUPERSCRIPTS)}" for exponent in exponents)
             is_all = exponents == (MEASURED_EXPONENTS[0], MEASURED_EXPONENTS[-1])
-            line = f"{subject}: activations right from {lowest} to {highest}" + (
-                ", all that were tried" if is_all else ""
-            )
+            line = f"{subject}: activations right from {lowest} to {highest}"
+            if is_all:
+                line += ", all that were tried"
             yield f"{line} ({', '.join(names)})" if len(formats) > 1 else line
 
 
@@ -168,9 +173,8 @@ def revision_line(report: Record) -> str:
 def not_checked_lines(report: Record) -> Iterator[str]:
     for gap in report["not_checked"][:_GAPS_SHOWN]:
         what, reason = gap["what"], gap["reason"].strip().rpartition("\n")[2]
-        more = f"; and {len(what) - _NAMES_SHOWN} more" if len(what) > _NAMES_SHOWN else ""
         why = f"{len(what)} {_GAP_WORDS.get(gap['why'], gap['why'])}" + (f" ({reason})" if reason else "")
-        yield f"not checked: {why}: {'; '.join(what[:_NAMES_SHOWN])}{more}"
+        yield f"not checked: {why}: {'; '.join(first_few(what, _NAMES_SHOWN))}"
     if len(report["not_checked"]) > _GAPS_SHOWN:
         yield "not checked: more, which a JSON report lists"
 

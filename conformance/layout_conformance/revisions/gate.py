@@ -15,6 +15,7 @@ from contract_fixtures.bundles.catalogue import released_formats
 from contract_fixtures.bundles.documents import render
 from contract_fixtures.bundles.gate import Ruling
 from contract_fixtures.bundles.record_files import RecordFiles, folder_files, git_files
+from contract_fixtures.errors import first_few
 from contract_fixtures.spec.contract import Contract
 from contract_fixtures.spec.parsing import Json
 from contract_fixtures.spec.schema import check_schema, parse_json
@@ -112,8 +113,5 @@ def _breaches(old: Json, new: Json | None) -> list[str]:
 def _ruling(title: str, breaches: list[str]) -> Ruling:
     if not breaches:
         return Ruling(True, f"ok: {title} is kept")
-    lines = breaches[:_SHOWN]
-    if len(breaches) > _SHOWN:
-        lines.append(f"and {len(breaches) - _SHOWN} more")
     verdict = "refused: pinned runs would change. Undo this, and add the case or tolerance in a new suite revision"
-    return Ruling(False, "\n".join([title, *(f"  {line}" for line in lines), verdict]))
+    return Ruling(False, "\n".join([title, *(f"  {line}" for line in first_few(breaches, _SHOWN)), verdict]))
