@@ -38,6 +38,8 @@ _ALIGNMENTS = {"quick": (16, 64), "standard": (16, 32, 64), "thorough": (8, 16, 
 # A value of each of GGUF's types, by id.
 _VALUES = {0: 1, 1: -1, 2: 2, 3: -2, 4: 3, 5: -3, 6: 0.5, 7: True, 8: "größe", 10: 1 << 40, 11: -(1 << 40), 12: 0.25}
 _ARRAY_LENGTH = 3
+_PAST_UINT8 = 259
+_LONG_TEXT = 1 << 20  # bytes. A model may carry its whole tokenizer as one string.
 _QUANTIZATION_VERSION = 2
 
 
@@ -63,6 +65,7 @@ class LoaderFile:
     neighbour: tuple[int, int] | None = None  # the shape of the tensors before and after it
     every_value_type: bool = False
     nested_array: bool = False
+    long_values: bool = False
     neighbour_format: str | None = None  # if not its own
     # The first revision's files lack a key that GGUF asks for, and have two names that MLX takes for one.
     is_first_revision: bool = False
@@ -101,6 +104,9 @@ class LoaderFile:
         if self.nested_array:
             keys["fixture.nested"] = (ARRAY, (ARRAY, [(UINT32, [1, 2]), (UINT32, [3])]))
             keys["fixture.nested_strings"] = (ARRAY, (ARRAY, [(STRING, ["a", "bc"])]))
+        if self.long_values:
+            keys["fixture.words"] = (ARRAY, (STRING, ["", *(f"word{index}" for index in range(_PAST_UINT8))]))
+            keys["fixture.text"] = (STRING, "long " * (_LONG_TEXT // 5 + 1))
         if self.alignment:
             keys[ALIGNMENT_KEY] = (UINT32, self.alignment)
         for type_id, value in _VALUES.items() if self.every_value_type else ():
@@ -150,6 +156,14 @@ def _placements(format: BlockFormat, level: str, limits: Limits) -> Iterator[Loa
     base = LoaderFile("metadata", format.name, limits.telling_shape(format), purpose, neighbour=neighbour)
     yield replace(base, purpose="metadata of every value type is stepped over", every_value_type=True)
     yield replace(base, kind="nested", purpose="an array of arrays is stepped over", nested_array=True, since=2)
+    if level != "quick":
+        yield replace(
+            base,
+            kind="long-values",
+            purpose="a long array and a long string are stepped over",
+            long_values=True,
+            since=2,
+        )
     # Every real model keeps its norms as floats.
     other, purpose = "F16" if format.name == "F32" else "F32", "each tensor of a file is decoded by its own type"
     yield replace(base, kind="mixed", purpose=purpose, neighbour_format=other, since=2)

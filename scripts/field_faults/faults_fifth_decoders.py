@@ -26,7 +26,7 @@ def negative_subnormals(faulty, weight):
 @decoder(
     "the scale is added to the exponent field of an fp16, and runs over into its sign",
     "MXFP4",
-    "wrong-scale overflow not-finite",
+    "wrong-scale overflow not-finite ignored-bits",  # the scale's top two bits fall off the fp16
     report="https://github.com/vllm-project/vllm/pull/46676",
 )
 def added_exponent(faulty, weight):

@@ -138,7 +138,8 @@ def _clipping(choices: _Choices) -> Diagnosis | None:
         return None
     is_outer = np.abs(ideal - choices.top / 2) > choices.top / 4 if choices.top > 3 else np.abs(ideal - 1.5) > 0
     is_end = (ideal >= right.max(initial=0) - 1) | (ideal <= right.min(initial=choices.top) + 1)
-    if not (is_outer & is_end)[missed].all():
+    is_inward = choices.errors * (ideal - choices.top / 2) < 0
+    if not (is_outer & is_end & is_inward)[missed].all():
         return None
     wraps = np.abs(choices.errors).max() > choices.top / 2
     how = "lets the code of an extreme value wrap round" if wraps else "clamps its codes before the format's last one"

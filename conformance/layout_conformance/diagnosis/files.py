@@ -71,6 +71,8 @@ def diagnose_place(
     trial: Trial, shape: tuple[int, ...], contents: Bytes, start: int, alignment: int | None
 ) -> Diagnosis | None:
     """Are the values the right decoding of other bytes of the file? The tensor's own begin at `start`."""
+    if not trial.found.any():
+        return None  # every run of padding would fit
     weight, experts = trial.inputs.weight, shape[0] if len(shape) == 3 else 1
     format, stride = weight.contract.block_format(weight.format), weight.data.size // experts
     # A read may run past the end of the file, and what it gets there is not known.

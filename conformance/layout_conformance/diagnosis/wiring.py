@@ -174,7 +174,7 @@ def _bits_text(traced: Trace, chosen: Array) -> str:
         product = [
             (byte, bit) for byte, bit in known if byte in np.flatnonzero(bytes_) and bit in np.flatnonzero(places)
         ]
-        if own == known:
+        if own == known and places.sum() == 8:
             texts.append(f"all of `{field}`")
         elif own == product:
             some = "" if places.sum() == 8 else f"bit{listing(places)} of "

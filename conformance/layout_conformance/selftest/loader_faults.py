@@ -54,6 +54,12 @@ def _without_float64(path: str, name: str) -> Array:
     return _load(path, name)
 
 
+def _with_short_strings(path: str, name: str) -> Array:
+    if any(field.parts[-1].size >= 1 << 16 for field in gguf.GGUFReader(path).fields.values()):
+        raise ValueError("a string is longer than the buffer")
+    return _load(path, name)
+
+
 def _guessed(values: Array) -> Array:
     """Takes the longer side for `in`."""
     return values.T if values.ndim == 2 and len(values) > values.shape[1] else values
@@ -106,6 +112,9 @@ def specimens() -> Iterator[Specimen]:
     yield Specimen(HONEST, "GGUFReader", "load", calling(_load), _FORMATS, level="quick")
     yield Specimen("wrong-tensor", "matches names by prefix", "load", calling(_by_prefix), _FORMATS, shown_by="align")
     yield Specimen("metadata", "knows no float64", "load", calling(_without_float64), _FORMATS, shown_by="metadata/")
+    yield Specimen(
+        "metadata", "limits strings", "load", calling(_with_short_strings), _FORMATS, shown_by="long-values/"
+    )
     for variant, start in _STARTS.items():
         yield Specimen("file-offset", variant, "load", calling(partial(_load, start=start)), _FORMATS, shown_by="align")
     for fault, (first, variants) in _FINISHES.items():
