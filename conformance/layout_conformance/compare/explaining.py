@@ -9,6 +9,7 @@ from threading import Lock
 import numpy as np
 
 from contract_fixtures.arrays import Array, Shape, dtype_named
+from contract_fixtures.errors import listed
 from contract_fixtures.formats.floats import FLOAT_TYPES
 
 from .architectures import ROTARY
@@ -162,8 +163,8 @@ def _other_change(mismatch: Mismatch) -> Finding | None:
                 message = f"it holds the source {in_words(changes)}, and neither side states its head count"
                 return Finding(UNJUDGED, PERMUTED, message)
             relation = changes[0].kind.replace(UNPERMUTED, PERMUTED) if changes else SAME
-            message = f"it holds the source {in_words(changes)}, and should hold it {in_words(pair.expected)}"
-            return Finding(FAULT, relation, message)
+            holds = f"it holds the source {in_words(changes)}"
+            return Finding(FAULT, relation, f"{holds}, and should hold it {in_words(pair.expected)}", description=holds)
     if pair.source.is_vector or pair.source.shape[0] == pair.source.shape[1]:
         return None
     for changes in ((), (Change(TRANSPOSED),)):
@@ -261,8 +262,7 @@ def _listed(what: str, numbers: Array, total: int) -> str:
         return f"{what} {numbers[0]} of {total:,}"
     if len(numbers) == numbers[-1] - numbers[0] + 1:
         return f"{what}s {numbers[0]} to {numbers[-1]} of {total:,}"
-    more = f" and {len(numbers) - 4:,} more" if len(numbers) > 4 else ""
-    return f"{what}s {', '.join(map(str, numbers[:4]))}{more} of {total:,}"
+    return f"{what}s {listed(map(str, numbers), 4)} of {total:,}"
 
 
 def _wrong_elements(wanted: Array, found: Array, measured: Measurement) -> Finding:
@@ -287,8 +287,8 @@ def _moved_rows(mismatch: Mismatch, wanted: Part) -> Finding | None:
     is_like = not excesses(again, mismatch.is_calibrated) or (is_many and again.cosine > 0.9)
     if (nearest == rows).any() or not found.any() or not is_like:
         return None
-    listed = _listed("row", wrong, len(mismatch.measured.rows))
-    detail = f"row {rows[0]} holds the source's row {nearest[0]}" + (f"; {listed} are wrong" if len(wrong) > 1 else "")
+    which = _listed("row", wrong, len(mismatch.measured.rows))
+    detail = f"row {rows[0]} holds the source's row {nearest[0]}" + (f"; {which} are wrong" if len(wrong) > 1 else "")
     if is_many:
         return Finding(FAULT, "reordered", "its rows are in another order", detail)
     return Finding(FAULT, "wrong-rows", "some of its rows hold other rows' values", detail)

@@ -99,7 +99,7 @@ def _findings(
     """Of a pair's values, and of how the converted part is stored. Only a pair that does not hold is read again."""
     pair, problem = mismatch.pair, mismatch.pair.converted.problem
     if reading and (reading.holds_calibrated if mismatch.is_calibrated else reading.holds_plainly):
-        return [problem and right_as(problem, pair.converted), Finding(HOLDS, _relation_meant(pair))]
+        return [right_as(problem, pair.converted) if problem else None, Finding(HOLDS, _relation_meant(pair))]
     if not (pair.source.values and pair.converted.values):
         return [problem]
     finding = explain(mismatch)
@@ -210,7 +210,7 @@ def _of_unknown(finding: Finding, intent: Intent) -> Finding:
 
 
 def _as_described(finding: Finding, why: str) -> Finding:
-    return replace(finding, status=UNJUDGED, message=f"{finding.message.partition(', and should')[0]}; {why}")
+    return replace(finding, status=UNJUDGED, message=f"{finding.description or finding.message}; {why}")
 
 
 def _refuse_unrelated(intent: Intent, pairs: Sequence[Pair], lookalikes: Lookalikes) -> None:
@@ -220,10 +220,8 @@ def _refuse_unrelated(intent: Intent, pairs: Sequence[Pair], lookalikes: Lookali
         return
     vectors = [pair for pair in readable if pair.converted.is_vector]
     matrices = [pair for pair in readable if not pair.converted.is_vector]
-    probed, has_doubt = (
-        [each[at] for each in (vectors, matrices) for at in spread_rows(len(each), _PROBED_PAIRS)],
-        False,
-    )
+    probed = [each[at] for each in (vectors, matrices) for at in spread_rows(len(each), _PROBED_PAIRS)]
+    has_doubt = False
     for pair in probed:
         source = pair.source.matrix.take(spread_rows(pair.source.shape[0], 4))
         if source.min() == source.max():

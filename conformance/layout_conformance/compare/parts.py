@@ -20,6 +20,7 @@ class Finding:
     message: str = ""
     # What is particular to one tensor, so that findings with one message can be shown together.
     detail: str = ""
+    description: str = ""  # the message without what should be, if it says that
 
 
 @dataclass(frozen=True, eq=False)

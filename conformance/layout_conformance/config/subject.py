@@ -34,6 +34,8 @@ _ONLY_WITH = {
 }
 _LEAST_PEAK, _GREATEST_PEAK = 1e-30, 1e30  # so that every product is a normal float32
 _NEED_A_CHILD = ("cwd", "env", "timeout")
+# The keys that a specification holds as they are written.
+_AS_GIVEN = ("feeds", "implements", "guards", "python", "isolate", "library", *_ONLY_WITH, *_NEED_A_CHILD)
 
 
 @contextmanager
@@ -68,20 +70,7 @@ def subject_spec(name: str, table: Table, contract: Contract, folder: Path, wher
     limits &= Limits(in_multiple=activation_type(keys.get("arguments", ())).elements)
     if to:
         limits &= Limits(to.rows_multiple, to.elements)
-    as_given = (
-        "feeds",
-        "implements",
-        "guards",
-        "python",
-        "prepare",
-        "isolate",
-        "library",
-        "symbol",
-        "setup",
-        "keywords",
-        "prepare_keywords",
-    )
-    passed: dict[str, Any] = {key: keys[key] for key in (*as_given, *_NEED_A_CHILD) if key in keys}
+    passed: dict[str, Any] = {key: keys[key] for key in _AS_GIVEN if key in keys}
     passed |= {key: tuple(keys[key]) for key in ("command", "arguments", "build") if key in keys}
     return SubjectSpec(
         name,

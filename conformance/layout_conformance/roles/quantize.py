@@ -34,13 +34,11 @@ def _cases(bench: Bench) -> Cases:
             "differ by too much for any bound. Remove it from this subject"
         )
     if isinstance(format, TensorFormat):
-        inputs, check, probes = (
-            partial(tensor_quantizer_input, format),
-            _check_tensors,
-            tensor_quantizer_plan(format, bench.scope),
-        )
+        inputs, check = partial(tensor_quantizer_input, format), _check_tensors
+        probes = tensor_quantizer_plan(format, bench.scope)
     else:
-        inputs, check, probes = partial(quantizer_input, format), _check_blocks, quantizer_plan(format, bench.scope)
+        inputs, check = partial(quantizer_input, format), _check_blocks
+        probes = quantizer_plan(format, bench.scope)
     cases = [_case(bench, probe, partial(inputs, probe.kind, probe.shape), check) for probe in probes]
     if spec.guards:
         cases += [

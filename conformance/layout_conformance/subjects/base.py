@@ -110,9 +110,8 @@ class Signature:
     # Of a Python callable, in order: "weight" or "weights", "format", and names of a call's arguments and settings.
     parameters: tuple[str, ...]
     result: str  # the name of the array that comes back. DATA is bytes, and any other is numbers.
-    axes: tuple[
-        str, ...
-    ] = ()  # of the numbers, from "batch", "out", "in" and the settings. With none, it is any shape.
+    # Of the numbers, from "batch", "out", "in" and the settings. With none, it is any shape.
+    axes: tuple[str, ...] = ()
     # The input pointers of a C function, and the parameter that each carries. With none, there is no C form.
     pointers: Mapping[str, str] = field(default_factory=dict)
     # The names of a call's settings. Python gets a word in place of each number of one that has words here.

@@ -201,8 +201,9 @@ class LibrarySubject(Subject):
         return data, rows
 
     def _call(self, job: _Job) -> Array:
-        (outputs, rows_of_y), (data, rows), placed = self._outputs(job), self._inputs(job), job.placed
-        rows["y"] = rows_of_y
+        outputs, rows_of_y = self._outputs(job)
+        data, rows = self._inputs(job)
+        rows["y"], placed = rows_of_y, job.placed
         if job.weight:
             rows["w"] = self._rows_of_weight(job.weight, job.trivial)
             if job.trivial == self._c_signature.argument("w", "stride"):

@@ -37,6 +37,10 @@ def call_with(given: Weight, arrays: Arrays, **settings: int) -> Call:
     return Call(arrays, given.format, given.shape, batch, given.params, settings=settings)
 
 
+def _call_with_x(given: Weight, x: Array | None) -> Call:
+    return call_with(given, {} if x is None else {"x": x})
+
+
 def expect_reference(bench: Bench, inputs: Inputs, found: Array) -> WithinBound:
     return WithinBound(inputs.expected, found, inputs.bounds(bench.accuracy), bench.role.signature.result)
 
@@ -55,9 +59,7 @@ class Role:
     # How the subject comes by a weight, and whether at a recycled address.
     hold: Callable[[Bench, Weight, bool], AbstractContextManager[Use]] = hold_weight
     # The call that uses all of one weight, with `x` if the role takes one.
-    plain_call: Callable[[Weight, Array | None], Call] = lambda given, x: call_with(
-        given, {} if x is None else {"x": x}
-    )
+    plain_call: Callable[[Weight, Array | None], Call] = _call_with_x
     expect: Callable[[Bench, Inputs, Array], SameBytes | WithinBound] = expect_reference
     # The matrix that the subject takes a weight for, at a batch, a grade and some columns.
     read_back: Callable[[Bench, PackedWeight, int | None, str, Array | None], ReadBack] = read_values
