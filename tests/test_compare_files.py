@@ -87,8 +87,8 @@ BAD = {
 def test_bad_input_is_refused_by_name(source, model, words):
     BAD[words](source, model)
     result = run(source, model)
-    assert (result.exit_code, result.stdout) == (2, "")
-    assert words in result.stderr
+    assert result.exit_code == 2 and result.output.startswith("Error: ")
+    assert words in result.output
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_bad_input_is_refused_by_name(source, model, words):
 def test_a_bad_expectation_is_refused(source, model, expectation, words):
     result = run(source, model, "--expect", expectation)
     assert result.exit_code == 2
-    assert words in result.stderr
+    assert words in result.output
 
 
 def test_the_manual_lists_the_table_of_architectures():
@@ -113,7 +113,7 @@ def test_the_page_replaces_nothing_but_an_earlier_page(source, model, tmp_path):
     inputs = {path: path.read_bytes() for path in (model, *source.iterdir())}
     for path in (*inputs, source, tmp_path / "link.html", model / "page.html"):
         result = run(source, model, "--html", path)
-        assert (result.exit_code, result.stdout) == (2, "")
+        assert result.exit_code == 2 and result.output.startswith("Error: ")
     page = tmp_path / "new/page.html"
     assert [run(source, model, "--html", page).exit_code for _ in range(2)] == [1, 1]
     assert re.findall(r'<td class="fault" title="(\S+)', page.read_text("utf-8")) == [UP]

@@ -90,6 +90,10 @@ class _Search:
             if self.fails(replace(probe, shape=(out, probe.shape[1]))):
                 return
 
+    def try_plainest_kind(self, probe: Probe) -> None:
+        """Hypothesis seldom shrinks the kind, since the sizes are drawn for it."""
+        self.fails(replace(probe, kind="dense" if probe.batch else "shape"))
+
     def _try(self, probe: Probe) -> bool:
         try:
             trial = self.bench.trial(self.bench.inputs(probe))
@@ -118,7 +122,7 @@ class _Search:
 
 
 def _size(probe: Probe) -> tuple[int, ...]:
-    return math.prod(probe.shape), probe.batch or 0, probe.seed
+    return math.prod(probe.shape), probe.batch or 0, probe.seed, probe.kind not in ("dense", "shape")
 
 
 def _raise(error: Exception) -> Verdict:
@@ -142,6 +146,7 @@ def _check(bench: Bench, case: Case, examples: int, seed: int) -> Verdict:
             raise search.unavailable
         return Verdict("passed", share=search.share)
     search.try_fewer_rows(search.smallest[0])
+    search.try_plainest_kind(search.smallest[0])
     found = replace(probe_case(bench, search.smallest[0]), check=search.smallest[1])
     verdict = run_check(found)
     lines = [

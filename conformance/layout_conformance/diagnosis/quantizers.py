@@ -78,7 +78,7 @@ def _smallest(bench: Bench, failed: QuantizerProbe, quantize: Quantize) -> dict[
 
 def _fault(bench: Bench, failed: DecodesTo, sample: DecodesTo, quantize: Quantize) -> Diagnosis:
     format = bench.block_format
-    if failed.is_near and sample.is_near and format.codes:
+    if failed.is_near and format.codes and _is_near_but_for_reserved(sample):
         code = format.codes.packing.read(failed.blocks)[failed.reserved][0]
         meaning = format.codes.meanings[code]
         return Diagnosis("reserved-code", f"writes {format.name}'s reserved code {code}, which stands for {meaning:g}")
@@ -99,6 +99,12 @@ def _fault(bench: Bench, failed: DecodesTo, sample: DecodesTo, quantize: Quantiz
         or wrong_choice(failed)
         or Diagnosis("unknown", f"quantizes wrong{_where(failed)}")
     )
+
+
+def _is_near_but_for_reserved(sample: DecodesTo) -> bool:
+    if sample.is_near or not sample.is_whole:
+        return sample.is_near
+    return bool(sample.reserved.any() and sample.reserved.reshape(sample.wrong.shape)[sample.wrong].all())
 
 
 def _not_finite(failed: DecodesTo, quantize: Quantize) -> Diagnosis | None:
