@@ -75,7 +75,7 @@ def bf16_scales(format, blocks):
 
 def flush_subnormals(format, blocks):
     patterns = format.scale.patterns(blocks)
-    format.scale.write(blocks, np.where(patterns & 0x7C00, patterns, 0))
+    format.scale.write(blocks, np.where(patterns & (0x7C00 if has_fp16_scale(format) else 0x78), patterns, 0))
 
 
 def flip_scale_sign(format, blocks):
@@ -118,7 +118,7 @@ FAULTY = {
     "kernel-order": ("wrong-layout", lambda f: True, in_kernel_order),
     "halved": ("constant-factor", lambda f: True, lambda honest, values, name: honest(values / 2, name)),
     "bf16-scales": ("wrong-float-codec", has_fp16_scale, edit(bf16_scales)),
-    "flushed": ("subnormal-scale", has_fp16_scale, edit(flush_subnormals)),
+    "flushed": ("subnormal-scale", lambda f: f.scale.type.has_subnormals, edit(flush_subnormals)),
     "sign": ("scale-sign", lambda f: f.min, edit(flip_scale_sign)),
     "scale-last": ("field-offset", lambda f: f.codes, edit(scale_last)),
     "tail-rows": ("unwritten-rows", lambda f: True, skips_rows_past_32),

@@ -12,7 +12,7 @@ import numpy as np
 from ..arrays import Array, Bytes, Shape, round_up, spread
 from ..formats.blocks.content import make_blocks
 from ..formats.blocks.format import BlockFormat
-from ..formats.blocks.parts import Integers
+from ..formats.blocks.parts import Integers, Scale
 from ..stream import Stream
 from .plan import PAST_INT16, PAST_UINT16, THIN_ELEMENTS
 from .revisions import in_revision
@@ -26,7 +26,7 @@ PURPOSES = {
     "mirrored": "a value as large as the block's extreme but of the other sign is clamped, not wrapped",
     "one-sided": "blocks whose values all have one sign come back within about one step",
     "zeros": "blocks of zeros stay zero, and do not disturb their neighbours",
-    "small": "values so small that their scale is a subnormal fp16 are not lost",
+    "small": "values so small that their scale is subnormal are not lost",
     "peaks": "blocks whose peaks sweep whole binades, and their edges, get a scale that fits",
     "carries": "a scale just below a power of two is rounded up into the next exponent",
     "constant": "a block of one value comes back within about one step",
@@ -72,9 +72,10 @@ def quantizer_plan(format: BlockFormat, scope: Scope) -> list[QuantizerProbe]:
         shapes += [(2 * unit, 3 * unit), (PAST_INT16, unit)]
     # The later kinds take more blocks, to sweep a range or to average over.
     larger = limits.shape(format, (24, round_up(2048, unit)))
+    since = _SINCE if format.scale.type.name == "f16" else {**_SINCE, "small": 2}
     wanted = [
-        QuantizerProbe(kind, larger, _SINCE[kind])
-        if kind in _SINCE
+        QuantizerProbe(kind, larger, since[kind])
+        if kind in since
         else QuantizerProbe(kind, limits.telling_shape(format))
         for kind in _input_kinds(format)
     ]
@@ -92,7 +93,7 @@ def _input_kinds(format: BlockFormat) -> list[str]:
         "levels": format.codes is not None,
         "mirrored": format.min is None and len(ladder) > _FEW_LEVELS and ladder[0] < -ladder[-1] < 0,
         "one-sided": format.min is not None,
-        "small": format.scale.type.name == "f16",
+        "small": format.scale.type.has_subnormals,
         **dict.fromkeys(("peaks", "constant", "tiny"), format.codes is not None),
         "carries": format.scale.type.name in ("f16", "bf16") and format.sub_scales is None,
         "natural": len(ladder) > 2,
@@ -110,7 +111,7 @@ def quantizer_input(format: BlockFormat, kind: str, shape: Shape) -> Array:
         return _natural(shape, stream)
     scales = format.scale.read(make_blocks(format, "wide", count, stream / "scales")).astype(np.float64)
     if kind == "small":
-        scales = np.frexp(scales)[0] * 2.0**-14
+        scales = np.frexp(scales)[0] * _least_normal(format.scale)
     if kind == "carries":
         scales = np.ldexp(np.sign(scales) * (1 - 2.0**-14), np.frexp(scales)[1])
     if format.codes is None and kind == "carries":
@@ -127,6 +128,11 @@ def quantizer_input(format: BlockFormat, kind: str, shape: Shape) -> Array:
         values = _resized(format, kind, values.reshape(count * format.scale.count, -1), stream)
     result: Array = values.astype(np.float32).reshape(shape)
     return result
+
+
+def _least_normal(scale: Scale) -> float:
+    """Inputs for an fp16 scale are as the first revision has them, which left out its factor."""
+    return 2.0 ** scale.type.exponents[0] * (1 if scale.type.name == "f16" else scale.factor)
 
 
 def _natural(shape: Shape, stream: Stream) -> Array:

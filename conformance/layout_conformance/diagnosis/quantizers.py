@@ -23,7 +23,7 @@ Quantize = Callable[[Array], DecodesTo]
 
 _SAMPLE_GRID = (24, 5)  # enough blocks that no repair fits by chance
 _SMALLER_GRIDS = ((1, 1), (1, 2), (2, 1), (2, 2), (4, 3), (1, 5), (7, 1), _SAMPLE_GRID)
-_LIFT = 2.0**8  # takes a subnormal fp16 scale of the `small` input into the normal range
+_LIFT = 2.0**8  # takes a subnormal scale of the `small` input into the normal range
 _MOST_MATCHED = 32
 _LONGEST_SEARCHED = 1 << 18  # values
 
@@ -42,7 +42,8 @@ _INPUTS_OF_KIND = {
 def examine_quantizer(bench: Bench, probe: QuantizerProbe, failed: DecodesTo, quantize: Quantize) -> Diagnosis:
     sample = quantize(quantizer_input(bench.block_format, "steps", _probe(bench, "steps", _SAMPLE_GRID).shape))
     diagnosis = bench.learnt.of_ordinary_values or _fault(bench, failed, sample, quantize)
-    if not sample.is_near and diagnosis.fault != "unknown":
+    # Until ordinary values themselves have been examined, another case may still find a name.
+    if not sample.is_near and (diagnosis.fault != "unknown" or probe.kind == "steps"):
         bench.learnt.of_ordinary_values = diagnosis
     needs = [_INPUTS_OF_KIND[probe.kind]] if sample.holds and probe.kind in _INPUTS_OF_KIND else []
     conditions = {"needs": needs, **_smallest(bench, probe, quantize)}
@@ -135,7 +136,8 @@ def _lost_small_values(failed: DecodesTo, quantize: Quantize) -> Diagnosis | Non
     format = failed.format
     peak = (format.codes.peak if format.codes else 1) * (format.sub_scales.peak if format.sub_scales else 1)
     sizes = np.abs(failed.values[failed.wrong])
-    if format.scale.type.name != "f16" or not sizes.any() or sizes.max() > 2.0**-13 * peak:
+    kind = format.scale.type
+    if not kind.has_subnormals or not sizes.any() or sizes.max() > 2.0 ** (kind.exponents[0] + 1) * peak:
         return None
     if not quantize(failed.values * _LIFT).is_near:
         return None
