@@ -50,6 +50,7 @@ def command(
         examine_format, faults=_chosen("fault", faults, [*FAULTS, HONEST]), every_case=every_case, every_role=every_role
     )
     jobs = min(jobs or min(os.cpu_count() or 1, 8), len(names))
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for the workers, whose idle threads would spin
     with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
         batches = pool.map(work, names) if jobs > 1 else map(work, names)
         progress = tqdm(batches, total=len(names), unit="format", leave=False, disable=None)
