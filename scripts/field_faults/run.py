@@ -110,7 +110,8 @@ def main() -> None:
         for index, fault in enumerate(faults_in(path))
         if any(text in fault.title for text in options.only or [""])
     ]
-    with ProcessPoolExecutor(options.jobs) as pool:
+    # Each fault gets a new process, so that its time includes whatever the diagnosis imports or keeps.
+    with ProcessPoolExecutor(options.jobs, max_tasks_per_child=1) as pool:
         if options.check:
             for line in pool.map(checked, places):
                 print(line, flush=True)

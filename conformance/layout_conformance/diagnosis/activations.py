@@ -5,11 +5,13 @@ One `x` meets many weights of one shape. With more of their rows than columns, t
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from contract_fixtures import PackedWeight, fixture
-from contract_fixtures.arrays import Array
+from contract_fixtures.arrays import Array, Shape
+from contract_fixtures.spec.contract import Contract
 from contract_fixtures.stream import Stream
 
 from ..trial.bench import Bench, Trial
@@ -52,14 +54,19 @@ def _meter(bench: Bench, out: int, in_: int) -> _Meter | None:
     count = math.ceil((1.5 * in_ + 16) / out)
     if in_ > _LONGEST_ROW or in_ % _RUN or count > _MOST_WEIGHTS or out > _LONGEST_ROW:
         return None
-    weights = [
-        fixture(bench.format.name, (out, in_), seed=seed, contract=bench.contract).canonical for seed in range(count)
-    ]
+    return _Meter(bench, *_many_weights(bench.format.name, (out, in_), count, bench.contract))
+
+
+@lru_cache(maxsize=2)  # a kernel that changes x is examined for each kind of x, mostly at one shape
+def _many_weights(
+    format: str, shape: Shape, count: int, contract: Contract
+) -> tuple[list[PackedWeight], Array, Array, Array]:
+    weights = [fixture(format, shape, seed=seed, contract=contract).canonical for seed in range(count)]
     values = np.vstack([weight.decode() for weight in weights]).astype(np.float64)
     sizes = np.linalg.norm(values, axis=1)
     matrix = values / sizes[:, None]
     inverse = np.linalg.solve(matrix.T @ matrix, matrix.T)
-    return _Meter(bench, weights, sizes, matrix, inverse)
+    return weights, sizes, matrix, inverse
 
 
 def other_activations(bench: Bench, trial: Trial) -> Diagnosis | None:

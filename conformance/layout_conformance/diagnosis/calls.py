@@ -11,7 +11,7 @@ from contract_fixtures.suite.probes import Inputs
 from ..trial.bench import Bench, Trial
 from ..trial.case import Diagnosis
 from .history import one_call, returns_unset_memory
-from .location import listing
+from .location import listing, telling_rows
 
 _ENOUGH_RESULTS = 48
 _LARGEST_INT16 = 32767
@@ -36,7 +36,8 @@ def applied_function(bench: Bench, trial: Trial) -> Diagnosis | None:
         return None
     if np.count_nonzero(trial.inputs.x, axis=1).max() < 2:
         return None  # each result is one weight, so it may as well be a function of that
-    expected, found, wrong = (each.reshape(-1) for each in (trial.answer.expected, trial.found, trial.answer.wrong))
+    answer, rows = trial.answer, telling_rows(trial.answer.wrong.T)
+    expected, found, wrong = (each[:, rows].reshape(-1) for each in (answer.expected, answer.found, answer.wrong))
     errors = found - expected
     curve = errors[np.argsort(expected)]
     spikes = np.abs(curve[1:-1] - np.median([curve[:-2], curve[1:-1], curve[2:]], axis=0))

@@ -43,8 +43,19 @@ _INPUTS_OF_KIND = {
 }
 
 
+def is_costly(probe: Probe | None) -> bool:
+    """Each call may then take a tenth of a second, so the subject is asked less."""
+    return probe is not None and _size(probe) > _LARGE // 2
+
+
 def trial_of(bench: Bench, probe: Probe) -> Trial:
-    return bench.trial(make_inputs(probe, bench.contract))
+    """Of a costly probe's first call alone, if that is wrong."""
+    inputs = make_inputs(probe, bench.contract)
+    if inputs.x is not None and len(inputs.calls) > 1 and is_costly(probe):
+        first = bench.trial(replace(inputs, x=inputs.x[: inputs.calls[0]], calls=inputs.calls[:1]))
+        if not first.holds:
+            return first
+    return bench.trial(inputs)
 
 
 def fails(bench: Bench, probe: Probe) -> bool | None:
@@ -168,7 +179,8 @@ def with_conditions(bench: Bench, reduction: Reduction, trial: Trial, diagnosis:
     for axis in _axes(probe):
         ladder = _ladder(bench, probe, axis)
         # Under every rule that is looked for, the smallest size or one of the three largest passes.
-        if axis not in reduction.kept and all(fails(bench, each) for each in (ladder[0], *ladder[-3:])):
+        ends = ladder[:1] if is_costly(probe) else (ladder[0], *ladder[-3:])
+        if axis not in reduction.kept and all(fails(bench, each) for each in ends):
             continue
         outcomes = {_value(each, axis): fails(bench, each) for each in ladder}
         wrong, right = ([value for value, failed in outcomes.items() if failed is wanted] for wanted in (True, False))

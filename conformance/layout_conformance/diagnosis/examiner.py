@@ -65,7 +65,8 @@ def examine_trial(bench: Bench, trial: Trial) -> Diagnosis:
     if learnt.unsteady:
         return learnt.unsteady
     # One fault can need several sizes at once, and so come to many probes. Only the first few are reduced.
-    known = _known_cause(bench, trial) if len(learnt.causes) >= _EXAMINED_IN_FULL else None
+    is_further = len(learnt.causes) >= _EXAMINED_IN_FULL or conditions.is_costly(trial.inputs.probe)
+    known = _known_cause(bench, trial) if is_further else None
     found = known or _new_cause(bench, trial)
     if isinstance(found, Rounding):
         return _if_declared(bench, trial, found)
@@ -98,17 +99,17 @@ def _new_cause(bench: Bench, trial: Trial) -> Diagnosis | Rounding:
 
 
 def _examine(bench: Bench, trial: Trial, content_matters: bool) -> Diagnosis | Rounding:
-    rerun = bench.trial(trial.inputs)
+    among_zeros = replace(bench, among_zeros=True)
+    calm = among_zeros.trial(trial.inputs)
+    rerun = trial if _is_same(calm, trial) else bench.trial(trial.inputs)
     if found := history.stale_weight(bench, trial, rerun) or history.earlier_calls(bench, trial):
         return found
     if rerun.holds:
         message = f"is right on a second try, so look for a race or unset memory; {locate_trial(trial)}"
         return Diagnosis("unknown", message)
-    among_zeros = replace(bench, among_zeros=True)
-    calm = among_zeros.trial(trial.inputs)
-    if np.array_equal(calm.found, rerun.found, equal_nan=True):
+    if _is_same(calm, rerun):
         return _examine_steady(bench, rerun, content_matters)
-    if not np.array_equal(calm.found, among_zeros.trial(trial.inputs).found, equal_nan=True):
+    if not _is_same(calm, among_zeros.trial(trial.inputs)):
         return _examine_steady(bench, rerun, content_matters)  # it varies by itself
     message = "gives a result that depends on the bytes after the weight or x"
     if calm.holds:
@@ -117,6 +118,10 @@ def _examine(bench: Bench, trial: Trial, content_matters: bool) -> Diagnosis | R
     steady = _examine_steady(among_zeros, calm, content_matters)
     is_unknown = isinstance(steady, Diagnosis) and steady.fault == "unknown"
     return Diagnosis("reads-past-end", f"{message}: {locate_trial(rerun)}") if is_unknown else steady
+
+
+def _is_same(first: Trial, second: Trial) -> bool:
+    return np.array_equal(first.found, second.found, equal_nan=True)
 
 
 def _examine_steady(bench: Bench, trial: Trial, content_matters: bool) -> Diagnosis | Rounding:

@@ -9,14 +9,15 @@ from functools import cached_property
 
 import numpy as np
 
-from contract_fixtures.arrays import Array, dtype_named
+from contract_fixtures.arrays import Array
+from contract_fixtures.formats.floats import FLOAT_TYPES
 from contract_fixtures.formats.tensors.grids import Grids
 from contract_fixtures.formats.tensors.operands import BIAS, CODE, OUTER, OUTER_OFFSET, SCALE, ZERO
 
 from ..trial.case import Diagnosis
 
 _FEWEST_VALUES = 4  # of a group, for two unknowns
-_OTHER_HALF = {"float16": "bfloat16", "bfloat16": "float16"}
+_OTHER_HALF = {"float16": ("bfloat16", FLOAT_TYPES["bf16"]), "bfloat16": ("float16", FLOAT_TYPES["f16"])}
 
 # Whether an operand's entries are wrong for their place alone. It gets the name, and which of them are wrong.
 IsMisplaced = Callable[[str, Array], bool]
@@ -177,8 +178,9 @@ def _scale_guesses(grids: Grids) -> Iterator[tuple[str, str, Array]]:
         yield "wrong-scale", f"{words}, still encoded", patterns
         yield "wrong-scale", words, grids.with_outer(patterns)
     if scale.kind in _OTHER_HALF:
-        other = np.ascontiguousarray(grids[SCALE]).view(dtype_named(_OTHER_HALF[scale.kind])).astype(np.float64)
-        yield "wrong-float-codec", f"the {scale.kind} of {scale.label} widened as {_OTHER_HALF[scale.kind]}", other
+        name, kind = _OTHER_HALF[scale.kind]
+        other = kind.decode(np.ascontiguousarray(grids[SCALE])).astype(np.float64)
+        yield "wrong-float-codec", f"the {scale.kind} of {scale.label} widened as {name}", other
     yield "wrong-scale", f"the reciprocal of {scale.label}, which multiplies", 1 / right
 
 

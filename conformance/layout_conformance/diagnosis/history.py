@@ -38,6 +38,8 @@ def returns_unset_memory(bench: Bench, trial: Trial) -> bool:
 def stale_weight(bench: Bench, trial: Trial, rerun: Trial) -> Diagnosis | None:
     """An ordinary case fails for a stale cache too, when the cache is keyed by shape or by object identity."""
     if np.array_equal(rerun.found, trial.found, equal_nan=True):
+        if (trial.answer.wrong | (trial.found == 0)).mean() < 0.25:
+            return None  # only this weight gives so many right numbers
         other = fixture(bench.format.name, trial.given.shape, seed=1, contract=bench.contract).canonical
         if not np.array_equal(bench.trial(trial.inputs, bench.give(other)).found, trial.found):
             return None  # the answer depends on this weight and on nothing else
@@ -84,6 +86,8 @@ def series_fault(bench: Bench, wrong: WrongInSeries) -> Diagnosis | None:
 
 def earlier_calls(bench: Bench, trial: Trial) -> Diagnosis | None:
     index, call = one_call(trial)
+    if index == 0 and _keeps_nothing(bench, call, trial.found):
+        return None
     return (
         _accumulates(bench, call)
         or _leftovers(bench, call)
@@ -94,6 +98,21 @@ def earlier_calls(bench: Bench, trial: Trial) -> Diagnosis | None:
 
 def _differs(first: Array, second: Array) -> Array:
     return np.asarray((first != second) & ~(np.isnan(first) & np.isnan(second)))
+
+
+def _other_x(x: Array) -> Array:
+    return activations.lattice(len(x), x.shape[1], Stream("later"))
+
+
+def _keeps_nothing(bench: Bench, call: Inputs, found: Array) -> bool:
+    """Three calls clear most kernels: what a first call `found` comes again after another x, and zeros give zeros."""
+    if call.x is None:
+        return False
+    with bench.hold(bench.give(call.weight)) as use:
+        other, own = use(_other_x(call.x)), use(call.x)
+    if _differs(own, found[: len(own)]).any() or not _differs(own, other).any():
+        return False
+    return not bench.answer(bench.blank(call.weight), call.x).any()
 
 
 def _accumulates(bench: Bench, call: Inputs) -> Diagnosis | None:
@@ -150,7 +169,7 @@ def _stale_activations(bench: Bench, inputs: Inputs, index: int, call: Inputs) -
     if _differs(first, second).any() and not _differs(first, control).any():
         return Diagnosis("stale-activations", "gives a result that depends on the x of the call before")
     with bench.hold(bench.give(call.weight)) as use:
-        own, other = use(call.x), use(activations.lattice(len(call.x), call.x.shape[1], Stream("later")))
+        own, other = use(call.x), use(_other_x(call.x))
     if own.any() and np.array_equal(own, other) and _differs(own, bench.answer(bench.blank(call.weight), call.x)).any():
         return Diagnosis("stale-activations", "gives the same result for another x of the same shape and address")
     return None

@@ -10,6 +10,7 @@ from ..trial.bench import Trial
 from ..trial.read_back import ReadBack
 
 _RANGES_SHOWN = 5
+_TELLING_ROWS = 512
 
 
 def listing(chosen: Array) -> str:
@@ -19,6 +20,13 @@ def listing(chosen: Array) -> str:
     words = [f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_RANGES_SHOWN] if len(run)]
     more = f", … ({len(places)} in all)" if len(runs) > _RANGES_SHOWN else ""
     return f"{'s' if len(places) > 1 else ''} {', '.join(words)}{more}"
+
+
+def telling_rows(wrong: Array) -> Array:
+    """Rows of a mask to try a guess on: all or, of very many, some from everywhere and as many that are wrong."""
+    places = (np.arange(len(wrong)), np.flatnonzero(np.any(wrong, axis=1)))
+    # The step is odd, so that it meets every row of a tile.
+    return np.union1d(*(each[:: len(each) // _TELLING_ROWS | 1] for each in places))
 
 
 def of_part(format: BlockFormat, *parts: Part) -> Array:

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from contract_fixtures.arrays import Array, dtype_named
+from contract_fixtures.arrays import Array
+from contract_fixtures.formats.floats import FLOAT_TYPES
 from contract_fixtures.suite import tolerance
 from contract_fixtures.suite.accuracy import Accuracy, Stages
-from contract_fixtures.suite.real_weights import rounded_to
 
 from ..trial.bench import Bench, Trial
 from ..trial.case import Diagnosis, Rounding
 from ..trial.read_back import ReadBack
+from .location import telling_rows
 
 LOW_FLOATS = ("bf16", "f16")  # the coarser first: most of its numbers are in both
 
@@ -27,7 +28,12 @@ _CANNOT_SEE = {
 
 
 def rounded(values: Array, name: str) -> Array:
-    return rounded_to(values.astype(np.float32), name).astype(np.float64)
+    """To the nearest number of a float type. Importing ml_dtypes for this would cost more than most diagnoses."""
+    kind, values = FLOAT_TYPES[name], values.astype(np.float32)
+    exponents = np.maximum(np.frexp(values)[1] - 1, 1 - kind.bias) - kind.mantissa_bits
+    nearest = np.ldexp(np.rint(np.ldexp(values, -exponents)), exponents, dtype=np.float64)
+    largest = kind.decode(np.array([kind.largest], kind.dtype))
+    return np.asarray(np.where(np.abs(nearest) > largest, np.copysign(np.inf, nearest), nearest))
 
 
 def declaration(rounding: Rounding) -> dict[str, Any]:
@@ -68,8 +74,11 @@ def _low_float(found: Array, expected: Array) -> str | None:
 def of_results(bench: Bench, trial: Trial) -> Rounding | None:
     """Of a kernel."""
     x = trial.inputs.x
-    name = None if x is None else _low_float(trial.found, trial.answer.expected)
-    if x is None or name is None or bench.accuracy.stages.output == name:
+    if x is None:
+        return None
+    rows = telling_rows(trial.answer.wrong.T)
+    name = _low_float(trial.found[:, rows], trial.answer.expected[:, rows])
+    if name is None or bench.accuracy.stages.output == name:
         return None
     # Sums of small integers fit a low precision with no rounding.
     odd = bench.trial(replace(trial.inputs, x=x * np.float32(0.7371)))
@@ -85,14 +94,18 @@ def of_results(bench: Bench, trial: Trial) -> Rounding | None:
 def of_weights(bench: Bench, trial: Trial, read: ReadBack) -> Rounding | None:
     if trial.answer.allowed is None:
         return None
+    rows, terms = telling_rows(read.wrong), read.terms
+    found, expected = read.found[rows], read.expected[rows]
+    multipliers, values, offsets = (
+        each[np.ix_(rows, read.columns)] for each in (terms.multipliers, terms.values, terms.offsets)
+    )
     for name in (each for each in LOW_FLOATS if each != bench.accuracy.stages.weights):
-        accuracy, terms = _wider(bench.accuracy, weights=name), read.terms
-        scaled = rounded(terms.multipliers, name) * terms.values + rounded(terms.offsets, name)
-        if _is_explained(read.found, rounded(read.expected, name), read.expected):
+        accuracy = _wider(bench.accuracy, weights=name)
+        if _is_explained(found, rounded(expected, name), expected):
             what = f"rounds each decoded weight to {name}"
-        elif _is_explained(read.found, scaled[:, read.columns], read.expected):
+        elif _is_explained(found, rounded(multipliers, name) * values + rounded(offsets, name), expected):
             what = f"rounds the scales of its weights to {name}"
-        elif _low_float(read.found, read.expected) == name and holds_under(read.trial, accuracy):
+        elif _low_float(found, expected) == name and holds_under(read.trial, accuracy):
             what = f"decodes its weights in {name}"
         else:
             continue
@@ -132,9 +145,7 @@ def _symmetric(runs: Array) -> Array:
 
 def _fp8(runs: Array, is_scaled: bool) -> Array:
     scale = np.abs(runs).max(axis=1, keepdims=True) / 448 if is_scaled else np.ones(1)
-    return np.asarray(
-        (runs / np.where(scale > 0, scale, 1)).astype(dtype_named("float8_e4m3fn")).astype(np.float64) * scale
-    )
+    return np.asarray(rounded(runs / np.where(scale > 0, scale, 1), "ue4m3") * scale)  # e4m3, but for the sign
 
 
 def _ways_to_round(in_: int) -> Iterator[tuple[str, Callable[[Array], Array]]]:
@@ -150,12 +161,14 @@ def _ways_to_round(in_: int) -> Iterator[tuple[str, Callable[[Array], Array]]]:
 
 
 def of_activations(bench: Bench, trial: Trial) -> Rounding | None:
-    x, calls, values = trial.inputs.x, trial.inputs.calls, trial.inputs.weight.decode()
+    x, calls = trial.inputs.x, trial.inputs.calls
     if x is None or bench.accuracy.approximate:
         return None
+    rows = telling_rows(trial.answer.wrong.T)
+    values, found, expected = trial.inputs.weight.decode()[rows], trial.found[:, rows], trial.answer.expected[:, rows]
     for how, convert in _ways_to_round(x.shape[1]):
         used = np.vstack([convert(each) for each in np.split(x.astype(np.float64), np.cumsum(calls)[:-1])])
-        if _is_explained(trial.found, used @ values.T, trial.answer.expected):
+        if _is_explained(found, used @ values.T, expected):
             diagnosis = Diagnosis("undeclared-rounding", f"rounds its activations to {how}")
             return Rounding(diagnosis, replace(bench.accuracy, approximate=True), "activations")
     return None

@@ -26,7 +26,7 @@ from ..trial.read_back import ReadBack, read_back
 
 FEWEST_BLOCKS = 24  # that do not agree with a guess by chance
 
-_BLOCKS = 128
+_BLOCKS, _ELEMENTS = 128, 1 << 14  # the most in a sample
 _COLUMNS_OF_BLOCKS = 4
 _WORK = 1 << 24  # the elements that the subject may have to decode for one sample
 _OWN_PASSES = 24  # what it costs the kit to make and judge a weight, in calls of the subject
@@ -133,10 +133,10 @@ def samples(read: ReadBack) -> list[Sample]:
     found = read.found.reshape(out, -1, format.elements)[rows, places]
     # One infinite weight makes a kernel's whole row NaN, so finite blocks say more.
     order = Stream("wrong blocks").shuffled(min(len(rows), 1 << 12))
-    order = order[np.argsort(~np.isfinite(found[order]).all(axis=1), kind="stable")][:_BLOCKS]
+    order = order[np.argsort(~np.isfinite(found[order]).all(axis=1), kind="stable")]
     all_bits = read.bits.reshape(out, in_ // format.elements, -1)
     for site in _sites(read, rows, blocks[places]) if len(rows) else ():
-        count = min(_BLOCKS, site.affordable)
+        count = min(_most_blocks(read), site.affordable)
         if count < FEWEST_BLOCKS:
             continue
         # The wrong blocks come first, and then any of this weight's.
@@ -158,11 +158,15 @@ def samples(read: ReadBack) -> list[Sample]:
     return []
 
 
+def _most_blocks(read: ReadBack) -> int:
+    return max(FEWEST_BLOCKS, min(_BLOCKS, _ELEMENTS // read.format.elements))
+
+
 def _sites(read: ReadBack, rows: Array, blocks: Array) -> Iterator[Site]:
     """The cheapest first."""
     bench, elements = read.bench, read.format.elements
-    short = bench.limits.shape(read.format, (_BLOCKS, read.format.unit))
-    tall = bench.limits.shape(read.format, (_BLOCKS, read.weight.shape[1]))
+    short = bench.limits.shape(read.format, (_most_blocks(read), read.format.unit))
+    tall = bench.limits.shape(read.format, (_most_blocks(read), read.weight.shape[1]))
     most_wrong = np.bincount(blocks).argmax()
     for shape, columns in ((short, np.arange(read.format.unit // elements)), (tall, np.array([most_wrong]))):
         every_row = np.arange(shape[0])

@@ -109,20 +109,23 @@ def _reach(sample: Sample, places: Array) -> Array:
 
 
 def _ignored_in_every_block(sample: Sample, places: Array, suspects: Array) -> Array:
-    """A bit can be idle in one block by chance. So flip each part's suspects in all of them."""
-    ignored, format = np.zeros_like(suspects), sample.format
-    for part in Part:
-        chosen = suspects & of_part(format, part)[places]
-        if not chosen.any():
-            continue
-        bits = sample.bits.copy()
-        flips = Stream("flips").below(2, len(bits) * int(chosen.sum())).astype(bool)
-        bits[:, places[chosen]] ^= flips.reshape(len(bits), -1)
-        again = sample.with_bits(bits)
-        allowed = ~format.disputed(again.weight.arrays, again.weight.shape)[:, 0]
-        if np.array_equal(again.found[allowed], sample.found[allowed], equal_nan=True):
+    """A bit can be idle in one block by chance. So flip the suspects in all blocks: together, or else part by part."""
+    by_part = [chosen for part in Part if (chosen := suspects & of_part(sample.format, part)[places]).any()]
+    if len(by_part) > 2 and _move_nothing(sample, places[suspects]):
+        return suspects
+    ignored = np.zeros_like(suspects)
+    for chosen in by_part:
+        if _move_nothing(sample, places[chosen]):
             ignored |= chosen
     return ignored
+
+
+def _move_nothing(sample: Sample, places: Array) -> bool:
+    bits = sample.bits.copy()
+    bits[:, places] ^= Stream("flips").below(2, len(bits) * len(places)).astype(bool).reshape(len(bits), -1)
+    again = sample.with_bits(bits)
+    allowed = ~sample.format.disputed(again.weight.arrays, again.weight.shape)[:, 0]
+    return np.array_equal(again.found[allowed], sample.found[allowed], equal_nan=True)
 
 
 @of_blocks
