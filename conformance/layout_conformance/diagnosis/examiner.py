@@ -17,6 +17,7 @@ from ..trial.bench import Bench, Learnt, Trial
 from ..trial.case import Diagnosis, Rounding, Verdict
 from ..trial.read_back import ReadBack, read_back, read_fixture
 from . import activations, calls, conditions, gaps, history, matrices, operands, rounding, scales, sums
+from .linearity import is_the_matrix
 from .location import locate_trial
 
 Check = Callable[[Bench, Trial], Diagnosis | None]
@@ -137,7 +138,7 @@ def _examine_steady(bench: Bench, trial: Trial, content_matters: bool) -> Diagno
     def is_right_when_exact() -> bool:
         return read_fixture(bench, inputs.weight.shape, batch).trial.holds
 
-    is_misread = read.wrong.any() and matrices.is_the_matrix(read)
+    is_misread = read.wrong.any() and is_the_matrix(read)
     if is_misread and (named := _misreading(trial, read, content_matters, is_right_when_exact)):
         return named
     if found := _first(_AFTER_READING, bench, trial) or rounding.of_some_step(bench, trial, is_right_when_exact):

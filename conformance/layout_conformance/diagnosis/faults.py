@@ -72,13 +72,13 @@ FAULTS = {
         "The blocks are moved twice: by the converter and again by the engine, or twice by one of them.",
         "Give the move one owner, and skip it when the weight is already in the target layout.",
         4,
-        {block_order.misapplied_move: _ANY},
+        {block_order.misapplied_move: 4 * _MEDIUM},
     ),
     "swapped-grid": Fault(
         "Rows and blocks per row are exchanged, or the grid is taken from GGUF's unreversed `ne`.",
         "The grid is `out` rows by `in / block_elements` blocks. Check the order of the arguments.",
         1,
-        {block_order.misapplied_move: _ANY},
+        {block_order.misapplied_move: 4 * _MEDIUM},
     ),
     "wrong-float-codec": Fault(
         "A weight or scale is widened as the wrong 16-bit float.",

@@ -23,6 +23,7 @@ from ..trial.bench import Bench, Trial
 from ..trial.case import Diagnosis
 from ..trial.expectations import WithinBound
 from ..trial.read_back import ReadBack, read_back
+from .linearity import is_the_matrix
 
 FEWEST_BLOCKS = 24  # that do not agree with a guess by chance
 
@@ -126,6 +127,8 @@ def in_whole_blocks(read: ReadBack) -> ReadBack:
 def samples(read: ReadBack) -> list[Sample]:
     """Those that go wrong. There is none unless a block is misread in the same way among other neighbours."""
     read = in_whole_blocks(read)
+    if not read.is_complete and not is_the_matrix(read):
+        return []  # with one column of each block, a fault that needs several activations looked like a weight's
     bench, format, (out, in_) = read.bench, read.format, read.weight.shape
     wrong = np.any(read.wrong.reshape(out, -1, format.elements), axis=2)
     blocks = read.columns[:: format.elements] // format.elements

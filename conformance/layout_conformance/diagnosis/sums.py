@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from contract_fixtures import PackedWeight
+from contract_fixtures import PackedWeight, fixture
 from contract_fixtures.arrays import Array
 from contract_fixtures.formats.anatomy import Part
 from contract_fixtures.formats.tensors.format import TensorFormat
@@ -105,13 +105,14 @@ def offset_sums(bench: Bench, trial: Trial) -> Diagnosis | None:
 
 
 def _with_other_codes(bench: Bench, weight: PackedWeight) -> tuple[PackedWeight, PackedWeight]:
-    """The weight with other codes, and the weight without its mins."""
+    """The weight with another's codes, since its own may be all alike, and the weight without its mins."""
     format, shape = bench.format, weight.shape
+    other = fixture(format.name, shape, seed=1, contract=bench.contract).canonical
     if isinstance(format, TensorFormat):
-        grids = format.unpack(weight.arrays, shape)
-        return bench.weight_of(format.pack(grids.with_patterns({CODE: np.roll(grids[CODE], 1)})), shape), weight
-    bits = format.bits(weight.arrays, shape).reshape(-1, len(format.block_bits))
-    recoded = np.where(of_part(format, Part.CODE, Part.HIGH), np.roll(bits, 1, axis=0), bits)
+        grids, codes = format.unpack(weight.arrays, shape), format.unpack(other.arrays, shape)[CODE]
+        return bench.weight_of(format.pack(grids.with_patterns({CODE: codes})), shape), weight
+    bits, others = (format.bits(each.arrays, shape).reshape(-1, len(format.block_bits)) for each in (weight, other))
+    recoded = np.where(of_part(format, Part.CODE, Part.HIGH), others, bits)
     return bench.weight_of_bits(recoded, shape), bench.weight_of_bits(bits & ~of_part(format, Part.MIN), shape)
 
 

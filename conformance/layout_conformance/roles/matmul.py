@@ -22,6 +22,7 @@ from ..trial.role import Role
 # A read-back costs the subject about calls × elements. Past these limits only some columns are read.
 _WORK = 1 << 27
 _COLUMNS = 1280
+_FEWEST_COLUMNS, _X_ELEMENTS = 64, 1 << 22  # each column takes a whole row of x
 
 
 def _cases(bench: Bench) -> Cases:
@@ -34,7 +35,8 @@ def _read_back(bench: Bench, weight: PackedWeight, batch: int | None, grade: str
     assert batch is not None
     (out, in_), accuracy = weight.shape, bench.accuracy
     if columns is None:
-        columns = sample_columns(bench.format, in_, min(_COLUMNS, batch * max(2, _WORK // (4 * out * in_))))
+        calls, rows = max(2, _WORK // (4 * out * in_)), max(_FEWEST_COLUMNS, _X_ELEMENTS // in_)
+        columns = sample_columns(bench.format, in_, min(_COLUMNS, batch * calls, rows))
     # An int8 kernel gives 1.0 back inexactly, and a low precision gives 127/128 back inexactly.
     value = 1.0 if grade == "narrow" and (not accuracy.is_f32 or accuracy.approximate) else NEARLY_ONE
     x = one_hot(np.resize(columns, round_up(len(columns), batch)), in_, value)
