@@ -1,18 +1,23 @@
 """What the kit says of faults that it once misnamed, of their conditions, and when it may advise a declaration."""
 
 import json
+import subprocess
+import sys
 from itertools import islice
 from pathlib import Path
 
+import gguf
 import jsonschema
 import ml_dtypes
 import numpy as np
 import pytest
 
 from contract_fixtures.suite.accuracy import Stages
+from layout_conformance.diagnosis.examiner import diagnosed
 from layout_conformance.diagnosis.rounding import rounded
 from layout_conformance.reports.records import case_record, run_report
 from layout_conformance.reports.text import failure_text, summary_lines
+from layout_conformance.trial.case import run_check
 from subjects import decode, dequantize, failures, grid, multiply, suite
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")  # faulty kernels overflow
@@ -249,3 +254,75 @@ def test_the_roundings_that_are_tried_are_those_of_the_real_types(name, dtype):
     found, expected = rounded(values, name), through(dtype, values)
     assert np.array_equal(np.isfinite(found), np.isfinite(expected))
     assert np.array_equal(found[np.isfinite(found)], expected[np.isfinite(found)])
+
+
+def test_a_diagnosis_does_not_import_ml_dtypes():
+    code = (
+        "import sys; from subjects import decode, failures, suite\n"
+        "verdict = next(failures(suite('matmul', lambda weight, x: 2 * x @ decode(weight).T, 'Q4_0')))\n"
+        "print(verdict.diagnosis.fault, 'ml_dtypes' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, capture_output=True, text=True)
+    assert done.stdout.split() == ["constant-factor", "False"], done.stderr
+
+
+def case_of(run, name):
+    return next(case for case in run.cases if case.name.startswith(name))
+
+
+def diagnosis_of(run, name):
+    return run.run(case_of(run, name)).diagnosis
+
+
+def test_a_fault_of_very_tall_weights_is_named_in_few_calls():
+    heights = []
+
+    def kernel(weight, x):
+        heights.append(weight.shape[0])
+        y = x @ decode(weight).T
+        y[:, 32768:] = 0
+        return y
+
+    verdict = run_check(case_of(suite("matmul", kernel, "Q8_0", level="standard"), "dense/32771x"))
+    heights.clear()
+    found = diagnosed(verdict).diagnosis
+    assert found.fault == "unwritten-rows"
+    assert "rows 32768–32770 of 32771" in found.message and "right at out = 32768" in found.message
+    assert sum(height > 30_000 for height in heights) <= 20
+
+
+@pytest.mark.parametrize(("lost", "fault"), [([], "undeclared-rounding"), ([20_000], "unwritten-rows")])
+def test_a_rounding_of_a_very_tall_weight_does_not_hide_one_lost_row(lost, fault):
+    def kernel(weight, x):
+        values = decode(weight)
+        if len(values) > 32768:
+            values = through(ml_dtypes.bfloat16, values)
+            values[lost] = 0
+        return x @ values.T
+
+    assert diagnosis_of(suite("matmul", kernel, "Q8_0", level="standard"), "dense/32771x").fault == fault
+
+
+def test_a_sign_lost_at_an_activations_peak_is_not_blamed_on_the_codes_of_a_long_row():
+    def kernel(weight, x):
+        """Each block's peak becomes -128, which takes no weight's sign. One-hot rows of x are all peaks."""
+        values, runs = decode(weight), x.reshape(-1, 32)
+        peaks = np.where(runs == np.take_along_axis(runs, np.abs(runs).argmax(axis=1)[:, None], axis=1), runs, 0)
+        peaks = peaks.reshape(x.shape) * (weight.shape[1] > 8192)
+        return (x - peaks) @ values.T + peaks @ np.abs(values).T
+
+    found = diagnosis_of(suite("matmul", kernel, "Q8_0", level="standard", approximate=True), "dense/1x11008")
+    assert found.fault in ("unknown", "overflow", "activation-values", "not-linear")
+
+
+def test_an_overflow_among_equal_codes_is_no_wrong_sum_of_x():
+    def kernel(weight, x):
+        """On long rows, the products of each Q4_K sub-block are added in int16."""
+        (codes, steps), blocks, out = in_int8(x), grid(weight).reshape(-1, 144), weight.shape[0]
+        scales = gguf.quants.Q4_K.get_scale_min(blocks[:, 4:16])[0] * blocks[:, :2].copy().view("<f2").astype(float)
+        nibbles = blocks[:, 16:].reshape(-1, 4, 1, 32) >> np.array([[0], [4]]) & 15
+        dots = np.einsum("bke,oke->bok", codes, nibbles.reshape(out, -1, 32)).astype(np.int32)
+        lost = (dots - dots.astype(np.int16)) * scales.reshape(out, -1) * steps[:, None, :, 0]
+        return x @ decode(weight).T - lost.sum(axis=2) * (weight.shape[1] > 8192)
+
+    assert diagnosis_of(suite("matmul", kernel, "Q4_K", level="standard"), "saturated/4x8448").fault == "overflow"
