@@ -97,6 +97,7 @@ def test_what_cannot_be_loaded_is_named(tmp_path, library, name, symbol, said):
     (verdict,) = run_cases(config(tmp_path, library.with_name(name), symbol), "/dense/7x").values()
     assert verdict.outcome == "error"
     assert said in verdict.message
+    assert not verdict.note  # it was never called, so its `arguments` are not in doubt
 
 
 @pytest.mark.parametrize(

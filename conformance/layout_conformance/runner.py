@@ -169,7 +169,8 @@ class Suite:
             return Verdict("error", f"could not be checked: {error}")
         for name in (spec.name, *self._consumers(spec.feeds)):
             verdict = _end_case(self.subjects[name], verdict)
-        if spec.library and verdict.outcome in ("failed", "error"):
+        was_called = verdict.outcome == "failed" or (verdict.outcome == "error" and verdict.excusable)
+        if spec.library and was_called:
             call = f"{spec.symbol}({', '.join(spec.arguments or ())})"
             note = f"It was called as {call}. If that is not its signature, correct `arguments`."
             if verdict.fault == "unwritten-rows" and not spec.guards:
