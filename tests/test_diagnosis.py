@@ -326,3 +326,15 @@ def test_an_overflow_among_equal_codes_is_no_wrong_sum_of_x():
         return x @ decode(weight).T - lost.sum(axis=2) * (weight.shape[1] > 8192)
 
     assert diagnosis_of(suite("matmul", kernel, "Q4_K", level="standard"), "saturated/4x8448").fault == "overflow"
+
+
+@pytest.mark.parametrize(("follows_x", "fault"), [(False, "activation-values"), (True, "wrong-scale")])
+def test_a_vanishing_scale_is_the_weights_only_if_results_follow_x(follows_x, fault):
+    """The first block gets a factor such as unset memory holds, in place of x's scale or on top of both scales."""
+
+    def kernel(weight, x):
+        codes, scales = in_int8(x)
+        scales[:, 0] = 1e-25 * (scales[:, 0] if follows_x else 1)
+        return (codes * scales).reshape(x.shape) @ decode(weight).T
+
+    assert next(failures(suite("matmul", kernel, "Q4_0"))).diagnosis.fault == fault

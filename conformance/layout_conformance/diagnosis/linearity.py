@@ -1,5 +1,7 @@
 """Whether what was read back of a kernel is a matrix that it really multiplies by."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from contract_fixtures.stream import Stream
@@ -7,6 +9,7 @@ from contract_fixtures.suite.activations import NEARLY_ONE
 from contract_fixtures.suite.probes import Inputs
 
 from ..trial.read_back import ReadBack
+from .history import one_call
 
 
 def is_the_matrix(read: ReadBack) -> bool:
@@ -30,3 +33,13 @@ def is_the_matrix(read: ReadBack) -> bool:
     # Results near zero are near any prediction that is, whatever made them so.
     size = np.minimum(error.max(axis=0), np.abs(predicted).max(axis=0))
     return bool((missed <= slack + size / 8)[finite & np.isfinite(flat.found)].all())
+
+
+def ignores_size_of_x(read: ReadBack) -> bool:
+    """Wrong results stay as they are for a smaller x. `is_the_matrix` cannot see that if they are near zero."""
+    call = one_call(read.trial)[1]
+    if call.x is None:
+        return False
+    first, smaller = (read.bench.trial(replace(call, x=x)) for x in (call.x, call.x / 16))
+    telling = first.answer.wrong & np.isfinite(first.found) & (first.found != 0)
+    return bool(telling.any()) and np.array_equal(first.found[telling], smaller.found[telling])

@@ -23,7 +23,7 @@ from ..trial.bench import Bench, Trial
 from ..trial.case import Diagnosis
 from ..trial.expectations import WithinBound
 from ..trial.read_back import ReadBack, read_back
-from .linearity import is_the_matrix
+from .linearity import ignores_size_of_x, is_the_matrix
 
 FEWEST_BLOCKS = 24  # that do not agree with a guess by chance
 
@@ -155,6 +155,8 @@ def samples(read: ReadBack) -> list[Sample]:
                 ]
                 if not any(sample.found.any() for sample in (*usual, own)):
                     return []  # whatever a block there holds, it is not used
+                if ignores_size_of_x(read):
+                    return []  # the factor that is wrong is the activations' scale
                 return [sample for sample in (*usual, own) if sample.wrong_blocks.sum() >= 2]
         except SubjectError:  # it need not take every shape
             continue
