@@ -338,3 +338,13 @@ def test_a_vanishing_scale_is_the_weights_only_if_results_follow_x(follows_x, fa
         return (codes * scales).reshape(x.shape) @ decode(weight).T
 
     assert next(failures(suite("matmul", kernel, "Q4_0"))).diagnosis.fault == fault
+
+
+@pytest.mark.parametrize(("batch", "is_partial"), [(1, True), (32, False)])
+def test_a_trace_says_if_it_left_bits_out(batch, is_partial):
+    def kernel(weight, x):
+        return (x * ((np.arange(x.shape[1]) % 256 < 128) | (len(x) != batch))) @ decode(weight).T
+
+    found = diagnosis_of(suite("matmul", kernel, "Q4_K", level="standard"), f"narrow/4x768/b{batch}")
+    assert found.fault == "ignored-bits" and "should move elements 128–255" in found.message
+    assert ("of the block's 1152 bits were traced" in found.message) == is_partial

@@ -71,6 +71,7 @@ def test_a_crash_costs_one_case_and_keeps_what_c_had_buffered(tmp_path, library)
     assert (crashed.outcome, after.outcome) == ("error", "passed")
     assert "SIGSEGV" in crashed.message
     assert "three rows" in crashed.message
+    assert "It was called as crashes(" in crashed.note
 
 
 def test_a_write_through_the_whole_guard_does_not_reach_the_next_case(tmp_path, library):

@@ -1,8 +1,8 @@
 """Name the faults that only a loader can have: wrong axes, and bytes from the wrong place in the file."""
 
 import math
-from collections.abc import Callable
-from itertools import permutations
+from collections.abc import Callable, Iterator
+from itertools import islice, permutations
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -20,6 +20,7 @@ from .examiner import examine_trial
 _REACH = 1 << 12  # bytes searched on either side of the tensor
 _SEARCHED_BYTES = 1 << 15
 _CANDIDATES = 64
+_OFFSETS_AT_ONCE = 256
 _CLOSE = 2.0**-5  # of the envelope. Any precision gets this near, and no other bytes do.
 
 
@@ -78,18 +79,18 @@ def diagnose_place(
     # A read may run past the end of the file, and what it gets there is not known.
     stop = min(start + weight.data.size + _REACH, start + _SEARCHED_BYTES, contents.size)
     unit_bytes = format.size((1, min(format.unit, shape[-1])))
-    first = max(0, start - _REACH)
-    windows = np.ascontiguousarray(sliding_window_view(contents[first:stop], unit_bytes))
-    openings = _decoded(format, windows.reshape(-1))
+    windows, offsets = (
+        sliding_window_view(contents, unit_bytes),
+        np.arange(max(0, start - _REACH), stop - unit_bytes + 1),
+    )
     places = []
     for expert, values in enumerate(trial.found.reshape(experts, -1)):
-        width = unit_bytes // format.bytes * format.elements
-        alike = _close(values[:width], *(each.reshape(-1, width) for each in openings)).all(axis=1)
-        nearest = sorted(first + np.flatnonzero(alike), key=lambda at: abs(at - start - expert * stride))
-        matches = (at for at in nearest[:_CANDIDATES] if _explains(format, values, contents[at : at + stride]))
+        nearest = offsets[np.argsort(np.abs(offsets - start - expert * stride), kind="stable")]
+        alike = islice(_openings(format, values, windows, nearest), _CANDIDATES)
+        matches = (at for at in alike if _explains(format, values, contents[at : at + stride]))
         if (place := next(matches, None)) is None:
             return None
-        places.append(int(place))
+        places.append(place)
     shifts = [place - start - expert * stride for expert, place in enumerate(places)]
     if len(set(shifts)) > 1:
         message = (
@@ -101,6 +102,14 @@ def diagnose_place(
         message = f"reads the tensor from byte {places[0]}, not {start}, of a file that {declared}"
         return Diagnosis("file-offset", message, {"shift": shifts[0]})
     return None
+
+
+def _openings(format: BlockFormat, values: Array, windows: Bytes, offsets: Array) -> Iterator[int]:
+    """Those of the offsets whose window of the file decodes to the first of the values."""
+    for first in range(0, len(offsets), _OFFSETS_AT_ONCE):
+        some = offsets[first : first + _OFFSETS_AT_ONCE]
+        expected, envelope = (each.reshape(len(some), -1) for each in _decoded(format, windows[some].reshape(-1)))
+        yield from some[_close(values[: expected.shape[1]], expected, envelope).all(axis=1)].tolist()
 
 
 def diagnose_values(bench: Bench, trial: Trial, narrow: Callable[[], Diagnosis] | None = None) -> Diagnosis:

@@ -31,6 +31,7 @@ _BLOCKS, _ELEMENTS = 128, 1 << 14  # the most in a sample
 _COLUMNS_OF_BLOCKS = 4
 _WORK = 1 << 24  # the elements that the subject may have to decode for one sample
 _OWN_PASSES = 24  # what it costs the kit to make and judge a weight, in calls of the subject
+_MANY_CALLS = 128
 _CALL = 1 << 13  # what any call costs, in elements
 
 R = TypeVar("R", bound=ReadBack)
@@ -72,11 +73,15 @@ class Site:
         weight = fixture(format.name, self.shape, seed=1, contract=self.bench.contract).canonical
         return format.bits(weight.arrays, self.shape)
 
+    @cached_property
+    def calls(self) -> int:
+        """That it takes to read every place once."""
+        return math.ceil(len(np.unique(self._columns)) / self.batch) if self.batch else 1
+
     @property
     def affordable(self) -> int:
         """How many blocks one sample may have."""
-        calls = math.ceil(len(np.unique(self._columns)) / self.batch) if self.batch else 1
-        return len(self.rows) * (_WORK // ((calls + _OWN_PASSES) * (math.prod(self.shape) + _CALL)))
+        return len(self.rows) * (_WORK // ((self.calls + _OWN_PASSES) * (math.prod(self.shape) + _CALL)))
 
     def read(self, weight: PackedWeight, grade: str) -> "Sample":
         bench, columns, parts = self.bench, np.unique(self._columns), []
@@ -152,6 +157,7 @@ def samples(read: ReadBack) -> list[Sample]:
                 usual = [
                     site.read(fixture(format.name, shape, content=each, contract=bench.contract).canonical, each)
                     for each in ("narrow", "wide")
+                    if each != read.grade or site.calls < _MANY_CALLS  # or `own` has to stand for it
                 ]
                 if not any(sample.found.any() for sample in (*usual, own)):
                     return []  # whatever a block there holds, it is not used

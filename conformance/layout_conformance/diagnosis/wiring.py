@@ -146,7 +146,12 @@ def wrong_reach(sample: Sample) -> Diagnosis | None:
     else:
         fault = "code-order" if _moves_whole_codes(traced) else "miswired-bits"
     sentences = [_ignored_text(sample, traced), _stray_text(sample, traced)]
-    return Diagnosis(fault, ", and ".join(filter(None, sentences)), drawing(sample))
+    return Diagnosis(fault, ", and ".join(filter(None, sentences)) + _extent_text(sample), drawing(sample))
+
+
+def _extent_text(sample: Sample) -> str:
+    traced, total = len(_traced_places(sample)), len(sample.format.block_bits)
+    return f"; only {traced} of the block's {total} bits were traced" if traced < total else ""
 
 
 def _moves_whole_codes(traced: Trace) -> bool:
@@ -208,7 +213,7 @@ def _step_text(sample: Sample, traced: Trace, chosen: Array) -> str:
     return (
         f"gives {_bits_text(traced, chosen)} in {sample.format.name}'s block the wrong effect: "
         f"{_name(traced.bits[at])} should move element {element} by {traced.step[at, element]:.4g}, and moves it by "
-        f"{traced.measured[at, element]:.4g}"
+        f"{traced.measured[at, element]:.4g}{_extent_text(sample)}"
     )
 
 
