@@ -274,21 +274,30 @@ def diagnosis_of(run, name):
     return run.run(case_of(run, name)).diagnosis
 
 
-def test_a_fault_of_very_tall_weights_is_named_in_few_calls():
+@pytest.mark.parametrize(
+    ("last_rows", "fault", "text", "most_calls"),
+    [
+        (lambda y: 0, "unwritten-rows", "rows 32768–32770 of 32771", 10),
+        (lambda y: y[:, :3], "misplaced-rows", "row r gets row r − 32768", 10),
+        (lambda y: y[:, -3:] + y[:, :3], "unknown", "rows 32768–32770", 30),
+    ],
+)
+def test_a_fault_of_very_tall_weights_is_named_in_few_calls(last_rows, fault, text, most_calls):
     heights = []
 
     def kernel(weight, x):
         heights.append(weight.shape[0])
         y = x @ decode(weight).T
-        y[:, 32768:] = 0
+        if weight.shape[0] == 32771:
+            y[:, -3:] = last_rows(y)
         return y
 
     verdict = run_check(case_of(suite("matmul", kernel, "Q8_0", level="standard"), "dense/32771x"))
     heights.clear()
     found = diagnosed(verdict).diagnosis
-    assert found.fault == "unwritten-rows"
-    assert "rows 32768–32770 of 32771" in found.message and "right at out = 32768" in found.message
-    assert sum(height > 30_000 for height in heights) <= 20
+    assert found.fault == fault
+    assert text in found.message and "right at out = 32768" in found.message
+    assert sum(height > 30_000 for height in heights) <= most_calls
 
 
 @pytest.mark.parametrize(("lost", "fault"), [([], "undeclared-rounding"), ([20_000], "unwritten-rows")])

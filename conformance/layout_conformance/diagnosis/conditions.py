@@ -122,11 +122,19 @@ def needs_content(reduction: Reduction) -> bool:
     return "kind" in reduction.kept and reduction.probe.kind != "thin"
 
 
+def needs_many_rows(reduction: Reduction) -> bool:
+    """Whether a costly probe fails for the count of its rows, and not for its batch or its content."""
+    kept = reduction.kept
+    return is_costly(reduction.probe) and "out" in kept and "batch" not in kept and not needs_content(reduction)
+
+
 def reduced(bench: Bench, trial: Trial) -> Reduction | None:
     """Many failing cases come to one probe, which is then examined once. None if it needs this very weight or `x`."""
     ordinary = ordinary_probes(bench)
     if failing := next((probe for probe in ordinary if fails(bench, probe)), None):
         return Reduction(failing)
+    if trial.inputs.probe and is_costly(trial.inputs.probe):
+        bench.learnt.fails[trial.inputs.probe] = True
     batch = next(iter(one_call(trial)[1].calls), None)
     own = trial.inputs.probe or replace(ordinary[0], shape=trial.inputs.weight.shape, batch=batch)
     for kept, probe in _between(ordinary[0], own, batch):

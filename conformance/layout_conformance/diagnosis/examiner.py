@@ -16,7 +16,7 @@ from ..subjects.base import SubjectError, Violation
 from ..trial.bench import Bench, Learnt, Trial
 from ..trial.case import Diagnosis, Rounding, Verdict
 from ..trial.read_back import ReadBack, read_back, read_fixture
-from . import activations, calls, conditions, gaps, history, matrices, operands, rounding, scales, sums
+from . import activations, calls, conditions, gaps, history, matrices, operands, rounding, scales, sums, whole_rows
 from .linearity import is_the_matrix
 from .location import locate_trial
 
@@ -91,7 +91,8 @@ def _new_cause(bench: Bench, trial: Trial) -> Diagnosis | Rounding:
         shown = trial if reduction.probe == trial.inputs.probe else conditions.trial_of(bench, reduction.probe)
         if shown.holds or not shown.answer.is_whole:
             return _examine(bench, trial, content_matters=False)
-        found = _examine(bench, shown, conditions.needs_content(reduction))
+        of_rows = whole_rows.lost_or_misplaced(bench, shown) if conditions.needs_many_rows(reduction) else None
+        found = of_rows or _examine(bench, shown, conditions.needs_content(reduction))
         if isinstance(found, Diagnosis) and found.fault not in _UNSTEADY:
             learnt.causes[reduction] = replace(found, message=f"{found.message} (measured on {reduction.probe.name})")
             found = conditions.with_conditions(bench, reduction, shown, found)

@@ -30,6 +30,10 @@ def is_blank(read: ReadBack) -> bool:
     return bool(_blank_rows(read).all())
 
 
+def no_output(read: ReadBack) -> Diagnosis:
+    return Diagnosis("unwritten-rows", f"gives no output at all for {list(read.weight.shape)}")
+
+
 def unwritten_rows(read: ReadBack) -> Diagnosis | None:
     wrong, (out, in_) = np.any(read.wrong, axis=1), read.weight.shape
     blank = _blank_rows(read) & wrong

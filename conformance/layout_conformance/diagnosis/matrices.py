@@ -59,4 +59,4 @@ def _without_any_output(read: ReadBack) -> Diagnosis | None:
     if not read.found.any() and not usual.found.any():
         message = "returns only zeros, for any weight: it writes nothing, or all its scales come out as zero"
         return Diagnosis("unknown", message)
-    return Diagnosis("unwritten-rows", f"gives no output at all for [{out}, {in_}]")
+    return gaps.no_output(read)
