@@ -79,10 +79,8 @@ def diagnose_place(
     # A read may run past the end of the file, and what it gets there is not known.
     stop = min(start + weight.data.size + _REACH, start + _SEARCHED_BYTES, contents.size)
     unit_bytes = format.size((1, min(format.unit, shape[-1])))
-    windows, offsets = (
-        sliding_window_view(contents, unit_bytes),
-        np.arange(max(0, start - _REACH), stop - unit_bytes + 1),
-    )
+    windows = sliding_window_view(contents, unit_bytes)
+    offsets = np.arange(max(0, start - _REACH), stop - unit_bytes + 1)
     places = []
     for expert, values in enumerate(trial.found.reshape(experts, -1)):
         nearest = offsets[np.argsort(np.abs(offsets - start - expert * stride), kind="stable")]
