@@ -25,6 +25,16 @@ def _values_used(sample: Sample) -> tuple[Array, Array]:
     return scaled / terms.multipliers, np.minimum(slack, 0.49)
 
 
+def _same_values(found: Array, expected: Array, allowed: Array) -> Array:
+    """For each element, those whose value it has in every block. The search ends once an element has none."""
+    matches = np.ones((found.shape[1], found.shape[1]), bool)
+    for block in range(min(len(found), _MOST_BLOCKS)):
+        matches &= ~tolerance.outside(found[block, :, None], expected[block], allowed[block])
+        if not np.any(matches, axis=1).all():
+            break
+    return matches
+
+
 @of_blocks
 def element_sources(sample: Sample) -> Diagnosis | None:
     """Codes may be mixed up before they are scaled, or weights afterwards."""
@@ -35,9 +45,7 @@ def element_sources(sample: Sample) -> Diagnosis | None:
         (sample.found, sample.expected, sample.allowed[:, None]),
         (values, sample.terms.values, slack[:, :, None]),
     ):
-        # For each element, those whose value it has in every block.
-        some = slice(_MOST_BLOCKS)
-        matches = ~np.any(tolerance.outside(found[some, :, None], expected[some, None], allowed[some]), axis=0)
+        matches = _same_values(found, expected, allowed)
         sources = np.where(matches.diagonal(), np.arange(len(matches)), matches.argmax(axis=1))
         moved = np.flatnonzero(~matches.diagonal())
         if len(moved) and np.any(matches, axis=1).all() and is_permutation(sources):

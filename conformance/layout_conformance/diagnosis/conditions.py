@@ -18,6 +18,8 @@ from ..trial.case import Diagnosis, Reduction
 from ..trial.read_back import exam_shape
 from .history import one_call
 
+EXAMINED_IN_FULL = 2  # causes, for one subject and format
+
 _LARGE = 1 << 21  # numbers in a weight, in `x` or in a result
 _RUNG_WORK = 1 << 21
 _OWN_PASSES = 2  # what it costs the kit to make and judge a probe, in calls of the subject
@@ -184,10 +186,11 @@ def _nearest_to(bench: Bench, probe: Probe, axis: str, usual: int) -> Probe:
 def with_conditions(bench: Bench, reduction: Reduction, trial: Trial, diagnosis: Diagnosis) -> Diagnosis:
     probe = reduction.probe
     needs, passing = [], []
+    is_brief = is_costly(probe) or len(bench.learnt.causes) > EXAMINED_IN_FULL
     for axis in _axes(probe):
         ladder = _ladder(bench, probe, axis)
         # Under every rule that is looked for, the smallest size or one of the three largest passes.
-        ends = ladder[:1] if is_costly(probe) else (ladder[0], *ladder[-3:])
+        ends = ladder[:1] if is_brief else (ladder[0], *ladder[-3:])
         if axis not in reduction.kept and all(fails(bench, each) for each in ends):
             continue
         outcomes = {_value(each, axis): fails(bench, each) for each in ladder}

@@ -39,7 +39,6 @@ _AFTER_READING: tuple[Check, ...] = (
 )
 # With one of these, any probe may fail or pass by what came before it.
 _UNSTEADY = ("stale-weight", "stale-activations", "accumulates", "unwritten-memory")
-_EXAMINED_IN_FULL = 2
 
 
 def diagnosed(verdict: Verdict) -> Verdict:
@@ -66,7 +65,7 @@ def examine_trial(bench: Bench, trial: Trial) -> Diagnosis:
     if learnt.unsteady:
         return learnt.unsteady
     # One fault can need several sizes at once, and so come to many probes. Only the first few are reduced.
-    is_further = len(learnt.causes) >= _EXAMINED_IN_FULL or conditions.is_costly(trial.inputs.probe)
+    is_further = len(learnt.causes) >= conditions.EXAMINED_IN_FULL or conditions.is_costly(trial.inputs.probe)
     known = _known_cause(bench, trial) if is_further else None
     found = known or _new_cause(bench, trial)
     if isinstance(found, Rounding):
