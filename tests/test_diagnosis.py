@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 from itertools import islice
 from pathlib import Path
 
@@ -357,3 +358,19 @@ def test_a_trace_says_if_it_left_bits_out(batch, is_partial):
     found = diagnosis_of(suite("matmul", kernel, "Q4_K", level="standard"), f"narrow/4x768/b{batch}")
     assert found.fault == "ignored-bits" and "should move elements 128–255" in found.message
     assert ("of the block's 1152 bits were traced" in found.message) == is_partial
+
+
+def test_an_x_that_serves_several_causes_is_measured_once():
+    asked = Counter()
+
+    def kernel(weight, x):
+        peak = np.abs(x).max()
+        if peak and (x[:, 0::16] == peak).all() and (x[:, 1::16] == -peak).all():  # no case has such an x
+            asked[weight.data.tobytes(), x.tobytes()] += 1
+        codes, scales = in_int8(x, peak=lambda runs: np.maximum(runs, 0))
+        return (codes * scales).reshape(x.shape) @ decode(weight).T
+
+    run = suite("matmul", kernel, "Q8_0", level="standard", approximate=True)
+    verdicts = [run_check(case) for case in run.cases]
+    assert "activation-scale" in {diagnosed(each).diagnosis.fault for each in verdicts if each.outcome == "failed"}
+    assert set(asked.values()) == {1}

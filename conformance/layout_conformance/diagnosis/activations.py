@@ -46,7 +46,10 @@ class _Meter:
 
     def steps_off(self, x: Array) -> Array:
         """How far each activation was moved, in int8 steps of its row's peak."""
-        used = self.used(x)
+        known, key = self.bench.learnt.activations, (self.weights[0].shape, self.bench.among_zeros, x.tobytes())
+        if key not in known:
+            known[key] = self.used(x)
+        used = known[key]
         return np.zeros_like(x) if used is None else (used - x) / np.abs(x).max(axis=1, keepdims=True) * 127
 
 

@@ -190,7 +190,7 @@ def with_conditions(bench: Bench, reduction: Reduction, trial: Trial, diagnosis:
     for axis in _axes(probe):
         ladder = _ladder(bench, probe, axis)
         # Under every rule that is looked for, the smallest size or one of the three largest passes.
-        ends = ladder[:1] if is_brief else (ladder[0], *ladder[-3:])
+        ends = [_smallest_telling(axis, ladder)] if is_brief else [ladder[0], *ladder[-3:]]
         if axis not in reduction.kept and all(fails(bench, each) for each in ends):
             continue
         outcomes = {_value(each, axis): fails(bench, each) for each in ladder}
@@ -208,6 +208,11 @@ def with_conditions(bench: Bench, reduction: Reduction, trial: Trial, diagnosis:
     conditions: dict[str, Any] = {"needs": needs, "measured_on": probe.name, **_smallest(bench, reduction)}
     note = f" ({'; '.join(notes)})" if notes else ""
     return Diagnosis(diagnosis.fault, diagnosis.message + note, {**diagnosis.details, "conditions": conditions})
+
+
+def _smallest_telling(axis: str, ladder: list[Probe]) -> Probe:
+    """That a single row or block passes says little."""
+    return ladder[0] if axis == "batch" or len(ladder) == 1 else ladder[1]
 
 
 def _rule(axis: str, wrong: list[int], right: list[int], step: int, is_kept: bool) -> str | None:

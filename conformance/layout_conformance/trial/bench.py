@@ -65,6 +65,8 @@ class Learnt:
     fails: dict[Probe, bool | None] = field(default_factory=dict)  # None if the subject gave no answer
     diagnoses: dict[Probe, Diagnosis | Rounding] = field(default_factory=dict)
     causes: dict[Reduction, Diagnosis] = field(default_factory=dict)  # the same, without their conditions
+    # What the subject made of an x, by the weights' shape, `among_zeros` and the bytes of that x.
+    activations: dict[tuple[Shape, bool, bytes], Array | None] = field(default_factory=dict)
     has_run_series: bool = False
     stale_weight: Diagnosis | None = None
     of_ordinary_values: Diagnosis | None = None  # a quantizer's, which then serves for all its cases
