@@ -67,17 +67,30 @@ def test_misreading_any_one_bit_fails_the_first_case_even_in_bf16(name):
     assert outside(values, expected, allowed).any(axis=1)[changes].all()
 
 
-@pytest.mark.parametrize("name", ["Q4_0", "Q8_0", "Q6_K", "TQ2_0", "IQ3_S"])
-def test_one_misread_bit_fails_a_run_and_is_located(name):
+@pytest.mark.parametrize(
+    ("name", "byte", "bit"),
+    [
+        *((name, 9, 0) for name in ("Q4_0", "Q8_0", "Q6_K", "TQ2_0", "IQ3_S")),
+        # An error of one step is within bf16's bounds on any offset.
+        ("Q6_K", 69, 0),
+        ("Q6_K", 35, 4),
+        ("Q5_K", 65, 0),
+        # In a third of the blocks, flipping that bit makes the disputed code 3.
+        ("TQ2_0", 2, 0),
+        ("TQ2_0", 16, 4),
+        ("TQ2_0", 16, 7),
+    ],
+)
+def test_one_misread_bit_fails_a_run_and_is_located(name, byte, bit):
     def misread(weight):
         blocks = grid(weight).copy()
-        blocks[:, :, 9] ^= 1
+        blocks[:, :, byte] ^= 1 << bit
         return dequantize(blocks, name)
 
     verdict = next(failures(suite("matmul", HONEST["bf16"][0], name, prepare=misread, precision="bf16")))
-    field = CONTRACT.format(name).field_at("data", 9)
+    field = CONTRACT.format(name).field_at("data", byte)
     assert verdict.diagnosis.fault in ("miswired-bits", "high-bits")
-    assert f"bit 0 of {field.name}[{9 - field.offset}]" in verdict.diagnosis.message
+    assert f"bit {bit} of {field.name}[{byte - field.offset}]" in verdict.diagnosis.message
 
 
 def test_an_f32_decoder_of_floats_must_be_exact():

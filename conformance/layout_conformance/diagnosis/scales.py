@@ -123,9 +123,13 @@ def _bias_of_some_elements(sample: Sample) -> Diagnosis | None:
     errors = sample.found - sample.expected
     for what, term in (("scale", sample.terms.multipliers), ("min", sample.terms.offsets)):
         factors = np.nan_to_num((errors * term).sum(axis=0) / (term * term).sum(axis=0))
+        chosen, bias = np.abs(factors) > 0.25, factors * term
         slack = 2 * sample.allowed + sample.rounding * np.abs(errors)
-        if np.abs(factors).max() > 0.25 and not tolerance.outside(errors, factors * term, slack).any():
-            chosen, factor = np.abs(factors) > 0.25, factors[np.abs(factors).argmax()]
+        if not chosen.any() or tolerance.outside(errors, bias, slack).any():
+            continue
+        # A low precision's bounds may be wider than a step, and then any error of a step is within them.
+        if tolerance.outside(errors, bias, np.abs(bias) / 2 + sample.floor)[:, chosen].mean() < 0.1:
+            factor = factors[np.abs(factors).argmax()]
             message = f"adds {factor:.4g} times the {what} to element{listing(chosen)} of {sample.format.name}'s block"
             return Diagnosis("wrong-offset", message)
     return None

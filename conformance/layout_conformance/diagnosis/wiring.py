@@ -19,6 +19,7 @@ from .location import listing, of_part
 from .samples import Sample, of_blocks, once_for_each
 
 _BASES = 4  # blocks in which each bit is flipped, to learn all the elements that the format lets it move
+_CANDIDATES = 16  # for the block that is traced
 _MOVES_SHOWN = 64
 _LARGEST_GAIN = 2.0**6  # a flipped exponent may take a weight out of the subject's range
 
@@ -51,10 +52,8 @@ class Trace:
 
 @once_for_each
 def trace(sample: Sample) -> Trace:
-    format, finite = sample.format, np.isfinite(sample.found).all(axis=1)
-    # A large and wrong block shows most, but under a zero or infinite scale no other bit shows anything.
-    telling = np.count_nonzero(sample.found, axis=1) * finite * (1 + sample.wrong_blocks)
-    base, places = sample.bits[telling.argmax()], _traced_places(sample)
+    format, chosen, places = sample.format, _block_to_trace(sample), _traced_places(sample)
+    base = sample.bits[chosen]
     read = sample.site.read_bits(np.vstack([base, _flipped(base, places)]), sample.grade)
     step, measured = read.expected[1:] - read.expected[0], read.found[1:] - read.found[0]
     sizes = np.abs(read.expected).max(axis=1)
@@ -63,7 +62,7 @@ def trace(sample: Sample) -> Trace:
     noise = read.bounds(read.weight) + read.rounding * np.abs(read.found)
     noise = noise[1:] + noise[0]
     if sample.grade == "narrow":  # and stays so with any code, so a low precision hides no step
-        noise[of_part(format, Part.CODE, Part.HIGH)[places]] = 2 * sample.allowed[telling.argmax()]
+        noise[of_part(format, Part.CODE, Part.HIGH)[places]] = 2 * sample.allowed[chosen]
     moves, may_move = np.abs(measured) > noise, _reach(sample, places) | (step != 0)
     ignored = np.any(np.abs(step) > 4 * noise, axis=1) & ~np.any(measured != 0, axis=1) & usable
     return Trace(
@@ -77,6 +76,26 @@ def trace(sample: Sample) -> Trace:
         np.any(moves & ~may_move, axis=1)[usable],
         not read.found[0].any(),
     )
+
+
+def _block_to_trace(sample: Sample) -> int:
+    """A large and wrong block shows most, but under a zero or infinite scale no other bit shows anything."""
+    finite = np.isfinite(sample.found).all(axis=1)
+    telling = np.count_nonzero(sample.found, axis=1) * finite * (1 + sample.wrong_blocks)
+    best = np.argsort(-telling, kind="stable")[:_CANDIDATES]
+    for block in best[telling[best] > telling.max() / 2]:
+        if sample.format.is_float or _can_flip_wrong_codes(sample, block):
+            return int(block)
+    return int(best[0])
+
+
+def _can_flip_wrong_codes(sample: Sample, block: int) -> bool:
+    """A flip that makes a disputed code shows nothing, and the wrong element would be blamed on its scale."""
+    format = sample.format
+    places = np.flatnonzero(of_part(format, Part.CODE, Part.HIGH))
+    flips = sample.bench.weight_of_bits(_flipped(sample.bits[block], places), (len(places), format.elements))
+    disputed = format.disputed(flips.arrays, flips.shape)[:, 0]
+    return not disputed.any() or not (flips.decode()[disputed] != sample.expected[block])[:, sample.wrong[block]].any()
 
 
 def _traced_places(sample: Sample) -> Array:
