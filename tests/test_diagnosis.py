@@ -374,3 +374,17 @@ def test_an_x_that_serves_several_causes_is_measured_once():
     verdicts = [run_check(case) for case in run.cases]
     assert "activation-scale" in {diagnosed(each).diagnosis.fault for each in verdicts if each.outcome == "failed"}
     assert set(asked.values()) == {1}
+
+
+def test_codes_that_are_all_off_by_one_factor_are_not_called_miswired():
+    def decoder(weight):
+        """Adds the scale to the exponent of an fp16. Some blocks come out as NaN, so no scale fits them all."""
+        blocks = grid(weight).copy()
+        exponents = blocks[..., :1].astype(np.int32) - 127
+        blocks[..., 0] = 127
+        values = dequantize(blocks, "MXFP4").reshape(*blocks.shape[:2], 32).astype(np.float16)
+        patterns = np.where(values == 0, 0, values.view(np.uint16) + 1024 * exponents).astype(np.uint16)
+        return patterns.view(np.float16).astype(np.float32).reshape(weight.shape)
+
+    found = diagnosis_of(suite("decode", decoder, "MXFP4", level="standard"), "extreme/84x96")
+    assert found.fault == "wrong-scale" and "one MXFP4 block" in found.message

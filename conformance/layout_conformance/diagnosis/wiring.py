@@ -45,6 +45,7 @@ class Trace:
     ignored: Array
     stray: Array  # it moves an element that it may not
     is_blind: bool  # the block reads as zeros, as under a scale of zero, so what its bits do cannot be seen
+    factor: float | None  # by which the whole block is wrong, whatever its codes are
 
     def of_part(self, *parts: Part) -> Array:
         return np.array([bit.part in parts for bit in self.bits], bool)
@@ -61,8 +62,9 @@ def trace(sample: Sample) -> Trace:
     usable &= sizes[1:] <= _LARGEST_GAIN * sizes[0]
     noise = read.bounds(read.weight) + read.rounding * np.abs(read.found)
     noise = noise[1:] + noise[0]
+    is_code = of_part(format, Part.CODE, Part.HIGH)[places]
     if sample.grade == "narrow":  # and stays so with any code, so a low precision hides no step
-        noise[of_part(format, Part.CODE, Part.HIGH)[places]] = 2 * sample.allowed[chosen]
+        noise[is_code] = 2 * sample.allowed[chosen]
     moves, may_move = np.abs(measured) > noise, _reach(sample, places) | (step != 0)
     ignored = np.any(np.abs(step) > 4 * noise, axis=1) & ~np.any(measured != 0, axis=1) & usable
     return Trace(
@@ -75,7 +77,16 @@ def trace(sample: Sample) -> Trace:
         _ignored_in_every_block(sample, places, ignored)[usable],
         np.any(moves & ~may_move, axis=1)[usable],
         not read.found[0].any(),
+        _common_factor(read.found[1:][is_code & usable], read.expected[1:][is_code & usable]),
     )
+
+
+def _common_factor(found: Array, expected: Array) -> float | None:
+    if not found.any() or not expected.any():
+        return None
+    factor = float((found * expected).sum() / (expected * expected).sum())
+    fits = np.abs(found - factor * expected).max() <= np.abs(found).max() / 64
+    return factor if fits and abs(factor - 1) > 1 / 4 else None
 
 
 def _block_to_trace(sample: Sample) -> int:
@@ -261,6 +272,9 @@ def wrong_steps(sample: Sample) -> Diagnosis | None:
         wrong = codes  # a wrong code also makes every step of its scale wrong
     if not wrong.any() or traced.is_blind:
         return None
+    if traced.factor:
+        message = f"reads the codes of one {sample.format.name} block right, with {traced.factor:.4g} times its scale"
+        return Diagnosis("wrong-scale", message)
     return Diagnosis("miswired-bits", _step_text(sample, traced, wrong), drawing(sample, wrong))
 
 
