@@ -1,11 +1,14 @@
 """Observe an installed kit from outside: its case ids, what each case gives a subject, and its wire traffic.
 
 python tests/recording.py FOLDER    writes what the installed kit does, to be committed once it is released
+
+Release 0.1.0 had five roles and only block formats, so `observe_cases` and `observe_wire` keep to those.
 """
 
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -18,6 +21,7 @@ from contract_fixtures import load_contract
 
 TESTS = Path(__file__).parent
 FIRST_RELEASE = TESTS / "recorded" / "0.1.0"
+SECOND_RELEASE = TESTS / "recorded" / "0.2.0"
 LEVELS = ("quick", "standard", "thorough")
 TILED = ("Q4_0", "Q4_K")
 
@@ -40,6 +44,22 @@ SUBJECTS = {
     "limited-quantize": spied("quantize", "quantize", **LIMITS),
     "tiled-convert": spied("convert", "to_rows", source="GGML_8X8", feeds="decode"),
 }
+STACKED = {"prepare": "spy_adapter:prepare_all"}
+LATER_SUBJECTS = {
+    "experts": spied("experts", "experts", **STACKED),
+    "lookup": spied("lookup", "lookup", guards=True),
+    "shard": spied("shard", "shard", guards=True),
+    "unguarded-shard": spied("shard", "shard", **LIMITS),
+    "fuse": spied("fuse", "fuse", **STACKED),
+    "requantize": spied("convert", "requantize", to="MLX_B4_G32", layout="CHECKPOINT"),
+    "ranged-matmul": spied("matmul", "matmul", precision="bf16", activation_range=[0.01, 2000], max_batch=9),
+}
+# By level. releases/suite-2.json has digests of every format at every level, taken from inside the kit.
+LATER_FORMATS = {
+    "quick": "F16 Q4_0 Q5_1 Q4_K IQ2_XS MXFP4 GPTQ_B4_G128_ACT AWQ_B4_G128 MLX_B4_G64 NBITS_B4_G32_ZP FP8_BLOCK128",
+    "standard": "F16 Q4_0 Q6_K AWQ_B4_G128 MLX_NVFP4 BNB_NF4_G64_NESTED INT8_CHANNEL",
+    "thorough": "Q8_0 MLX_B4_G64",
+}
 
 
 def run_pytest(folder, config, *options, **environment):
@@ -55,6 +75,8 @@ def run_pytest(folder, config, *options, **environment):
 def takes(subject, format):
     if subject.startswith("tiled"):
         return format in TILED
+    if subject.endswith("load"):
+        return not format.startswith("NBITS")  # which no checkpoint holds
     has_codebook = format.startswith(("IQ1", "IQ2", "IQ3"))
     return not (subject.endswith("quantize") and has_codebook)
 
@@ -87,6 +109,15 @@ def observe_cases(folder, level, formats, **top):
     return summarized(folder, run_pytest(folder, {**top, "level": level, "subjects": subjects}))
 
 
+def observe_every_role(folder, level, format, **top):
+    subjects = {name: keys for name, keys in (SUBJECTS | LATER_SUBJECTS).items() if takes(name, format)}
+    subjects = {name: {**keys, "formats": [format]} for name, keys in subjects.items()}
+    if format not in load_contract().formats:  # several tensors, which have one layout in common
+        subjects["convert"]["python"] = "spy_adapter:as_it_is"
+        subjects = {name: {**keys, "layout": "CHECKPOINT"} for name, keys in subjects.items()}
+    return summarized(folder, run_pytest(folder, {**top, "level": level, "subjects": subjects}))
+
+
 def observe_engine(folder, **top):
     """An engine's own format and layout, and the cases of a model's tensors."""
     contract = str(FIRST_RELEASE / "engine-contract.json")
@@ -116,6 +147,21 @@ def observe_wire(folder, **top):
     return (folder / "transcript").read_text()
 
 
+def observe_wire_of_every_role(folder, **top):
+    """The same for the first request of each case, in both kinds of format."""
+    spy = [sys.executable, str(TESTS / "spy_adapter.py")]
+    roles = {role: {"role": role} for role in ("decode", "matmul", "experts", "lookup", "shard", "fuse")}
+    roles |= {"quantize": {"role": "quantize"}, "load": {"role": "load"}}
+    subjects = {}
+    for format, layout in (("Q4_0", "ROW_MAJOR"), ("AWQ_B4_G32", "CHECKPOINT")):
+        common = {"command": [*spy, *spy], "formats": [format], "layout": layout}
+        subjects |= {f"{name}-{format}": {**keys, **common} for name, keys in roles.items()}
+        subjects[f"convert-{format}"] = {**common, "role": "convert", "to": "MLX_B4_G32", "layout": "CHECKPOINT"}
+    chosen = "narrow or routed or rows or shard- or parts or zeros or square"
+    run_pytest(folder, {**top, "level": "quick", "subjects": subjects}, "-k", chosen)
+    return re.sub(r"(?m)^(\d+ load .* N) .*$", r"\1", (folder / "transcript").read_text())  # a folder's name is random
+
+
 def in_new_folder(observe, *arguments):
     with tempfile.TemporaryDirectory() as folder:
         return observe(Path(folder), *arguments)
@@ -124,7 +170,10 @@ def in_new_folder(observe, *arguments):
 if __name__ == "__main__":
     target = Path(sys.argv[1])
     with (target / "wire.txt").open("x") as file:
-        file.write(in_new_folder(observe_wire))
-    recorded = {level: in_new_folder(observe_cases, level, list(load_contract().formats)) for level in LEVELS}
+        file.write(in_new_folder(observe_wire) + in_new_folder(observe_wire_of_every_role))
+    recorded = {level: {} for level in LEVELS}
+    for level, formats in LATER_FORMATS.items():
+        for format in formats.split():
+            recorded[level] |= in_new_folder(observe_every_role, level, format)
     with (target / "cases.json").open("x") as file:
         print(json.dumps({**recorded, "engine": in_new_folder(observe_engine)}, indent=0), file=file)

@@ -1,11 +1,13 @@
 """Honest subjects of every role, which note a digest of all that each case gives them in the file `seen`.
 
     spy_adapter.py COMMAND...    notes each request of the line protocol instead, and passes it on to COMMAND
+    spy_adapter.py               takes every weight and refuses every call, so as to be the COMMAND of any role
 
-Only the kit's public names are used, so this runs on every release.
+Only the kit's public names are used, so this runs on the last release too.
 """
 
 import hashlib
+import json
 import os
 import subprocess
 import sys
@@ -13,8 +15,9 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import safetensors
 
-from contract_fixtures import PackedWeight, load_contract, matmul_weight_transposed
+from contract_fixtures import PackedWeight, concatenate, load_contract, matmul_weight_transposed
 
 CONTRACT = load_contract(os.environ.get("SPY_CONTRACT") or None)
 ANSWERED = set()  # the loader's cases that have had their one call
@@ -34,8 +37,12 @@ def note(*parts):
 
 
 def prepare(weight):
-    note(weight.format, weight.layout, weight.shape, weight.data)
-    return PackedWeight(weight.format, weight.layout, weight.shape, weight.data, contract=CONTRACT)
+    note(weight.format, weight.layout, weight.shape, weight.data, *weight.tensors, *weight.tensors.values())
+    return PackedWeight(weight.format, weight.layout, weight.shape, weight.tensors or weight.data, contract=CONTRACT)
+
+
+def prepare_all(weights):
+    return [prepare(weight) for weight in weights]
 
 
 def to_columns(weight):
@@ -48,6 +55,11 @@ def to_rows(weight):
     return weight.to_layout("ROW_MAJOR").data
 
 
+def as_it_is(weight):
+    note()
+    return weight
+
+
 def decode(weight):
     note()
     return weight.decode()
@@ -56,6 +68,35 @@ def decode(weight):
 def matmul(weight, x):
     note(x)
     return matmul_weight_transposed(x, weight)
+
+
+def experts(weights, x, ids):
+    note(x, ids)
+    y = np.empty((*ids.shape, weights[0].shape[0]))
+    for expert in np.unique(ids):
+        rows, choices = np.nonzero(ids == expert)
+        y[rows, choices] = matmul_weight_transposed(x[rows], weights[expert])
+    return y
+
+
+def lookup(weight, rows):
+    note(rows)
+    return weight.decode()[rows]
+
+
+def shard(weight, axis, rank, world):
+    note(axis, rank, world)
+    return weight.shard(axis, rank, world)
+
+
+def fuse(weights):
+    note()
+    return concatenate(weights)
+
+
+def requantize(weight):
+    note()
+    raise ValueError("a case has one call, so no answer is needed")
 
 
 def quantize(values, format):
@@ -68,6 +109,8 @@ def load(path, name):
     if os.environ["PYTEST_CURRENT_TEST"] in ANSWERED:
         raise ValueError("this looks for the cause of the exception, so no answer is needed")
     ANSWERED.add(os.environ["PYTEST_CURRENT_TEST"])
+    if Path(path).is_dir():
+        note_folder(Path(path), name)
     reader = gguf.GGUFReader(path)
     last = reader.tensors[-1].field
     header_end = last.offset + sum(part.nbytes for part in last.parts)
@@ -75,6 +118,15 @@ def load(path, name):
     for tensor in reader.tensors:
         offset = int(tensor.data_offset - reader.data_offset)
         note(tensor.name == name, int(tensor.tensor_type), tensor.shape.tolist(), offset, tensor.data.tobytes())
+    raise ValueError("a case has one call, so no answer is needed")
+
+
+def note_folder(folder, name):
+    """The order of a file's tensors is the choice of `safetensors`, so they are noted by name."""
+    note(name, json.loads((folder / "config.json").read_bytes()))
+    for path in sorted(folder.glob("*.safetensors")):
+        for key, tensor in sorted(safetensors.deserialize(path.read_bytes())):
+            note(path.name, key, tensor["dtype"], tensor["shape"], bytes(tensor["data"]))
     raise ValueError("a case has one call, so no answer is needed")
 
 
@@ -93,5 +145,16 @@ def relay(command):
         child.stdin.flush()
 
 
+def refuse_calls():
+    replies = {"hello": "ok 1 1.0.0", "weight": "ok", "ping": "ok"}
+    while header := sys.stdin.readline():
+        sys.stdin.readline()
+        sequence, operation, *_ = header.split()
+        print(f"@layout-reply {sequence} {replies.get(operation, 'refused no answer is needed')}", flush=True)
+
+
 if __name__ == "__main__":
-    relay(sys.argv[1:])
+    if sys.argv[1:]:
+        relay(sys.argv[1:])
+    else:
+        refuse_calls()
