@@ -1,0 +1,40 @@
+"""Hold the name that each faulty subject gets to the one that it got in the last release.
+
+    python tests/specimen_names.py RESULTS.json...    of `selftest --json` or `scripts/field_faults/run.py --json`
+
+It lists each subject that has lost a true name or gained a false one, and then exits 1.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+RECORDED = Path(__file__).parent / "recorded" / "0.2.0" / "names.json"
+_NO_NAMES = {"unknown", "error"}
+
+
+def observed(results):
+    """By subject and format: the names that it got, and those that are true of it."""
+    if isinstance(results, dict):
+        for each in results["subjects"]:
+            names = {failure["fault"] for failure in each["failures"]}
+            yield f"{each['fault']}: {each['variant']}: {each['role']}", each["format"], names, {each["fault"]}
+    else:
+        for each in results:
+            yield each["title"], each["format"], set(each["counts"]), set(each["names"])
+
+
+def setbacks(results, recorded):
+    for subject, format, names, true in observed(results):
+        for text, formats in recorded.get(subject, {}).items():
+            before = set(text.split())
+            has_lost = before & true and not names & true
+            if format in formats.split() and (has_lost or names - true - _NO_NAMES - before):
+                yield f"{subject}, {format}: was {text or 'not caught'}, is {' '.join(sorted(names)) or 'not caught'}"
+
+
+if __name__ == "__main__":
+    recorded = json.loads(RECORDED.read_bytes())
+    lines = [line for path in sys.argv[1:] for line in setbacks(json.loads(Path(path).read_bytes()), recorded)]
+    print("\n".join(lines) or "Every subject keeps its name.")
+    sys.exit(bool(lines))
