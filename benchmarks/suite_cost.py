@@ -9,6 +9,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from contract_fixtures.suite.revisions import NEWEST_REVISION
+
 ADAPTER = """
 import atexit, pathlib, time
 import numpy as np
@@ -86,11 +88,19 @@ def rows() -> Iterator[tuple[str, str]]:
         for _ in range(5):
             taken, output = pytest(folder, *PLUGIN, "--layout-conformance")
             runs.append(taken - float(Path(folder, "spent").read_text()))
+        pinned = []
+        for _ in range(3):
+            times = []
+            for top in ("", f"suite = {NEWEST_REVISION - 1}"):
+                Path(folder, "layout-conformance.toml").write_text(top + CONFIG)
+                times.append(pytest(folder, *PLUGIN, "--layout-conformance")[0])
+            pinned.append(times[0] / times[1])
         Path(folder, "conftest.py").write_text(NO_NUMPY)
         numpy = "imported" if "True" in pytest(folder, *PLUGIN)[1] else "not imported"
     own, cases = statistics.median(runs), output.splitlines()[-1].split()[0]
     work = f"the default suite, {cases} cases: the kit's own time over an empty pytest run"
     yield work, f"{own / empty:.1f}× ({own:.1f} s)"
+    yield f"that whole run, over one with `suite = {NEWEST_REVISION - 1}`", f"{statistics.median(pinned):.2f}×"
     noise = statistics.stdev(without for without, _ in pairs) / empty
     figure = f"{idle / empty:.2f}× (runs vary by {noise:.0%}); NumPy {numpy}"
     yield "pytest with the plugin installed but not asked for, over without", figure

@@ -50,7 +50,9 @@ def from_foreign(value: Any) -> Any:
     except (TypeError, ValueError, RuntimeError):
         if not hasattr(value, "__dlpack__"):
             raise
-        return _from_dlpack(value.__dlpack__())
+        # An array may live on a GPU that shares the CPU's memory, as MLX's do on a Mac.
+        is_on_cpu = value.__dlpack_device__()[0] == _CPU
+        return _from_dlpack(value.__dlpack__() if is_on_cpu else value.__dlpack__(dl_device=(_CPU, 0)))
 
 
 def _small_float(name: str) -> Any:

@@ -3,6 +3,7 @@
 import re
 import shlex
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,10 @@ from click.testing import CliRunner
 from hypothesis import find, given
 from hypothesis import strategies as st
 
-from contract_fixtures import ContractError, load_contract
+from contract_fixtures import ContractError, PackedWeight, load_contract, matmul_weight_transposed
 from contract_fixtures.strategies import activations, packed_weights, shapes
+from contract_fixtures.suite.plan import fuzzed_kinds
+from contract_fixtures.suite.probes import Probe
 from contract_fixtures.suite.scope import Limits
 from layout_conformance.cli import main
 from layout_conformance.config.load import load_config
@@ -25,6 +28,7 @@ from layout_conformance.selftest.specimen import calling
 from layout_conformance.subjects.base import Unavailable
 from layout_conformance.subjects.python import PythonSubject
 from layout_conformance.subjects.spec import KnownFailure, SubjectSpec
+from own_suites import suite_of
 
 CONFIG = """
 [subjects.kernel]
@@ -222,3 +226,41 @@ def test_the_example_in_the_docs_runs():
     page, names = (Path(__file__).parents[1] / "docs" / "fuzzing.md").read_text(encoding="utf-8"), {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
     names["test_the_layout_does_not_change_the_product"]()
+
+
+def reference(weight):
+    return PackedWeight(weight.format, weight.layout, weight.shape, weight.tensors or weight.data)
+
+
+REFERENCES = {
+    "convert": reference,
+    "decode": lambda weight: reference(weight).decode(),
+    "matmul": lambda weight, x: matmul_weight_transposed(x, reference(weight)),
+    "experts": lambda weights, x, ids: matmul_weight_transposed(x, reference(weights[0]))[:, None],
+    "lookup": lambda weight, rows: reference(weight).decode()[rows],
+}
+EVERY_FAMILY = ["F16", "Q4_0", "Q5_K", "IQ2_XS", "MXFP4", *load_contract().tensor_examples]
+
+
+@pytest.mark.parametrize("examples", [8, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("format", EVERY_FAMILY)
+def test_the_kits_own_reference_passes_in_every_family_and_role(format, examples):
+    for role, function in REFERENCES.items():
+        options = Options(fuzz=examples if role == "matmul" else examples // 4)
+        suite = suite_of(role, function, format, level="quick", max_work=1 << 22, options=options)
+        assert suite.run(suite.cases[-1]).outcome == "passed" and suite.cases[-1].name == "fuzz/any"
+
+
+@pytest.mark.parametrize("format", ["INT8_CHANNEL", "FP8_TENSOR", "FP8_BLOCK128", "NBITS_B4_G32"])
+def test_every_kind_of_probe_can_be_made_for_the_shortest_rows(format):
+    bench = suite_of("matmul", REFERENCES["matmul"], format, level="quick").benches["it", format]
+    for kind, in_ in product(fuzzed_kinds(bench.format, bench.scope, multiplies=True), (1, 2, 3, 17)):
+        assert bench.trial(bench.inputs(Probe(kind, format, (1, in_), 3))).holds
+
+
+def test_fuzzing_reaches_weights_that_are_large_on_both_axes():
+    def kernel(weight, x):
+        return REFERENCES["matmul"](weight, x) * (2 if min(weight.shape) >= 1024 and len(x) > 1 else 1)
+
+    suite = suite_of("matmul", kernel, "Q8_0", level="quick", diagnosis_calls=0, options=Options(fuzz=200))
+    assert "replay it/Q8_0/" in suite.run(suite.cases[-1]).message

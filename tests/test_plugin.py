@@ -62,7 +62,7 @@ python = "adapter:kernel"
 formats = ["Q4_0"]
 layout = "INPUT_BLOCK_MAJOR"
 """
-CASES, MOVING = 16, 15  # of the packer; and those in which the two orders differ
+CASES, MOVING = 18, 17  # of the packer; and those in which the two orders differ
 FIRST = "layout-conformance.toml::packer/Q4_0/narrow/4x96"
 UNMOVED = PACKER.replace(":pack", ":relabel")
 

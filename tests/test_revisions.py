@@ -148,7 +148,7 @@ CHANGES = {
     "guard": (f"{SUITE}/bad_inputs.py", "size - 1,", "size - 2,", "plain-convert/Q8_0 changed"),
     "loader": (f"{SUITE}/loader_files.py", "seed=2", "seed=5", "plain-load/Q8_0 changed"),
     "quantizer input": (f"{SUITE}/quantizer_inputs.py", "[1::4]", "[2::4]", "plain-quantize/Q8_0 changed"),
-    "model": (f"{SUITE}/real_weights.py", "_BATCH = 16", "_BATCH = 8", "drawn/Q8_0 changed (model)"),
+    "model": (f"{SUITE}/real_weights.py", "REAL_BATCH = 16", "REAL_BATCH = 8", "drawn/Q8_0 changed (model)"),
 }
 
 

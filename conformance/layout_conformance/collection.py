@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Generator, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from contract_fixtures.atomic import write_file
 
 from . import last_run
 from .config.load import load_config
-from .config.model import Options
+from .config.model import Options, to_stderr
 from .errors import ConfigError
 from .reports.escaping import printable
 from .reports.markdown import render_markdown
@@ -21,6 +22,14 @@ from .reports.records import Record, case_record, run_report
 from .reports.text import failure_text, headline, representatives, summary_lines
 from .runner import Suite
 from .trial.case import Case, Verdict
+
+_WORST_FIRST = ("failed", "error", "xfailed", "skipped", "passed")
+
+
+def _show_progress(config: pytest.Config, line: str) -> None:
+    capture = config.pluginmanager.get_plugin("capturemanager")
+    with capture.global_and_fixture_disabled() if capture else nullcontext():
+        to_stderr(f"\n{printable(line)}")
 
 
 def _options(config: pytest.Config) -> Options:
@@ -43,6 +52,7 @@ def _options(config: pytest.Config) -> Options:
         option.layout_gguf and here / option.layout_gguf,
         option.layout_gguf_all,
         shared=Path(option.basetemp).parent if hasattr(config, "workerinput") and option.basetemp else None,
+        progress=partial(_show_progress, config),
     )
 
 
@@ -99,7 +109,10 @@ class Conformance:
             record = None
         if record and record["outcome"] in ("failed", "error") and hasattr(report, "wasxfail"):
             record |= {"outcome": "xfailed", "reason": report.wasxfail.removeprefix("reason: ") or "marked xfail"}
-        self.records[report.nodeid] = record or case_record(case, Verdict(outcome, report.longreprtext[-2000:]))
+        record = record or case_record(case, Verdict(outcome, report.longreprtext[-2000:]))
+        # Under xdist's `--dist each`, every worker runs the case.
+        earlier = self.records.get(report.nodeid, record)
+        self.records[report.nodeid] = min(record, earlier, key=lambda each: _WORST_FIRST.index(each["outcome"]))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if hasattr(self.config, "workerinput") or self.config.option.collectonly:
@@ -203,6 +216,10 @@ class CaseItem(pytest.Item):
                 record["reproduction"] = str(saved)
         except (ContractError, OSError) as error:  # the verdict must still be reported
             record["reproduction"] = f"nothing: {error}"
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        """pytest would read and format the source of every frame above a known failure, and never show it."""
+        return super().repr_failure(excinfo, "value" if excinfo.errisinstance(pytest.xfail.Exception) else style)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.name

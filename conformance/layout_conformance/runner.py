@@ -1,5 +1,6 @@
 """Plan the cases of one configuration, and run them. The plugin and the command line are shells over this."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,21 +9,24 @@ from contract_fixtures import ContractError
 from contract_fixtures.spec.contract import AnyFormat, Contract, Interface
 from contract_fixtures.suite.probes import InputsMaker, remembering_maker
 from contract_fixtures.suite.revisions import NEWEST_REVISION
-from contract_fixtures.suite.scope import Scope
+from contract_fixtures.suite.scope import LEVELS, Scope
 
 from .cases.model import model_cases
 from .cases.pairs import feeds_case, implements_case
 from .config.model import Config, Options
-from .diagnosis.examiner import diagnosed
+from .diagnosis.examiner import as_listed, diagnosed
 from .errors import ConfigError
 from .roles import ROLES, role_of
 from .subjects.base import Subject, SubjectError
+from .subjects.building import build_key
+from .subjects.metered import Meter, Metered
 from .subjects.opening import Opener
 from .subjects.prepacked import Prepacked
 from .subjects.spec import KnownFailure, SubjectSpec
 from .trial.bench import Bench
-from .trial.case import Case, Cases, Verdict, run_check
+from .trial.case import Case, Cases, Verdict, listed_fault, run_check
 from .trial.role import Role
+from .trimming import LeftOut, check_kinds, reason_to_leave_out
 
 Benches = dict[tuple[str, str], Bench]  # by subject and format
 
@@ -63,15 +67,20 @@ class Suite:
             pinned, make_inputs = self._pin()
             self.revision = pinned or NEWEST_REVISION
             opened = subjects or self._open_subjects()
-            self.subjects = {name: _behind_converter(opened, config.subjects, name) for name in opened}
+            self._meter = Meter(self.options.progress)
+            self.subjects = {
+                name: Metered(_behind_converter(opened, config.subjects, name), self._meter) for name in opened
+            }
             self.notes: dict[str, None] = {}  # on how subjects are judged, in order
-            self.benches = self._benches(self.revision, make_inputs)
-            self.cases, self.unfitted = self._plan(self.benches)
+            self.benches = self._benches(self.level, self.revision, make_inputs)
+            planned, self.unfitted = self._plan(self.benches)
             self.newer_cases = None  # how many a pin leaves out
             if pinned:
-                self.newer_cases = len(self._plan(self._benches(NEWEST_REVISION, make_inputs))[0]) - len(self.cases)
+                newest = self._plan(self._benches(self.level, NEWEST_REVISION, make_inputs))[0]
+                self.newer_cases = len(newest) - len(planned)
             if self.options.gguf:
-                self.cases += model_cases(list(self.benches.values()), self.options.gguf, self.options.gguf_all)
+                planned += model_cases(list(self.benches.values()), self.options.gguf, self.options.gguf_all)
+            self.cases, self.left_out = self._trim(planned, make_inputs)
         except ContractError as error:
             raise ConfigError(str(error)) from None
 
@@ -97,7 +106,7 @@ class Suite:
             subjects[name] = opener.open(pinned, ROLES[spec.role].signature)
         return subjects
 
-    def _benches(self, revision: int, make_inputs: InputsMaker) -> Benches:
+    def _benches(self, level: str, revision: int, make_inputs: InputsMaker) -> Benches:
         contract, benches = self.config.contract, {}
         for name, spec in self.config.subjects.items():
             role, accuracy = role_of(spec), replace(spec.accuracy, revision=revision)
@@ -106,9 +115,8 @@ class Suite:
             for format in formats:
                 if revision < format.first_revision:
                     raise ConfigError(f"{spec.where}: suite revision {revision} has no {format.name}; pin a later one")
-                scope = Scope(
-                    self.level, self.subjects[name].spec.limits, accuracy, has_largest_blocks=format is largest
-                )
+                limits = self.subjects[name].spec.limits
+                scope = Scope(level, limits, accuracy, format is largest, spec.shapes, spec.batches)
                 benches[name, format.name] = Bench(role, self.subjects[name], format, contract, scope, make_inputs)
         return benches
 
@@ -116,9 +124,7 @@ class Suite:
         """The cases, and by subject the ids of those that its limits, or what it feeds, rule out."""
         cases: list[Case] = []
         unfitted: dict[str, list[str]] = {name: [] for name in self.config.subjects}
-        # Format by format, so that subjects share the weights just made.
-        formats = list(dict.fromkeys(format for _, format in benches))
-        for bench in sorted(benches.values(), key=lambda each: formats.index(each.format.name)):
+        for bench in _in_order(benches):
             spec = bench.spec
             if spec.implements:
                 cases.append(implements_case(bench, self.config.contract.interfaces[spec.implements]))
@@ -137,6 +143,25 @@ class Suite:
 
                 cases += fuzz_cases(bench, self.options.fuzz, self.options.fuzz_seed)
         return cases, unfitted
+
+    def _trim(self, planned: list[Case], make_inputs: InputsMaker) -> tuple[list[Case], list[LeftOut]]:
+        """The cases to run, and those that their subjects leave out on purpose."""
+        specs = self.config.subjects
+
+        def every_case() -> list[Case]:
+            return self._plan(self._benches(LEVELS[-1], NEWEST_REVISION, make_inputs))[0]
+
+        for spec in specs.values():
+            check_kinds(spec, planned, every_case)
+        kept, left_out = [], []
+        for case in planned:
+            called = [case.subject, *(self._consumers(specs[case.subject].feeds) if case.group == "pair" else ())]
+            if why := next(filter(None, (reason_to_leave_out(case, specs[name]) for name in called)), None):
+                left_out.append(LeftOut(case, why))
+            else:
+                kept.append(case)
+        _check_something_is_left(self.benches, kept, left_out)
+        return kept, left_out
 
     def _feed_cases(self, bench: Bench, benches: Benches) -> Cases:
         name = bench.spec.feeds
@@ -163,8 +188,13 @@ class Suite:
 
     def run(self, case: Case) -> Verdict:
         spec = self.config.subjects[case.subject]
+        listed = [known for known in spec.xfail if case.matches(known.cases)]
         try:
-            verdict = diagnosed(run_check(case))
+            verdict = run_check(case)
+            with self._meter.diagnosing(case.id, spec.diagnosis_calls):
+                verdict = diagnosed(verdict)
+                if any(known.fault for known in listed):
+                    verdict = as_listed(verdict)
         except ContractError as error:  # such as a pinned bundle that lacks the case
             return Verdict("error", f"could not be checked: {error}")
         for name in (spec.name, *self._consumers(spec.feeds)):
@@ -176,7 +206,6 @@ class Suite:
             if verdict.fault == "unwritten-rows" and not spec.guards:
                 note += " A refusal by its return value counts only with `guards = true`."
             verdict = replace(verdict, note=note)
-        listed = [known for known in spec.xfail if case.matches(known.cases)]
         if excusing := next(filter(verdict.is_known_as, listed), None):
             return replace(verdict, outcome="xfailed", reason=excusing.reason)
         if (faults := [known.fault for known in listed if known.fault]) and verdict.outcome in ("failed", "error"):
@@ -195,7 +224,10 @@ class Suite:
                 found = [
                     records[case.id] for case in self.cases if case.subject == spec.name and case.matches(known.cases)
                 ]
-                if any(_may_need(known, record) for record in found):
+                is_left_out = any(
+                    each.case.subject == spec.name and each.case.matches(known.cases) for each in self.left_out
+                )
+                if is_left_out or any(_may_need(known, record) for record in found):
                     continue
                 why = f"none of the {len(found)} cases that it matches is {known.fault or 'a mismatch'}"
                 why = why if found else "it matches no case"
@@ -208,8 +240,32 @@ class Suite:
 
 
 def _may_need(known: KnownFailure, record: Mapping[str, Any]) -> bool:
-    fault = record["diagnosis"]["fault"] if record["diagnosis"] else "error"
-    return bool(record["outcome"] == "skipped" or (record["outcome"] == "xfailed" and known.fault in (None, fault)))
+    is_excused = record["outcome"] == "xfailed" and known.fault in (None, listed_fault(record["diagnosis"]))
+    return bool(is_excused or record["outcome"] == "skipped")
+
+
+def _in_order(benches: Benches) -> list[Bench]:
+    """Build by build, since one may overwrite another's files. Then by format, so that subjects share its weights."""
+    builds = list(dict.fromkeys([None, *(_build_of(bench) for bench in benches.values())]))
+    formats = list(dict.fromkeys(format for _, format in benches))
+    return sorted(benches.values(), key=lambda each: (builds.index(_build_of(each)), formats.index(each.format.name)))
+
+
+def _build_of(bench: Bench) -> str | None:
+    return build_key(bench.spec) if bench.spec.build else None
+
+
+def _check_something_is_left(benches: Benches, kept: list[Case], left_out: list[LeftOut]) -> None:
+    """Raises ConfigError if a format is left with only weights too small for its layouts to differ."""
+    for subject, format in dict.fromkeys((each.case.subject, each.case.format) for each in left_out):
+        bench = benches[subject, format]
+        least = math.prod(bench.limits.telling_shape(bench.format))
+        own = (case for case in kept if (case.subject, case.format) == (subject, format))
+        if not any(case.work >= least for case in own):
+            raise ConfigError(
+                f"{bench.spec.where}: `max_work` and `without` leave {format} no case of {least:,} weights or more, so "
+                "a pass would prove nothing"
+            )
 
 
 def _block_size(format: AnyFormat) -> tuple[int, float]:

@@ -15,6 +15,7 @@ from contract_fixtures.arrays import Array
 from contract_fixtures.foreign import from_foreign
 from contract_fixtures.spec.contract import Contract
 from contract_fixtures.suite.real_weights import UnevenInputs, rounded_to
+from contract_fixtures.suite.rows import sweep_of
 
 from .cases.probes import judge
 from .config.load import parse_config
@@ -27,7 +28,7 @@ from .roles import ROLES
 from .runner import Suite
 from .subjects.base import Ask, Subject, Weight
 from .subjects.python import PythonSubject
-from .trial.bench import Trial
+from .trial.bench import Bench, Trial
 from .trial.case import Case, Verdict
 
 __all__ = ["ConformanceCase", "assert_conforms", "cases"]
@@ -105,6 +106,7 @@ def assert_conforms(
     """Hold `function(weight, x)` to `x · Wᵀ` or, without `x`, `function(weight)` to the decoded weight.
 
     The bound follows from the weight, `x` and the key `precision`. With `int8`, `x` may be rounded to int8 on the way.
+    Where that bound is wide enough to hide a lost part of a row, the function is also called with sparse rows.
     """
     __tracebackhide__ = True
     if not isinstance(weight, PackedWeight):
@@ -124,6 +126,8 @@ def assert_conforms(
 
     def check() -> Verdict:
         trial = bench.trial(inputs)
+        if trial.holds and (int8 or not bench.accuracy.is_tight or not _fails_zeros(trial)):
+            return _check_with_sparse_rows(bench, trial)
         verdict = judge(bench, trial)
         if trial.holds or inputs.grade != "dense" or not fits_int8(trial):
             return verdict
@@ -131,6 +135,25 @@ def assert_conforms(
 
     name = f"given/{weight.shape[0]}x{weight.shape[1]}"
     plan.run(bench.case(name, "the test's own inputs get the right answer", check), function, None)
+
+
+def _fails_zeros(trial: Trial) -> bool:
+    return not replace(trial.answer, found=np.zeros_like(trial.found)).holds
+
+
+def _check_with_sparse_rows(bench: Bench, given: Trial) -> Verdict:
+    """The verdict on the same weight and batch with rows that hide little, after a pass that may hide much."""
+    trial, weight = given, given.inputs.weight
+    if given.inputs.x is not None:
+        trial = bench.trial(UnevenInputs(weight, "dense", *sweep_of(weight, len(given.inputs.x))))
+    if trial.holds and not _fails_zeros(trial) and weight.decode().any():
+        raise ContractError(
+            "this weight is so small that zeros would pass under the declared precision, so a pass would show nothing"
+        )
+    verdict = judge(bench, trial)
+    if trial.holds:
+        return verdict
+    return replace(verdict, note="Its own x passed. This is with rows of few nonzero values.")
 
 
 def _activations(x: Any, weight: PackedWeight) -> Array:

@@ -3,15 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..arrays import Shape
-from ..fixtures import fixture
 from ..formats.layout import Layout
 from ..spec.contract import AnyFormat, Contract
 from ..spec.parsing import Json
 from ..suite.accuracy import PRECISIONS, Accuracy
 from ..suite.fusions import fuse_plan
 from ..suite.lookups import lookup_plan
-from ..suite.operations import Operation, Planner, Step
+from ..suite.operations import Operation, Planner, Step, fixtures_of
 from ..suite.routing import experts_plan
 from ..suite.scope import Limits, Scope
 from ..suite.shards import shard_plan
@@ -34,7 +32,8 @@ def operation_entries(contract: Contract, formats: Sequence[str], revision: int,
             scope = Scope("quick", Limits().within(layout), Accuracy(revision=revision))
             firsts: dict[str, Operation] = {}
             for operation in PLANS[role](format, layout, scope):
-                if not operation.is_too_large:
+                # A file can hold neither an unmapped page nor a choice of right answers.
+                if not (operation.is_too_large or operation.is_fenced or operation.is_uneven):
                     firsts.setdefault(operation.name.partition("/")[0], operation)
             for operation in firsts.values():
                 if (name := f"{format.name}/{operation.name}") not in entries:
@@ -51,10 +50,7 @@ def _uses(contract: Contract, format: AnyFormat) -> Iterator[tuple[str, Layout]]
 
 
 def _entry(contract: Contract, format: AnyFormat, operation: Operation, revision: int, files: Files) -> dict[str, Any]:
-    def fixtures(shape: Shape, seed: int = 0, content: str = "wide") -> PackedWeight:
-        return fixture(format.name, shape, content=content, seed=seed, contract=contract).canonical
-
-    work = operation.make(fixtures)
+    work = operation.make(fixtures_of(format.name, contract))
     stem = f"{format.name}/{operation.name.replace('/', '-').replace('+', '-')}"
     weights = [*work.weights, *(step.weight for step in work.steps if step.weight)]
     layouts = [each.name for each in covered_layouts(contract) if all(each.fits(format, it.shape) for it in weights)]

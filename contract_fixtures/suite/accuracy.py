@@ -14,7 +14,13 @@ class Stages:
 
     weights: str = "f32"  # decoding them
     activations: str = "f32"
-    output: str = "f32"  # the products, the sums and the result
+    output: str = "f32"  # the result and, unless `accumulator` is given, the products and the sums
+    accumulator: str | None = None
+
+    @property
+    def sums(self) -> str:
+        """The float in which products are added up."""
+        return self.accumulator or self.output
 
 
 @dataclass(frozen=True)
@@ -34,9 +40,14 @@ class Accuracy:
     @property
     def is_f32(self) -> bool:
         """Of weights and results. Every row of `x` is exact in any precision."""
-        return self.stages.weights == self.stages.output == "f32"
+        return self.stages.weights == self.stages.sums == self.stages.output == "f32"
+
+    @property
+    def is_tight(self) -> bool:
+        """Whether a dense row's bound is sure to be far smaller than what a few of its terms add."""
+        return self.is_f32 and not self.approximate
 
     @property
     def has_f16(self) -> bool:
         """Whether weights or results pass through fp16, with its short range."""
-        return "f16" in (self.stages.weights, self.stages.output)
+        return "f16" in (self.stages.weights, self.stages.sums, self.stages.output)

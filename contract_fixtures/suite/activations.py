@@ -51,6 +51,13 @@ def spots(rows: int, in_: int, stream: Stream) -> Array:
     return _scaled(x.reshape(rows, -1)[:, :in_], stream)
 
 
+def combs(rows: int, in_: int, columns: Array, turns: int, stream: Stream) -> Array:
+    """Rows that are zero but for a few peaks. Every `turns` rows have each of `columns` once between them."""
+    one_turn = np.zeros((turns, in_), np.float32)
+    one_turn[np.arange(len(columns)) % turns, columns] = 127
+    return _scaled(one_turn[np.arange(rows) % turns], stream)
+
+
 def uneven(rows: int, in_: int, stream: Stream) -> Array:
     """Lattice rows in which some runs, of 16 to 256, are ±32 or ±4 throughout, so that blocks' int8 scales differ.
 
@@ -94,10 +101,12 @@ def outliers(rows: int, in_: int, stream: Stream) -> Array:
 
 def between(rows: int, in_: int, stream: Stream) -> Array:
     """Two neighbours: a ±127, and a value an eighth of a step from a code, on either side and of either sign."""
-    x, places = np.zeros((rows, in_), np.float32), stream.below(in_ // 2 * 2, rows)
+    width = max(2, in_)  # a row of one keeps either of the two
+    x = np.zeros((rows, width), np.float32)
+    places = stream.below(width // 2 * 2, rows)
     x[np.arange(rows), places ^ 1] = 127 * _signs(rows, stream / "signs")
     x[np.arange(rows), places] = np.resize([10.875, -10.875, 10.125, -10.125], rows)
-    return _scaled(x, stream)
+    return _scaled(x[:, :in_], stream)
 
 
 def natural(rows: int, in_: int, stream: Stream) -> Array:

@@ -1,5 +1,6 @@
 """Inputs that a subject with `guards` must refuse."""
 
+import math
 from dataclasses import dataclass, replace
 
 from ..arrays import Shape
@@ -24,6 +25,10 @@ class BadInput:
     @property
     def name(self) -> str:
         return case_name(self.kind, self.shape, self.batch)
+
+    @property
+    def work(self) -> int:
+        return math.prod(self.shape) * (self.batch or 1)
 
     @property
     def purpose(self) -> str:

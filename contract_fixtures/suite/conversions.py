@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..arrays import Array
+from ..arrays import Array, dtype_named
 from ..fixtures import fixture
 from ..formats.anatomy import Terms
 from ..formats.blocks.format import BlockFormat
@@ -15,6 +15,8 @@ from ..formats.tensors.format import TensorFormat
 from ..formats.tensors.operands import BIAS, CODE, OUTER_OFFSET, SCALE, ZERO
 from ..spec.contract import AnyFormat, Contract
 from ..weight import PackedWeight
+from .accuracy import DTYPES
+from .large import own_shapes
 from .plan import edge_shapes, plan
 from .probes import KINDS, Probe
 from .scope import Limits, Scope
@@ -23,6 +25,7 @@ from .steps import Grouping, grouping
 # The contents that a quantizer can be held to. It need not keep the scales of the others.
 _ORDINARY_CONTENTS = ("wide", "narrow")
 _LARGEST_JUDGED = 1 << 21  # elements, for a conversion that is not exact
+REQUANTIZING_SINCE = 3  # the revision from which such a conversion also gets a quantizer's cases
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,8 +52,24 @@ class Conversion:
             probes.append(Probe("edge", self.source.name, shape))
         if not self.is_exact:
             probes = [each for each in probes if KINDS[each.kind].content in _ORDINARY_CONTENTS]
-            probes = [each for each in probes if math.prod(each.shape) <= _LARGEST_JUDGED] or probes
+            own = own_shapes(self.source, scope)
+            probes = [
+                each for each in probes if math.prod(each.shape) <= _LARGEST_JUDGED or each.shape in own
+            ] or probes
         return scope.select(probes)
+
+    @property
+    def float_type(self) -> str | None:
+        """NumPy's name for the source's numbers, if it is plain floats."""
+        source = self.source
+        is_plain = isinstance(source, BlockFormat) and source.is_float and source.scale.factor == 1
+        return DTYPES.get(source.scale_type.name) if is_plain else None
+
+    def of_floats(self, values: Array) -> PackedWeight:
+        """The nearest weight of such a source."""
+        assert self.float_type
+        data = np.ascontiguousarray(values, dtype_named(self.float_type)).view(np.uint8)
+        return PackedWeight(self.source.name, self.source.canonical_layout, values.shape, data, contract=self.contract)
 
     def held_exactly(self, weight: PackedWeight, *, in_any_range: bool = False) -> Array:
         """Bool `[out, in]`, for a canonical weight: whether the target can keep each element's whole group."""

@@ -8,13 +8,14 @@ from functools import partial
 
 import numpy as np
 
-from ..arrays import round_up
+from ..arrays import Shape, round_up
 from ..errors import ContractError
 from ..formats.layout import Layout
 from ..formats.protocol import Format
 from ..formats.tensors.format import TensorFormat
 from ..stream import Stream
 from ..weight import PackedWeight, concatenate
+from .large import large_shape, own_shapes
 from .operations import Fixtures, Operation, Step, Work, has_edges
 from .scope import Scope
 
@@ -31,6 +32,8 @@ _OWN_SCALES = {
     "standard": {(1.0, 1.0, 5.5): ((2, 2, 3), 4), (1.0, 5.5, 1.0): ((3, 2, 2), 4), (5.5, 1.0, 1.0): ((2, 3, 2), 4)},
     "thorough": {},
 }
+# What a weight's height is divided by, for each part: q, k and v with grouped keys; gate and up.
+_REAL_FUSIONS = ((1, 4, 4), (1, 1))
 _RAGGED_HEIGHTS = (11, 3, 6)
 _PURPOSES = {
     "parts": "the result has the rows of each part in turn, with no value changed",
@@ -45,6 +48,8 @@ class _Fusion:
     in_: int
     factors: tuple[float, ...] = ()
     content: str = "wide"
+    since: int = 2
+    is_own: bool = False
 
 
 def fuse_plan(format: Format, layout: Layout, scope: Scope) -> list[Operation]:
@@ -58,9 +63,17 @@ def fuse_plan(format: Format, layout: Layout, scope: Scope) -> list[Operation]:
         name = f"{kind}/{'+'.join(map(str, fusion.heights))}x{in_}"
         if fusion.content != "wide":
             name += f"/{fusion.content}"
-        operations.append(
-            Operation(name, _PURPOSES[kind], partial(_work, fusion), sum(fusion.heights) * in_, kind != "parts")
+        operation = Operation(
+            name,
+            _PURPOSES[kind],
+            partial(_work, fusion),
+            sum(fusion.heights) * in_,
+            may_be_refused=kind != "parts",
+            since=fusion.since,
+            is_fenced=fusion.since >= 3,
+            is_own=fusion.is_own,
         )
+        operations.append(operation)
     return scope.select(operations)
 
 
@@ -72,6 +85,11 @@ def _fusions(format: Format, scope: Scope) -> Iterator[_Fusion]:
         least = math.lcm(rows, scope.limits.group, format.separable_rows(blocks * columns))
         return _Fusion(tuple(each * least for each in multiples), blocks * columns)
 
+    def of_a_model(shape: Shape, divisors: tuple[int, ...]) -> _Fusion:
+        in_ = round_up(shape[1], columns)
+        least = math.lcm(rows, scope.limits.group, format.separable_rows(in_))
+        return _Fusion(tuple(round_up(math.ceil(shape[0] / each), least) for each in divisors), in_)
+
     for level in scope.levels:
         yield from (of_whole_words(*parts) for parts in _PARTS[level])
         for factors, parts in _OWN_SCALES[level].items() if _tensor_wide(format) else ():
@@ -82,6 +100,9 @@ def _fusions(format: Format, scope: Scope) -> Iterator[_Fusion]:
         yield from (_Fusion(ragged, round_up(in_, least_columns)) for in_ in (3 * columns, 3 * columns // 2))
         if (tile := format.uncut[0]) > 1:
             yield _Fusion((round_up(3 * tile // 2, rows),) * 2, 2 * columns)
+        yield from (replace(of_a_model(large_shape(format, scope), each), since=3) for each in _REAL_FUSIONS)
+    for shape in own_shapes(format, scope):
+        yield from (replace(of_a_model(shape, each), is_own=True) for each in _REAL_FUSIONS)
 
 
 def _tensor_wide(format: Format) -> list[str]:

@@ -23,7 +23,7 @@ from ..gguf_writing import (
 )
 from ..spec.contract import Contract
 from ..weight import PackedWeight
-from .plan import plan
+from .plan import loader_probes
 from .probes import KINDS
 from .scope import Limits, Scope, case_name
 
@@ -119,14 +119,12 @@ def loader_files(format: BlockFormat, scope: Scope) -> list[LoaderFile]:
     """Each level includes the one before."""
     level, limits = scope.level, scope.limits
     files = [*_shapes(format, level, limits), *_placements(format, level, limits)]
-    decoders = replace(scope, level="standard" if level == "thorough" else "quick")
-    for probe in plan(format, decoders, multiplies=False).probes:
-        if probe.kind != "thin" and (level != "quick" or probe.kind != "shape"):
-            kind = KINDS[probe.kind]
-            shape = (max(probe.shape[0], 2), probe.shape[1])  # to ggml a matrix of one row is a vector
-            files.append(
-                LoaderFile(probe.kind, format.name, shape, kind.purpose, kind.content, kind.grade, since=probe.since)
-            )
+    for probe in loader_probes(format, scope):
+        kind = KINDS[probe.kind]
+        shape = (max(probe.shape[0], 2), probe.shape[1])  # to ggml a matrix of one row is a vector
+        files.append(
+            LoaderFile(probe.kind, format.name, shape, kind.purpose, kind.content, kind.grade, since=probe.since)
+        )
     return [replace(file, is_first_revision=scope.revision == 1) for file in scope.select(files)]
 
 

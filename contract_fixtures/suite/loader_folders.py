@@ -13,7 +13,7 @@ from ..formats.tensors.format import TensorFormat
 from ..spec.checkpoints import config_of, stored_tensors
 from ..spec.contract import Contract
 from ..weight import PackedWeight
-from .plan import plan
+from .plan import loader_probes
 from .probes import KINDS, grade_for
 from .scope import Scope, case_name
 
@@ -57,12 +57,10 @@ def loader_folders(format: TensorFormat, scope: Scope) -> list[LoaderFolder]:
         replace(among, kind="sharded", purpose="a weight's tensors are found in the shards of the index", shards=2),
         LoaderFolder("square", (side, side), "a square matrix is not transposed"),
     ]
-    decoders = replace(scope, level="standard" if scope.level == "thorough" else "quick")
-    for probe in plan(format, decoders, multiplies=False).probes:
-        if probe.kind != "thin" and (scope.level != "quick" or probe.kind != "shape"):
-            kind = KINDS[probe.kind]
-            grade = "narrow" if grade_for(format, kind.grade) == "narrow" else "wide"
-            folders.append(LoaderFolder(probe.kind, probe.shape, kind.purpose, kind.content, grade))
+    for probe in loader_probes(format, scope):
+        kind = KINDS[probe.kind]
+        grade = "narrow" if grade_for(format, kind.grade) == "narrow" else "wide"
+        folders.append(LoaderFolder(probe.kind, probe.shape, kind.purpose, kind.content, grade, since=probe.since))
     return scope.select(folders)
 
 

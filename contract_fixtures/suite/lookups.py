@@ -1,5 +1,6 @@
 """The rows that a lookup is asked for."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,17 +11,20 @@ from ..formats.protocol import Format
 from ..stream import Stream
 from ..weight import PackedWeight
 from . import tolerance
+from .large import large_shape, own_calls
 from .operations import Fixtures, Operation, Step, Work
 from .plan import PAST_UINT16, THIN_ELEMENTS
 from .scope import Scope, case_name
 
 _PURPOSES = {
     "rows": "the first and last rows, repeated ones and ones out of order are each the row asked for",
+    "large-rows": "the rows of a table as large as a real model's are each the row asked for",
     "far-rows": "row ids past 15, 16 and 17 bits are neither wrapped nor taken as negative",
 }
 _NEAR_POWERS = (127, 128, 255, 256, 32767, 32768, 65535, 65536, 131071, 131072)
 _PAST_17_BITS = 131075
 _LEAST_FALSE_RUN = 8
+_LARGE_COUNTS = (4, 256)
 
 
 def lookup_plan(format: Format, _layout: Layout, scope: Scope) -> list[Operation]:
@@ -33,16 +37,19 @@ def lookup_plan(format: Format, _layout: Layout, scope: Scope) -> list[Operation
         wanted.append(("far-rows", (round_up(far, format.separable_rows(unit)), unit), 20))
     if scope.level == "thorough":
         wanted += [("rows", (37, round_up(4096, unit)), 9), ("rows", (300, unit), PAST_UINT16)]
-    fitted = [(kind, scope.limits.shape(format, shape), scope.limits.batch(count)) for kind, shape, count in wanted]
-    return scope.select(
-        Operation(
-            case_name(kind, shape, count),
-            _PURPOSES[kind],
-            partial(_work, shape, count),
-            max(shape[0], count) * shape[1],
-        )
-        for kind, shape, count in fitted
-    )
+
+    def operation(kind: str, shape: Shape, count: int) -> Operation:
+        shape = scope.limits.shape(format, shape)
+        count = scope.limits.batch(count)
+        elements = max(shape[0], count) * shape[1]
+        return Operation(case_name(kind, shape, count), _PURPOSES[kind], partial(_work, shape, count), elements)
+
+    operations = [operation(*each) for each in wanted]
+    for shape, count in own_calls(format, scope):
+        operations.append(replace(operation("large-rows", shape, count), is_fenced=True, is_own=True))
+    for count in _LARGE_COUNTS if scope.level != "quick" else ():
+        operations.append(replace(operation("large-rows", large_shape(format, scope), count), since=3, is_fenced=True))
+    return scope.select(operations)
 
 
 def _work(shape: Shape, count: int, fixtures: Fixtures) -> Work:

@@ -8,15 +8,24 @@ from ..arrays import Array, Arrays, Shape
 from ..formats.layout import Layout
 from ..formats.protocol import Format
 from ..formats.tensors.format import TensorFormat
+from ..spec.contract import Contract
 from ..weight import PackedWeight
 from .accuracy import Accuracy
 from .plan import MAX_FITTED_ELEMENTS
+from .probes import InputsMaker, Probe, make_inputs
 from .scope import Scope
 
 
 class Fixtures(Protocol):
-    def __call__(self, shape: Shape, seed: int = 0, content: str = "wide") -> PackedWeight:
-        """A canonical fixture, which a pinned bundle vouches for."""
+    def __call__(self, shape: Shape, seed: int = 0, kind: str = "wide") -> PackedWeight:
+        """The canonical weight of that kind of probe, which a pinned bundle vouches for."""
+
+
+def fixtures_of(format: str, contract: Contract, make: InputsMaker = make_inputs) -> Fixtures:
+    def fixtures(shape: Shape, seed: int = 0, kind: str = "wide") -> PackedWeight:
+        return make(Probe(kind, format, shape, seed=seed), contract).weight
+
+    return fixtures
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +60,18 @@ class Operation:
     may_be_refused: bool = False
     needs_guards: bool = False
     since: int = 2
+    is_fenced: bool = False  # in a child process, an unmapped page follows each input
+    is_own: bool = False  # of a shape that the project asked for
+    is_uneven: bool = False  # its steps have no answers of their own, but together must give all of the weight
+    products: int = 0  # in one call, if it multiplies
 
     @property
     def is_too_large(self) -> bool:
-        return self.elements > MAX_FITTED_ELEMENTS
+        return self.elements > MAX_FITTED_ELEMENTS and not self.is_own
+
+    @property
+    def work(self) -> int:
+        return self.products or self.elements
 
 
 Planner = Callable[[Format, Layout, Scope], list[Operation]]

@@ -8,7 +8,9 @@ from ..arrays import Shape, round_up
 from ..fixtures import standard_shape
 from ..formats.protocol import Format
 from ..formats.tensors.format import TensorFormat
+from .large import large_calls, large_shape, own_calls
 from .probes import VARIED, Probe
+from .rows import combs_in_sweep
 from .scope import Limits, Scope
 
 MAX_FITTED_ELEMENTS = 1 << 25
@@ -23,6 +25,7 @@ READ_BACK_BATCH = 32
 CODEBOOK_ROWS = 1152  # of one block: each of 2,048 entries occurs about 18 times
 PAST_INT16, PAST_UINT16 = 32771, 65539
 THIN_ELEMENTS = 1 << 22  # the most numbers that a thin case of the level `standard` hands over as floats
+_LONGEST_SWEEP_BATCH = 65
 
 
 @dataclass(frozen=True)
@@ -40,12 +43,43 @@ def plan(format: Format, scope: Scope, *, multiplies: bool) -> Plan:
         wanted += [Probe("edge-sums", format.name, shape, batch, since=2) for batch in (1, 9) if multiplies]
     if multiplies:
         wanted += _activations(format, scope)
-    else:
-        kinds = {"dense": "shape", "reuse": "shape"}
-        wanted = [replace(probe, kind=kinds.get(probe.kind, probe.kind), batch=None) for probe in wanted]
-    fitted = scope.select(fit(probe, format, scope.limits) for probe in wanted)
-    kept = tuple(probe for probe in fitted if math.prod(probe.shape) <= MAX_FITTED_ELEMENTS)
-    return Plan(kept, tuple(probe for probe in fitted if math.prod(probe.shape) > MAX_FITTED_ELEMENTS))
+    wanted += _fenced(format, scope)
+    for shape, batch in large_calls(format, scope, multiplies=multiplies):
+        wanted.append(Probe("large", format.name, shape, batch, since=3))
+    wanted = [fit(probe, format, scope.limits) for probe in wanted]
+    own = own_probes(format, scope)
+    wanted += own
+    if not multiplies:
+        wanted = [_without_activations(probe) for probe in wanted]
+    elif not scope.accuracy.is_tight:
+        wanted += list(_sweeps(wanted, scope.limits))
+    elif not format.scale_type.mantissa_bits:  # its scales differ so much that one row's sum hides the least of them
+        wanted += list(_sweeps([probe for probe in wanted if probe.shape[0] == 1], scope.limits))
+    asked_for = {probe.shape for probe in own}
+    kept: list[Probe] = []
+    unfitted: list[Probe] = []
+    for probe in scope.select(wanted):
+        fits = math.prod(probe.shape) <= MAX_FITTED_ELEMENTS or probe.shape in asked_for
+        (kept if fits else unfitted).append(probe)
+    return Plan(tuple(kept), tuple(unfitted))
+
+
+def _without_activations(probe: Probe) -> Probe:
+    return replace(probe, kind="shape" if probe.kind in ("dense", "reuse") else probe.kind, batch=None)
+
+
+def own_probes(format: Format, scope: Scope) -> list[Probe]:
+    return [Probe("large", format.name, shape, batch) for shape, batch in own_calls(format, scope)]
+
+
+def loader_probes(format: Format, scope: Scope) -> list[Probe]:
+    """The weights that a loader gets. Writing each to a file is costly, so they are a decoder's of a lower level."""
+    decoders = replace(scope, level="standard" if scope.level == "thorough" else "quick")
+    left_out = ("thin", "fenced", "shape") if scope.level == "quick" else ("thin", "fenced")
+    probes = [probe for probe in plan(format, decoders, multiplies=False).probes if probe.kind not in left_out]
+    if scope.level != "quick":
+        probes.append(Probe("large", format.name, large_shape(format, scope), since=3))
+    return probes
 
 
 def pair_plan(format: Format, scope: Scope, *, multiplies: bool) -> list[Probe]:
@@ -71,6 +105,8 @@ def fuzzed_kinds(format: Format, scope: Scope, *, multiplies: bool) -> list[str]
     kinds = ["dense" if multiplies else "shape"] * len(read_backs) + read_backs
     if multiplies:
         kinds += [probe.kind for probe in scope.select(varied_probes(format.name, standard_shape(format), 1))]
+    if scope.revision >= 3:
+        kinds.append("large")
     return kinds
 
 
@@ -171,9 +207,9 @@ def _activations(format: Format, scope: Scope) -> Iterator[Probe]:
     stages = scope.accuracy.stages
     for shape, batch in paths(format, scope.level):
         yield from varied_probes(format.name, shape, batch)
-        if stages.output == "f32":  # a low precision cannot add up a long row of equal terms
+        if stages.sums == "f32":  # a low precision cannot add up a long row of equal terms
             yield Probe("saturated", format.name, shape, batch, since=2)
-        if stages.weights != "f32":  # or the weights' bound would hide a rounded result
+        if stages.weights != "f32" or stages.sums != stages.output:  # or another stage's bound would hide its sums
             yield Probe("sums", format.name, shape, batch, since=2)
 
 
@@ -197,3 +233,30 @@ def _thin(format: Format, scope: Scope, multiplies: bool) -> Iterator[Probe]:
         yield Probe("thin", name, (3, unit), 4099, since=2)
         if takes_more:
             yield Probe("thin", name, (3, unit), PAST_UINT16, since=2)
+        if not has_small_blocks and (scope.has_largest_blocks or scope.level == "thorough"):
+            yield Probe("thin", name, (3, unit), PAST_INT16, since=3)
+        yield Probe("thin", name, (16, max(round_up(512, unit), 2 * unit)), 4099, since=3)
+
+
+def _fenced(format: Format, scope: Scope) -> Iterator[Probe]:
+    """Each axis in turn ends inside a tile. Inputs stay aligned, so these are sizes that leave no gap before a page."""
+    unit = format.unit
+    calls = [((64, 3 * unit), 1), ((67, 9 * unit), 9)]
+    if scope.level != "quick":
+        calls += [((64, 3 * unit), 4), ((67, 9 * unit), 1), ((96, 5 * unit), 33)]
+        calls += [((64, in_), 8) for _, in_ in edge_shapes(format, scope)[:2]]
+    yield from (Probe("fenced", format.name, shape, batch, since=3) for shape, batch in calls)
+
+
+def _sweeps(probes: list[Probe], limits: Limits) -> Iterator[Probe]:
+    """A wide bound can hide a lost tile in a dense row, so each shape and batch gets sparse rows too."""
+    for probe in probes:
+        assert probe.batch is not None
+        combs = combs_in_sweep(probe.shape)
+        has_every_comb = probe.kind in ("large", "fenced") and probe.batch >= 2 * combs
+        if probe.is_identity or has_every_comb:
+            continue
+        # Each call may decode the whole weight, so a very large one takes its combs in few calls.
+        least_batch = min(combs, math.ceil(combs * math.prod(probe.shape) / MAX_FITTED_ELEMENTS))
+        batch = max(least_batch, min(probe.batch, _LONGEST_SWEEP_BATCH))
+        yield Probe("sweep", probe.format, probe.shape, limits.batch(batch), since=3)

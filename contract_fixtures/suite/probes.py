@@ -25,6 +25,8 @@ class Kind:
     grade: str  # a row of tolerance.EXPONENTS
     activations: rows.Rows
     purpose: str
+    repeats_rows: bool = False  # of a tall weight, which makes it and its reference cheap
+    is_fenced: bool = False  # in a child process, an unmapped page follows each input
 
 
 KINDS = {
@@ -55,7 +57,21 @@ KINDS = {
     "sums": Kind(
         "narrow", "sums", rows.dense_and_one_hot, "sums of exact weights are as precise as the `output` stage declares"
     ),
-    "thin": Kind("wide", "dense", rows.thin, "no index, counter or launch overflows on a very long axis"),
+    "thin": Kind(
+        "wide", "dense", rows.thin, "no index, counter or launch overflows on a very long axis", repeats_rows=True
+    ),
+    "large": Kind(
+        "wide",
+        "dense",
+        rows.lattices_and_combs,
+        "the path that a real model's weights and batches take is right",
+        repeats_rows=True,
+        is_fenced=True,
+    ),
+    "fenced": Kind(
+        "wide", "dense", rows.lattices_and_combs, "nothing past the end of an input is read", is_fenced=True
+    ),
+    "sweep": Kind("wide", "dense", rows.sweep, "no part of a row is lost within a wide bound", repeats_rows=True),
     "uneven": Kind(
         "wide", "levels", rows.of(activations.uneven, 10), "each block of activations has its own int8 scale"
     ),
@@ -111,7 +127,12 @@ class Probe:
     @property
     def weight_key(self) -> object:
         """Probes with one key have one weight."""
-        return self.format, KINDS[self.kind].content, self.shape, self.seed, _is_thin_and_tall(self)
+        return self.format, KINDS[self.kind].content, self.shape, self.seed, _may_repeat(self)
+
+    @property
+    def work(self) -> int:
+        """`batch · out · in` of its largest call."""
+        return math.prod(self.shape) * (self.batch or 1)
 
     @property
     def is_identity(self) -> bool:
@@ -174,13 +195,13 @@ def _with_rows(weight: PackedWeight, out: int) -> PackedWeight:
     return PackedWeight(weight.format, weight.layout, (out, weight.shape[1]), arrays, contract=weight.contract)
 
 
-def _is_thin_and_tall(probe: Probe) -> bool:
-    return probe.kind == "thin" and probe.shape[0] > rows.PERIOD
+def _may_repeat(probe: Probe) -> bool:
+    return KINDS[probe.kind].repeats_rows and probe.shape[0] > rows.PERIOD
 
 
 def _repeats(probe: Probe, format: Format) -> bool:
     out, in_ = probe.shape
-    return _is_thin_and_tall(probe) and out > _period_rows(format, in_) and out % format.separable_rows(in_) == 0
+    return _may_repeat(probe) and out > _period_rows(format, in_) and out % format.separable_rows(in_) == 0
 
 
 def _period_rows(format: Format, in_: int) -> int:

@@ -13,7 +13,9 @@ from ..arrays import Array, Bytes, Shape, round_up, spread
 from ..formats.blocks.content import make_blocks
 from ..formats.blocks.format import BlockFormat
 from ..formats.blocks.parts import Integers, Scale
+from ..formats.protocol import Format
 from ..stream import Stream
+from .large import large_shape, own_shapes
 from .plan import PAST_INT16, PAST_UINT16, THIN_ELEMENTS
 from .revisions import in_revision
 from .rows import PERIOD
@@ -34,8 +36,11 @@ PURPOSES = {
     "natural": "on natural values the error is no larger than that of plain rounding to the nearest code",
     "blank": "a weight of nothing but zeros stays zero",
     "edge": "a partial group, tile or word is quantized right",
+    "faint": "a whole tensor of weights as small as a real model's smallest is not lost",
+    "large": "a weight as large as a real model's comes back within about one step",
 }
-_SINCE = dict.fromkeys(("peaks", "carries", "constant", "tiny", "natural"), 2)
+_SINCE = dict.fromkeys(("peaks", "carries", "constant", "tiny", "natural"), 2) | {"faint": 3}
+FAINT_PEAK = 2.0**-7  # the largest weight of such a tensor
 RESERVED_CODES_FAIL_SINCE = 2
 
 _FEW_LEVELS = 5
@@ -49,6 +54,7 @@ PEAK_MANTISSAS = np.array(
 )
 # From below the smallest fp16 to where a square, and then a cube, underflows float32.
 _TINY_PEAKS = np.array([1e-8, 1e-12, 1e-16, 1e-20, 1e-22, 1e-25, 1e-30])
+_FEW_BITS_BELOW = 500  # times the least scale. Above that, its rounding moves no value by over an eighth of a step.
 _SUB_BLOCK_SIZES = np.array([1, 0.875, 0.75, 0.5, 0.375, 0.25])
 
 
@@ -61,6 +67,11 @@ class QuantizerProbe:
     @property
     def name(self) -> str:
         return case_name(self.kind, self.shape)
+
+
+def large_quantizer_probes(format: Format, scope: Scope) -> list[QuantizerProbe]:
+    own = [QuantizerProbe("large", shape) for shape in own_shapes(format, scope)]
+    return own if scope.level == "quick" else [*own, QuantizerProbe("large", large_shape(format, scope), since=3)]
 
 
 def quantizer_plan(format: BlockFormat, scope: Scope) -> list[QuantizerProbe]:
@@ -84,6 +95,7 @@ def quantizer_plan(format: BlockFormat, scope: Scope) -> list[QuantizerProbe]:
     if scope.level == "thorough" or (thin and PAST_UINT16 * unit <= THIN_ELEMENTS):
         thin.append((PAST_UINT16, unit))
     wanted += [QuantizerProbe("steps", limits.shape(format, shape), since=2) for shape in thin]
+    wanted += large_quantizer_probes(format, scope)
     return scope.select(wanted)
 
 
@@ -97,6 +109,8 @@ def _input_kinds(format: BlockFormat) -> list[str]:
         **dict.fromkeys(("peaks", "constant", "tiny"), format.codes is not None),
         "carries": format.scale.type.name in ("f16", "bf16") and format.sub_scales is None,
         "natural": len(ladder) > 2,
+        "faint": format.scale.type.bytes > 1 or not format.scale.type.mantissa_bits,  # or no scale is that small
+        "large": False,  # which has shapes of its own
         **dict.fromkeys(("blank", "edge"), False),  # which are for formats of several tensors
     }
     return [kind for kind in PURPOSES if applies.get(kind, True)]
@@ -104,7 +118,7 @@ def _input_kinds(format: BlockFormat) -> list[str]:
 
 def quantizer_input(format: BlockFormat, kind: str, shape: Shape) -> Array:
     """Float32 `[out, in]`. Every block has its own scale, and every sub-block its own size."""
-    if shape[0] >= PAST_UINT16:
+    if shape[0] >= PAST_UINT16 or (kind == "large" and shape[0] > PERIOD):
         return quantizer_input(format, kind, (PERIOD, shape[1]))[np.arange(shape[0]) % PERIOD]
     stream, count = Stream(f"{format.name}/{kind}/{shape[0]}x{shape[1]}"), shape[0] * shape[1] // format.elements
     if kind == "natural":
@@ -126,6 +140,8 @@ def quantizer_input(format: BlockFormat, kind: str, shape: Shape) -> Array:
         values.reshape(-1, math.gcd(format.unit, shape[1]))[1::4] = 0
     if kind in ("peaks", "constant", "tiny"):
         values = _resized(format, kind, values.reshape(count * format.scale.count, -1), stream)
+    if kind == "faint":
+        values = np.ldexp(values, -np.frexp(np.abs(values).max())[1]) * FAINT_PEAK
     result: Array = values.astype(np.float32).reshape(shape)
     return result
 
@@ -165,7 +181,7 @@ def _multipliers(format: BlockFormat, scales: Array, stream: Stream) -> Array:
     subs = format.sub_scales
     if subs is None:
         return scales
-    count = _sub_block_count(format)
+    count = sub_block_count(format)
     sizes = stream.choice(_SUB_BLOCK_SIZES, len(scales) * count).reshape(-1, count)
     sizes[np.arange(len(sizes)), (stream / "largest").below(count, len(sizes))] = 1
     signs = 1 - 2.0 * (stream / "signs").below(2, sizes.size).reshape(sizes.shape)
@@ -195,7 +211,7 @@ def _levels(format: BlockFormat, codes: Integers, kind: str, runs: int, width: i
     return levels
 
 
-def _sub_block_count(format: BlockFormat) -> int:
+def sub_block_count(format: BlockFormat) -> int:
     subs = format.sub_scales
     return subs.packing.count // (2 if subs.with_mins else 1) if subs else format.scale.count
 
@@ -225,11 +241,15 @@ def quantizer_bounds(format: BlockFormat, values: Array, revision: int) -> Array
     # In an uneven table the step is the wider gap beside the nearest entry, for either sign of the scale.
     gaps = np.pad(np.diff(ladder), 1, mode="edge")
     beside, middles = np.maximum(gaps[:-1], gaps[1:]), (ladder[:-1] + ladder[1:]) / 2
-    steps = np.maximum(*(beside[np.searchsorted(middles, sign * runs / multipliers)] for sign in (1, -1)))
+    with np.errstate(invalid="ignore"):  # all of a tiny weight may have been rounded to zero
+        steps = np.maximum(*(beside[np.searchsorted(middles, sign * runs / multipliers)] for sign in (1, -1)))
     steps_allowed, share_allowed = in_revision(STEPS_ALLOWED, revision), in_revision(PEAK_SHARE_ALLOWED, revision)
     bounds: Array = np.minimum(steps_allowed * steps * multipliers, share_allowed * peaks)
     # No scale is small enough for a tiny block, so it may be as far off as the smallest scale's largest value.
     smallest = FP16_STEP * format.codes.peak * (format.sub_scales.peak if format.sub_scales else 1)
+    if format.scale.type.name == "f16":  # in which a faint block's scale is subnormal, and keeps few bits
+        scales = multipliers / (format.sub_scales.peak if format.sub_scales else 1)
+        bounds = bounds + np.where(scales < _FEW_BITS_BELOW * FP16_STEP, smallest, 0)
     return np.where(peaks < FP16_STEP, smallest, bounds).reshape(values.shape)
 
 
@@ -237,7 +257,7 @@ def rms_bounds(format: BlockFormat, values: Array, revision: int) -> Array:
     """Each row's RMS error allowed, from that of the nearest codes under the plainest scale for each sub-block."""
     assert format.codes is not None
     ladder = code_ladder(format.codes)
-    runs = values.reshape(-1, format.elements // _sub_block_count(format)).astype(np.float64)
+    runs = values.reshape(-1, format.elements // sub_block_count(format)).astype(np.float64)
     if format.min:
         lowest = np.minimum(runs.min(axis=1, keepdims=True), 0)
         runs, ladder, reach = runs - lowest, ladder - ladder[0], np.ptp(ladder)

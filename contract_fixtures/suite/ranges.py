@@ -19,7 +19,9 @@ from .probes import Inputs
 from .scope import Scope, case_name
 from .tolerance import LARGEST_F16
 
-MEASURED_EXPONENTS = range(-24, 25)  # of the peaks that are tried when nothing is promised
+MEASURED_EXPONENTS = range(-24, 25)  # of the peaks that are tried to find where a kernel goes wrong
+# What a kernel promises unless it says otherwise. The activations of real models reach both ends.
+DEFAULT_PROMISE: dict[int, tuple[float, float] | None] = {1: None, 3: (2.0**-8, 2.0**8)}
 
 _PROMISED_PEAKS = 8  # at most, between the two ends
 
@@ -56,7 +58,7 @@ def promise_probes(format: Format, scope: Scope) -> list[RangeProbe]:
 
 
 def _fitted(kind: str, wanted: list[tuple[Shape, int]], format: Format, scope: Scope) -> list[RangeProbe]:
-    limits, is_light = scope.limits, scope.accuracy.stages.output != "f32"
+    limits, is_light = scope.limits, scope.accuracy.stages.sums != "f32"
     fitted = (RangeProbe(kind, limits.shape(format, shape), limits.batch(batch), is_light) for shape, batch in wanted)
     return scope.select(probe for probe in fitted if math.prod(probe.shape) <= MAX_FITTED_ELEMENTS)
 
@@ -76,5 +78,6 @@ def beyond_output(inputs: Inputs, accuracy: Accuracy) -> Array:
         np.abs(inputs.x, dtype=np.float64)
         @ spread(tolerance.envelope(inputs.weight, with_bias=True), inputs.x.shape[1]).T
     )
-    beyond: Array = sizes > (LARGEST_F16 / 2 if accuracy.stages.output == "f16" else np.inf)
+    is_f16 = "f16" in (accuracy.stages.sums, accuracy.stages.output)
+    beyond: Array = sizes > (LARGEST_F16 / 2 if is_f16 else np.inf)
     return beyond

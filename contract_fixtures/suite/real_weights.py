@@ -1,6 +1,6 @@
 """What a real model's weight is multiplied by, and which of its blocks can be judged."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from .accuracy import DTYPES, Accuracy
 from .probes import Inputs
 from .scope import Scope
 
-_BATCH = 16
+REAL_BATCH = 16
 _LARGEST_FOR_F16 = 16.0
 
 
@@ -31,6 +31,8 @@ class UnevenInputs(Inputs):
         usual = super().bounds(accuracy)
         if self.x is None:
             return usual
+        if accuracy.stages.accumulator == "f32":  # so that the additions round no more than float32's
+            accuracy = replace(accuracy, precision="f32")
         t = tolerance.tolerance(self.grade, accuracy, self.weight.shape[1])
         sizes = np.abs(self.x, dtype=np.float64).sum(axis=1)
         widened: Array = np.maximum(usual, t * np.outer(sizes, tolerance.envelope(self.weight).max(axis=1)))
@@ -44,7 +46,7 @@ def rounded_to(x: Array, precision: str) -> Array:
 
 
 def real_product(weight: PackedWeight, scope: Scope) -> Inputs:
-    batch, in_ = scope.limits.batch(_BATCH), weight.shape[1]
+    batch, in_ = scope.limits.batch(REAL_BATCH), weight.shape[1]
     stream = Stream(f"{weight.format}/model/{in_}")
     x = np.vstack([make(batch + 1, in_, stream) for make in (activations.lattice, activations.spots)])
     return UnevenInputs(weight, "dense", x, (batch, 1) * 2)

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from ..errors import ContractError
 
-NEWEST_REVISION = 2
+NEWEST_REVISION = 3
 # From this revision on, what follows an input in memory is NaN, and `x` is refilled at one address.
 POISON_SINCE = 2
 
@@ -26,5 +26,5 @@ def check_revision(revision: int) -> None:
 
 
 def in_revision(values: Mapping[int, T], revision: int) -> T:
-    """The latest of `values` that this revision knows."""
-    return values[max(since for since in values if since <= revision)]
+    """The latest of `values` that this revision knows, or else the earliest."""
+    return values[max((since for since in values if since <= revision), default=min(values))]

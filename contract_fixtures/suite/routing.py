@@ -1,7 +1,7 @@
 """The experts that each row of activations is sent to."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,14 +11,18 @@ from ..formats.layout import Layout
 from ..formats.protocol import Format
 from ..stream import Stream
 from .accuracy import Accuracy
+from .large import large_shape, own_calls
 from .operations import Fixtures, Operation, Step, Work
-from .probes import Inputs, Probe, inputs_for
+from .plan import PAST_INT16
+from .probes import KINDS, Inputs, Probe, inputs_for
 from .scope import Scope, case_name
 
 _PURPOSES = {
     "routed": "each choice of each row gets its own expert, in any order, while other experts go unused",
     "crowded": "every row goes to the same experts, however many rows that makes for one",
     "twice": "a row that names an expert twice gets its product twice",
+    "fenced-experts": "nothing past the end of the last expert, of x or of the ids is read",
+    "large-experts": "the path that a real model's experts and batches take is right",
     "many": "expert ids past 7 and 8 bits are neither wrapped nor taken as negative",
 }
 _NEAR_POWERS = (256, 257, 128, 255, 127, 64, 32)
@@ -32,6 +36,8 @@ class _Routing:
     batch: int
     k: int
     activations: str = "dense"  # a kind of probe
+    since: int = 2
+    is_own: bool = False
 
     @property
     def name(self) -> str:
@@ -61,9 +67,35 @@ def experts_plan(format: Format, _layout: Layout, scope: Scope) -> list[Operatio
             _Routing("many", 264, small, 1, 8),
             _Routing("routed", 8, limits.shape(format, (128, 8 * unit)), limits.batch(515), 2),
         ]
-    return scope.select(
-        Operation(each.name, _PURPOSES[each.kind], partial(_work, each), each.experts * math.prod(each.shape))
-        for each in wanted
+    wanted.append(_Routing("fenced-experts", 3, limits.shape(format, (64, 3 * unit)), 1, 2, "fenced", since=3))
+    if scope.level != "quick":
+        large = large_shape(format, scope)
+        wanted += [
+            _Routing("fenced-experts", 3, limits.shape(format, (67, 8 * unit)), limits.batch(9), 2, "fenced", since=3),
+            _Routing("large-experts", 4, large, 1, 2, "large", since=3),
+        ]
+    if scope.level != "quick" and not limits.row_by_row:
+        wanted += [
+            _Routing("large-experts", 4, large, limits.batch(200), 2, "large", since=3),
+            _Routing("crowded", 2, small, limits.batch(PAST_INT16), 2, "thin", since=3),
+        ]
+    wanted += [
+        _Routing("large-experts", 3, shape, batch, 2, "large", is_own=True) for shape, batch in own_calls(format, scope)
+    ]
+    return scope.select(_operation(routing) for routing in wanted)
+
+
+def _operation(routing: _Routing) -> Operation:
+    elements = math.prod(routing.shape)
+    return Operation(
+        routing.name,
+        _PURPOSES[routing.kind],
+        partial(_work, routing),
+        routing.experts * elements,
+        since=routing.since,
+        is_fenced=KINDS[routing.activations].is_fenced,
+        is_own=routing.is_own,
+        products=routing.batch * routing.k * elements,
     )
 
 
@@ -71,12 +103,13 @@ def _ids(routing: _Routing, rows: int) -> Array:
     """Int32 `[rows, k]`. Expert 1 is left unused where there are enough others."""
     stream, experts, k = Stream(f"experts/{routing.name}"), routing.experts, routing.k
     used = np.delete(np.arange(experts), 1) if experts > k + 1 else np.arange(experts)
-    ids = np.stack([used[(stream / str(row)).shuffled(len(used))[:k]] for row in range(rows)])
+    drawn = 1 if routing.kind == "crowded" else rows
+    ids = np.stack([used[(stream / str(row)).shuffled(len(used))[:k]] for row in range(drawn)])
     sure = list(dict.fromkeys([experts - 1, 0, *(each for each in _NEAR_POWERS if each < experts)]))
-    for row, start in zip(range(rows), range(0, len(sure), k), strict=False):
+    for row, start in zip(range(drawn), range(0, len(sure), k), strict=False):
         ids[row] = list(dict.fromkeys([*sure[start : start + k], *ids[row]]))[:k]
     if routing.kind == "crowded":
-        ids[:] = ids[0]
+        ids = np.repeat(ids, rows, axis=0)
     if routing.kind == "twice":
         repeated = np.arange(rows) % (k - 1) + 1
         ids[np.arange(rows), repeated] = ids[:, 0]
@@ -84,12 +117,13 @@ def _ids(routing: _Routing, rows: int) -> Array:
 
 
 def _work(routing: _Routing, fixtures: Fixtures) -> Work:
-    weights = tuple(fixtures(routing.shape, seed) for seed in range(routing.experts))
+    kind = routing.activations if KINDS[routing.activations].repeats_rows else "wide"
+    weights = tuple(fixtures(routing.shape, seed, kind) for seed in range(routing.experts))
     inputs = inputs_for(Probe(routing.activations, weights[0].format, routing.shape, routing.batch), weights[0])
     assert inputs.x is not None
     steps, starts = [], np.cumsum(inputs.calls)[:-1]
     for x, ids in zip(np.split(inputs.x, starts), np.split(_ids(routing, len(inputs.x)), starts), strict=True):
-        products = {expert: Inputs(weights[expert], inputs.grade, x) for expert in np.unique(ids)}
+        products = {expert: replace(inputs, weight=weights[expert], x=x, calls=()) for expert in np.unique(ids)}
         expected = _chosen(ids, {expert: each.expected for expert, each in products.items()})
         bounds = partial(_bounds, ids, products)
         steps.append(Step({"x": x, "ids": ids}, {"k": routing.k}, expected, bounds, inputs.grade))

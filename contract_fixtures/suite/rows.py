@@ -1,11 +1,12 @@
 """Which rows of activations each kind of probe takes, and how they are split into calls."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..arrays import Array, round_up
+from ..arrays import Array, Shape, round_up
 from ..formats.protocol import Format
 from ..stream import Stream
 from ..weight import PackedWeight
@@ -16,6 +17,11 @@ PERIOD = 251  # rows that a thin case repeats. It is prime, so an index that wra
 
 _SAMPLED_COLUMNS = 12
 _SPOT_ROWS = 4
+# A comb of so many peaks has a bound of under half a weight, even under `approximate`. Among many rows of a weight,
+# some are sure to lose more than that with one peak. A weight of fewer rows gets combs of a single peak.
+_PEAKS_IN_COMB = 6
+_MANY_ROWS = 16
+_MOST_IN_SWEEP = 1 << 22  # numbers. A row that would take more has its peaks further apart.
 
 
 @dataclass(frozen=True)
@@ -93,6 +99,48 @@ def thin(wanted: Wanted) -> Calls:
         if batch > 1:
             x[0] = alone[-1]
     return np.vstack([x, *alone]), (batch, *[1] * len(alone))
+
+
+def _comb_spacing(shape: Shape) -> tuple[int, int]:
+    """The run of columns that gets one peak, and how many combs it takes to give every run its own."""
+    out, in_ = shape
+    peaks = _PEAKS_IN_COMB if out >= _MANY_ROWS else 1
+    most_peaks = peaks * max(1, _MOST_IN_SWEEP // in_)
+    run = round_up(math.ceil(in_ / most_peaks), activations.RUN)
+    return run, math.ceil(in_ / run / peaks)
+
+
+def combs_in_sweep(shape: Shape) -> int:
+    return _comb_spacing(shape)[1]
+
+
+def _combs(wanted: Wanted, rows: int) -> Array:
+    out, in_ = wanted.weight.shape
+    run, turns = _comb_spacing((out, in_))
+    stream = wanted.stream / "combs"
+    # One small weight could hide a lost run, so with few rows each run's peak meets its largest weights.
+    merits = stream.words(in_) if out >= _MANY_ROWS else np.abs(wanted.weight.decode()).max(axis=0)
+    by_run = np.pad(merits, (0, -in_ % run)).reshape(-1, run)
+    return activations.combs(rows, in_, np.arange(0, in_, run) + by_run.argmax(axis=1), turns, stream)
+
+
+def sweep(wanted: Wanted) -> Calls:
+    """Enough combs for every run of the weight's columns."""
+    return _in_batches(wanted, _combs(wanted, round_up(combs_in_sweep(wanted.weight.shape), wanted.batch)))
+
+
+def sweep_of(weight: PackedWeight, batch: int) -> Calls:
+    """The same for a weight that is no probe's."""
+    stream = Stream(f"sweep/{weight.shape[1]}")
+    return sweep(Wanted(weight, batch, stream, stream, activations.NEARLY_ONE))
+
+
+def lattices_and_combs(wanted: Wanted) -> Calls:
+    """The two in turn, so that a batch of a costly weight takes one call."""
+    rows = round_up(2, wanted.batch)
+    x = activations.lattice(min(rows, PERIOD), wanted.in_, wanted.stream)[np.arange(rows) % PERIOD]
+    x[1::2] = _combs(wanted, rows // 2)
+    return _in_batches(wanted, x)
 
 
 def saturating(wanted: Wanted) -> Calls:

@@ -89,6 +89,9 @@ class Scope:
     accuracy: Accuracy = field(default_factory=Accuracy)
     # Whether this format has its subject's largest blocks. The costliest case of a level is run for that one alone.
     has_largest_blocks: bool = True
+    # A project's own.
+    shapes: tuple[Shape, ...] = ()
+    batches: tuple[int, ...] = ()
 
     @property
     def revision(self) -> int:

@@ -1,5 +1,6 @@
 """Series of weights that are nearly alike, for catching a subject that answers from a stale cache."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,6 +30,10 @@ class Series:
     @property
     def name(self) -> str:
         return case_name("stale", self.shape, self.batch)
+
+    @property
+    def work(self) -> int:
+        return math.prod(self.shape) * (self.batch or 1)
 
     @property
     def purpose(self) -> str:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
+from itertools import count, product
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from ..formats.layout import Layout
 from ..formats.protocol import Format
 from ..formats.tensors.format import TensorFormat
 from ..weight import AXES
+from .large import large_shape, own_shapes
 from .operations import Fixtures, Operation, Step, Work, has_edges
 from .plan import PAST_UINT16, THIN_ELEMENTS
 from .scope import Limits, Scope, case_name
@@ -23,6 +24,11 @@ _CUTS = {
     "standard": ((1, 2, 3), (4, 1, 1), (8, 5, 3)),
     "thorough": ((2, 33, 16), (5, 2, 5), (16, 2, 4)),
 }
+# In a real model every world divides both axes, so a part's size says nothing of which axis was cut.
+_EVEN_WORLDS = {"quick": (2,), "standard": (3, 4, 8), "thorough": (16,)}
+_LARGE_WORLDS = (2, 8)
+# Worlds that do not divide a count of blocks or rows, with that count.
+_UNEVEN_CUTS = {"quick": ((2, 3),), "standard": ((3, 8), (4, 9)), "thorough": ((8, 43),)}
 _RAGGED_ROWS = 11
 _PAST_UINT8 = 259
 _OUT, _IN = range(2)
@@ -49,13 +55,21 @@ class _Cut:
 def shard_plan(format: Format, layout: Layout, scope: Scope) -> list[Operation]:
     rows, columns = (math.lcm(*each) for each in zip(scope.limits.multiples(format), format.uncut, strict=True))
     least = (rows, math.lcm(columns, format.unit))
-    operations = []
-    for cut in _cuts(format, scope, least):
+
+    def operation(cut: _Cut) -> Operation:
         is_ragged = has_edges(format, layout, cut.part)
         purpose = f"each of {cut.world} ranks gets its own part along `{AXES[cut.axis]}`, with no value changed"
         purpose += "; a part ends inside a word or a tile, so it may be refused" if is_ragged else ""
-        operations.append(Operation(cut.name("shard"), purpose, partial(_work, cut), math.prod(cut.whole), is_ragged))
-    return scope.select([*operations, *_inexact_cuts(format, least), *_bad_cuts(format, layout, least)])
+        return Operation(cut.name("shard"), purpose, partial(_work, cut), math.prod(cut.whole), is_ragged)
+
+    operations = [operation(cut) for cut in _cuts(format, scope, least)]
+    operations += [*_inexact_cuts(format, least), *_bad_cuts(format, layout, least)]
+    operations += [replace(operation(cut), since=3, is_fenced=True) for cut in _real_cuts(format, scope, least)]
+    operations += _uneven_cuts(format, scope, least)
+    for shape in own_shapes(format, scope):
+        cuts = _cuts_of(shape, _LARGE_WORLDS, format, scope, least)
+        operations += [replace(operation(cut), is_fenced=True, is_own=True) for cut in cuts]
+    return scope.select(operations)
 
 
 def _nests(format: Format) -> bool:
@@ -69,13 +83,19 @@ def _is_spread(format: Format) -> bool:
     return isinstance(format, TensorFormat) and format.group_index is not None
 
 
+def _exact_axes(format: Format) -> tuple[int, ...]:
+    return (_OUT,) if _is_spread(format) or _nests(format) else (_OUT, _IN)
+
+
+def _whole_words(format: Format, scope: Scope, least: Shape, in_: int) -> int:
+    """The fewest rows of a part that ends inside no word, tile or group."""
+    return math.lcm(least[0], scope.limits.group, format.separable_rows(in_))
+
+
 def _cuts(format: Format, scope: Scope, least: Shape) -> Iterator[_Cut]:
     """Those whose parts the format holds exactly."""
-
-    def whole_words(in_: int) -> int:
-        return math.lcm(least[0], scope.limits.group, format.separable_rows(in_))
-
-    for axis in (_OUT,) if _is_spread(format) or _nests(format) else (_OUT, _IN):
+    whole_words = partial(_whole_words, format, scope, least)
+    for axis in _exact_axes(format):
         cuts = [
             _Cut(axis, world, (tall * whole_words(wide * least[1]), wide * least[1]))
             for level in scope.levels
@@ -93,6 +113,50 @@ def _cuts(format: Format, scope: Scope, least: Shape) -> Iterator[_Cut]:
             yield _Cut(axis, 2, (whole_words(least[1]), round_up(_PAST_UINT8 * format.unit, least[1])))
         elif PAST_UINT16 * least[1] <= THIN_ELEMENTS or scope.level == "thorough":
             yield _Cut(axis, 4, (round_up(PAST_UINT16 // 3 + 1, whole_words(least[1])), least[1]))
+
+
+def _cuts_of(shape: Shape, worlds: tuple[int, ...], format: Format, scope: Scope, least: Shape) -> Iterator[_Cut]:
+    """Of a weight of this shape, grown until the world divides both axes into exact parts."""
+    rows = _whole_words(format, scope, least, least[1])
+    for world in worlds:
+        out = round_up(shape[0], world * rows)
+        in_ = round_up(shape[1], world * least[1])
+        for axis in _exact_axes(format):
+            yield _Cut(axis, world, (out // world, in_) if axis == _OUT else (out, in_ // world))
+
+
+def _real_cuts(format: Format, scope: Scope, least: Shape) -> Iterator[_Cut]:
+    rows = _whole_words(format, scope, least, least[1])
+    for level in scope.levels:
+        for world in _EVEN_WORLDS[level]:
+            yield from _cuts_of((4 * world * rows, 2 * world * least[1]), (world,), format, scope, least)
+    if scope.level != "quick":
+        yield from _cuts_of(large_shape(format, scope), _LARGE_WORLDS, format, scope, least)
+
+
+def _uneven_cuts(format: Format, scope: Scope, least: Shape) -> Iterator[Operation]:
+    """No equal parts exist. Rounding their size down loses the rest, and nothing else would notice."""
+
+    def work(shape: Shape, axis: int, world: int, fixtures: Fixtures) -> Work:
+        steps = (Step(settings={"axis": axis, "rank": rank, "world": world}) for rank in range(world))
+        return Work((fixtures(shape),), tuple(steps))
+
+    rows = _whole_words(format, scope, least, least[1])
+    for level in scope.levels:
+        for (world, pieces), axis in product(_UNEVEN_CUTS[level], _exact_axes(format)):
+            shape = (pieces * rows, 2 * least[1]) if axis == _OUT else (4 * world * rows, pieces * least[1])
+            # Pieces of several rows or columns may divide after all. One more of the finest then leaves a rest.
+            finest = scope.limits.multiples(format)[axis]
+            grown = (shape[0] + finest, shape[1]) if axis == _OUT else (shape[0], shape[1] + finest)
+            for whole in [shape, grown] if shape[axis] % world == 0 and grown[axis] % world else [shape]:
+                yield Operation(
+                    f"{case_name(f'rest-{AXES[axis]}', whole)}/w{world}",
+                    f"a cut along `{AXES[axis]}` that leaves a rest is refused, or loses nothing",
+                    partial(work, whole, axis, world),
+                    math.prod(whole),
+                    since=3,
+                    is_uneven=True,
+                )
 
 
 def _settings(cut: _Cut, rank: int) -> dict[str, int]:

@@ -14,7 +14,7 @@ from ..formats.floats import FloatType
 from ..formats.tensors.grids import Grids
 from ..formats.tensors.operands import BIAS, CODE, OUTER, OUTER_OFFSET, SCALE, ZERO
 from ..spec.contract import AnyFormat
-from .quantizer_inputs import code_ladder
+from .quantizer_inputs import code_ladder, sub_block_count
 
 _CODED_SCALE_STEP = 1 / 64  # of the largest scale: just over the widest gap in bitsandbytes' table for scales
 
@@ -41,10 +41,12 @@ class Grouping:
         return np.asarray(greatest[self.groups], np.float64)
 
 
-def grouping(format: AnyFormat, shape: Shape, group_index: Array | None = None) -> Grouping:
+def grouping(format: AnyFormat, shape: Shape, group_index: Array | None = None, *, finest: bool = False) -> Grouping:
+    """The groups that have a float scale each or, with `finest`, a sub-scale."""
     if isinstance(format, BlockFormat):
         assert format.codes is not None
-        groups = np.arange(shape[0] * shape[1]).reshape(shape) // (format.elements // format.scale.count)
+        width = format.elements // (sub_block_count(format) if finest else format.scale.count)
+        groups = np.arange(shape[0] * shape[1]).reshape(shape) // width
         return Grouping(groups, code_ladder(format.codes), format.scale_type, format.min is not None)
     arrays = dict(format.storage(shape).known)
     if format.group_index and group_index is not None:

@@ -7,7 +7,7 @@ from ..formats.tensors.format import TensorFormat
 from ..formats.tensors.operands import BIAS
 from ..stream import Stream
 from .plan import PAST_UINT16, edge_shapes
-from .quantizer_inputs import PEAK_MANTISSAS, QuantizerProbe
+from .quantizer_inputs import FAINT_PEAK, PEAK_MANTISSAS, QuantizerProbe, large_quantizer_probes
 from .scope import Scope
 from .steps import grouping
 
@@ -25,7 +25,8 @@ def tensor_quantizer_plan(format: TensorFormat, scope: Scope) -> list[QuantizerP
     wanted += [("edge", shape) for shape in edge_shapes(format, scope)]
     wanted += [("one-sided", usual), ("peaks", larger), ("constant", larger), ("natural", larger)]
     wanted += [("zeros", usual), ("blank", usual)]
-    return scope.select(QuantizerProbe(kind, shape, since=2) for kind, shape in wanted)
+    probes = [QuantizerProbe(kind, shape, since=2) for kind, shape in wanted]
+    return scope.select([*probes, QuantizerProbe("faint", larger, since=3), *large_quantizer_probes(format, scope)])
 
 
 def tensor_quantizer_input(format: TensorFormat, kind: str, shape: Shape) -> Array:
@@ -48,6 +49,8 @@ def tensor_quantizer_input(format: TensorFormat, kind: str, shape: Shape) -> Arr
         sizes[min(1, index[-1]) :: 4] = 0
     elif kind == "blank":
         sizes[:] = 0
+    elif kind == "faint":
+        sizes *= FAINT_PEAK / sizes.max()
     elif kind == "peaks":
         units.flat[np.unique(groups, return_index=True)[1]] = signs
     return np.asarray(units * sizes[groups], np.float32)

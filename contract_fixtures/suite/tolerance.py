@@ -4,13 +4,13 @@ docs/verdicts.md derives the terms. `E` is the envelope of the weights, and `|x|
 """
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 
 from ..arrays import Array, spread
 from ..formats.floats import FLOAT_TYPES
 from ..formats.protocol import Format
+from ..matmul import matmul_weight_transposed
 from ..weight import PackedWeight
 from .accuracy import Accuracy
 from .revisions import in_revision
@@ -34,8 +34,12 @@ FIRST_EXPONENTS = {
 }
 # The roundings of a kernel's `output` stage, for each term of a sum: its operand, its product and the result.
 OUTPUT_ROUNDINGS = {2: 3}
+# Where the sums are kept in another float: of the result, which may be rounded, scaled and rounded again.
+RESULT_ROUNDINGS = {3: 2}
 # Times √n roundings of the largest partial sum: five standard deviations of a sum of n terms.
 SUM_ROUNDINGS = {2: 1.25}
+# The grades whose rows are all one value. A low sum then rounds alike at each term, so all n roundings may add up.
+ROUNDING_ALIKE: dict[int, tuple[str, ...]] = {2: (), 3: ("range",)}
 # Standard deviations of the error that rounding activations to int8 leaves in a sum.
 INT8_DEVIATIONS = {2: 6.0}
 # A quantizer's error, in steps between codes.
@@ -61,7 +65,7 @@ _SEGMENTS = 16  # of a row, at whose ends the partial sums are looked at
 def _is_first_rule(grade: str, accuracy: Accuracy) -> bool:
     """Precision by stage came later, so no run that is pinned to the first revision has it."""
     stages = accuracy.stages
-    return accuracy.revision == 1 and grade in FIRST_EXPONENTS and stages.weights == stages.output
+    return accuracy.revision == 1 and grade in FIRST_EXPONENTS and stages.weights == stages.sums == stages.output
 
 
 def _base_share(grade: str, accuracy: Accuracy, in_: int) -> float:
@@ -77,17 +81,29 @@ def _rounding_share(grade: str, accuracy: Accuracy, of_weights: int, multiplies:
     """What the low precisions' roundings of one term can add up to."""
     if grade == "narrow" or _is_first_rule(grade, accuracy):
         return 0.0
-    stages, of_output = accuracy.stages, _value(OUTPUT_ROUNDINGS, accuracy) if multiplies else 1
-    return (0 if grade == "sums" else of_weights) * _UNIT[stages.weights] + of_output * _UNIT[stages.output]
+    stages = accuracy.stages
+    has_exact_weights = grade == "sums"
+    share = 0.0 if has_exact_weights else of_weights * _UNIT[stages.weights]
+    if not multiplies:
+        return share + _UNIT[stages.output]
+    share += in_revision(OUTPUT_ROUNDINGS, accuracy.revision) * _UNIT[stages.sums]
+    if stages.sums != stages.output and not has_exact_weights:  # a weight may be cast to the type of the result
+        share += _UNIT[stages.output]
+    return share
 
 
-def _value(table: Mapping[int, float], accuracy: Accuracy) -> float:
-    return in_revision(table, max(accuracy.revision, min(table)))
+def _result_share(grade: str, accuracy: Accuracy) -> float:
+    """What the rounding of a finished sum adds, as a share of that sum."""
+    stages = accuracy.stages
+    if grade == "narrow" or stages.sums == stages.output:  # it is then the last addition's rounding
+        return 0.0
+    return in_revision(RESULT_ROUNDINGS, accuracy.revision) * _UNIT[stages.output]
 
 
 def tolerance(grade: str, accuracy: Accuracy, in_: int = 1) -> float:
     """The most that any format's single terms may be off, as a share of their envelope."""
-    return _base_share(grade, accuracy, in_) + _rounding_share(grade, accuracy, _MOST_WEIGHT_ROUNDINGS, True)
+    roundings = _rounding_share(grade, accuracy, _MOST_WEIGHT_ROUNDINGS, True) + _result_share(grade, accuracy)
+    return _base_share(grade, accuracy, in_) + roundings
 
 
 def applied_tolerance(weight: PackedWeight, x: Array | None, grade: str, accuracy: Accuracy) -> float:
@@ -134,8 +150,10 @@ def bounds(weight: PackedWeight, x: Array | None, grade: str, accuracy: Accuracy
     if rounding:  # the errors of runs of 16 are independent, so they add as squares
         runs_in_16 = max(1, 16 * by_run.shape[1] // weight.shape[1])
         allowed += rounding * np.minimum(terms, _root(runs_in_16 * sizes**2 @ (by_run**2).T))
-    if accuracy.stages.output != "f32" and grade not in ("narrow", "wide"):
-        allowed += _of_sums(weight, x, accuracy)
+    if accuracy.stages.sums != "f32" and grade not in ("narrow", "wide"):
+        allowed += _of_sums(weight, x, grade, accuracy)
+    if of_result := _result_share(grade, accuracy):
+        allowed += of_result * np.abs(matmul_weight_transposed(x, weight))
     if grade == "rounded" or (grade == "levels" and accuracy.approximate):
         allowed += _of_int8(x, by_run, accuracy)
     if accuracy.has_f16:
@@ -176,15 +194,18 @@ def _f16_floor(x: Array) -> Array:
     return floor
 
 
-def _of_sums(weight: PackedWeight, x: Array, accuracy: Accuracy) -> Array:
+def _of_sums(weight: PackedWeight, x: Array, grade: str, accuracy: Accuracy) -> Array:
     """Each addition rounds the partial sum."""
     values, partial_sums = weight.decode(), np.zeros((len(x), weight.shape[0]))
     largest = np.zeros_like(partial_sums)
     for columns in np.array_split(np.arange(weight.shape[1]), _SEGMENTS):
         partial_sums += x[:, columns].astype(np.float64) @ values[:, columns].astype(np.float64).T
         np.maximum(largest, np.abs(partial_sums), out=largest)
-    roundings = _value(SUM_ROUNDINGS, accuracy) * np.sqrt(np.count_nonzero(x, axis=1))[:, None]
-    allowed: Array = roundings * _UNIT[accuracy.stages.output] * largest
+    terms = np.count_nonzero(x, axis=1)[:, None]
+    roundings = in_revision(SUM_ROUNDINGS, accuracy.revision) * np.sqrt(terms)
+    if grade in in_revision(ROUNDING_ALIKE, accuracy.revision):
+        roundings = np.maximum(roundings, terms)
+    allowed: Array = roundings * _UNIT[accuracy.stages.sums] * largest
     return allowed
 
 
@@ -197,7 +218,7 @@ def _of_int8(x: Array, by_run: Array, accuracy: Accuracy) -> Array:
     else:
         moved = (sizes > 0) & (sizes < peaks)
     counts = _run_sums(moved.astype(np.float64), by_run)
-    likely = _value(INT8_DEVIATIONS, accuracy) / math.sqrt(12) * _root(counts @ (by_run**2).T)
+    likely = in_revision(INT8_DEVIATIONS, accuracy.revision) / math.sqrt(12) * _root(counts @ (by_run**2).T)
     allowed: Array = peaks / 127 * np.minimum(counts @ by_run.T / 2, likely)
     return allowed
 

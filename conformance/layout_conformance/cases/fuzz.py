@@ -8,12 +8,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from random import Random
 
+from contract_fixtures.arrays import round_up
 from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.suite.plan import fuzzed_kinds
 from contract_fixtures.suite.probes import KINDS, Probe
 from contract_fixtures.suite.rows import every_column, some_columns
 
-from ..diagnosis.examiner import diagnosed
+from ..diagnosis.examiner import as_listed, diagnosed
 from ..errors import ConfigError
 from ..subjects.base import SubjectError, Unavailable, Violation
 from ..subjects.spec import KnownFailure
@@ -33,13 +34,21 @@ MAX_OUT, MAX_IN, MAX_ELEMENTS, MAX_BATCH = 1100, 12288, 1 << 18, 70
 # A kernel's read-back takes a row of x for each column.
 MAX_READ_BACK_IN = 512
 
+# A large weight's sides, in tiles, and its longest batch.
+_TILE, _LARGE_OUT, _LARGE_IN, _LARGE_BATCH = 128, (4, 20), (4, 32), 640
+
 _ROW_COUNTS_TRIED = 64
 _PURPOSE = "shapes, batches, contents and activations that the fixed cases leave out are right too"
 
 
 def fuzz_cases(bench: Bench, examples: int, seed: int) -> list[Case]:
     case = bench.case("fuzz/any", _PURPOSE, lambda: _check(bench, case, examples, seed))
-    return [case]
+    return [case] if _kinds(bench) else []
+
+
+def _kinds(bench: Bench) -> list[str]:
+    kinds = fuzzed_kinds(bench.format, bench.scope, multiplies=bench.role.multiplies)
+    return [kind for kind in kinds if kind not in bench.spec.without]
 
 
 def _probes(bench: Bench) -> st.SearchStrategy[Probe]:
@@ -48,7 +57,17 @@ def _probes(bench: Bench) -> st.SearchStrategy[Probe]:
     if isinstance(format, BlockFormat):  # of which a float row may be refused unless it is whole units
         step = math.lcm(step, format.unit)
 
+    def large() -> st.SearchStrategy[Probe]:
+        sides = (st.integers(*ends).map(lambda tiles: _TILE * tiles) for ends in (_LARGE_OUT, _LARGE_IN))
+        sizes = st.tuples(*sides).map(lambda shape: (round_up(shape[0], rows), round_up(shape[1], step)))
+        most = 1 if limits.row_by_row else limits.batch(_LARGE_BATCH)
+        whole_tiles = st.sampled_from(sorted({min(most, 1 << power) for power in range(_LARGE_BATCH.bit_length())}))
+        batches = st.integers(1, most) | whole_tiles if multiplies else st.none()
+        return st.builds(partial(Probe, "large", format.name), sizes, batches, SEEDS)
+
     def of_kind(kind: str) -> st.SearchStrategy[Probe]:
+        if kind == "large":
+            return large()
         is_read_back = KINDS[kind].activations in (every_column, some_columns)
         longest = MAX_READ_BACK_IN if multiplies and is_read_back else MAX_IN
         sizes = shapes(
@@ -64,7 +83,7 @@ def _probes(bench: Bench) -> st.SearchStrategy[Probe]:
         batches = st.integers(1, limits.batch(MAX_BATCH)) if multiplies else st.none()
         return st.builds(partial(Probe, kind, format.name), sizes, batches, SEEDS)
 
-    return st.sampled_from(fuzzed_kinds(format, bench.scope, multiplies=multiplies)).flatmap(of_kind)
+    return st.sampled_from(_kinds(bench)).flatmap(of_kind)
 
 
 @dataclass
@@ -80,7 +99,7 @@ class _Search:
 
     def fails(self, probe: Probe) -> bool:
         if probe not in self.tried:
-            self.tried[probe] = not self.unavailable and self._try(probe)
+            self.tried[probe] = not self.unavailable and self.bench.spec.affords(probe.work) and self._try(probe)
         return self.tried[probe]
 
     def try_fewer_rows(self, probe: Probe) -> None:
@@ -113,7 +132,7 @@ class _Search:
         case = replace(probe_case(self.bench, replace(probe, seed=0)), check=check)
         for known in self.known_failures:
             if case.matches(known.cases):
-                verdict = diagnosed(run_check(case)) if known.fault else run_check(case)
+                verdict = as_listed(diagnosed(run_check(case))) if known.fault else run_check(case)
                 if verdict.is_known_as(known):
                     return False
         if self.smallest is None or _size(probe) < _size(self.smallest[0]):

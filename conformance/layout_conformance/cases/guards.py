@@ -17,7 +17,7 @@ from ..trial.role import hold_alone
 
 def guard_cases(bench: Bench) -> list[Case]:
     return [
-        bench.case(bad.name, bad.purpose, partial(_check, bench, bad), partial(_buffers, bench, bad))
+        bench.case(bad.name, bad.purpose, partial(_check, bench, bad), partial(_buffers, bench, bad), work=bad.work)
         for bad in bad_weights(bench.format, bench.scope, multiplies=bench.role.multiplies)
     ]
 

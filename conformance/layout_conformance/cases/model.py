@@ -1,5 +1,6 @@
 """Cases from the tensors of a real model."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ import numpy as np
 from contract_fixtures import ContractError, PackedWeight
 from contract_fixtures.arrays import round_up
 from contract_fixtures.formats.layout import ROW_MAJOR
+from contract_fixtures.suite.real_weights import REAL_BATCH
 from contract_fixtures.suite.scope import case_name
 
 from ..checkpoints.matrices import expert_of
@@ -35,7 +37,9 @@ def model_cases(benches: Sequence[Bench], path: Path, every_tensor: bool) -> lis
             takes = tensor.has_grid or (role.takes_vectors and tensor.size and tensor.shape)
             if role.check_tensor and takes and tensor.format is bench.format:
                 check = partial(role.check_tensor, bench, model, tensor, every_tensor)
-                cases.append(bench.case(_name(tensor), "a real tensor is right too", check))
+                rows = bench.limits.batch(REAL_BATCH) if role.multiplies else 1
+                work = rows * min(math.prod(tensor.matrix_shape), PACKED_SLAB)
+                cases.append(bench.case(_name(tensor), "a real tensor is right too", check, work=work))
     if not cases:
         types = ", ".join(dict.fromkeys(tensor.type for tensor in model.tensors))
         raise ContractError(f"--layout-gguf: no subject takes a weight of {path}, which has {types}")

@@ -17,7 +17,9 @@ from ..trial.bench import Bench
 from ..trial.case import PASSED, Case, Cases, Diagnosis, Evidence, Verdict
 from ..trial.expectations import WithinBound, expect_refusal
 from ..trial.operations import Answered, answering, handed, make_work
+from .fencing import fenced
 from .model import first_failure
+from .uneven_cuts import check_uneven_cut
 
 Judge = Callable[[Answered], Verdict]
 
@@ -31,7 +33,7 @@ def operation_cases(bench: Bench, plan: Planner, judge: Judge, usual: Callable[[
     """With those that the role has in common with another, if the suite revision knows the role."""
     operations = operations_of(bench, plan)
     fitting = [operation for operation in operations if not operation.is_too_large]
-    if operations and all(operation.needs_guards for operation in fitting):
+    if operations and all(operation.needs_guards or operation.is_uneven for operation in fitting):
         raise ConfigError(
             f"{bench.spec.where}: rows_multiple and in_multiple make every case of {bench.format.name} too large; "
             "declare the smallest multiples that the subject can take"
@@ -46,8 +48,14 @@ def _case(bench: Bench, operation: Operation, judge: Judge) -> Case:
         work = make_work(bench, operation)
         return _evidence(bench, work, work.steps[0])
 
-    check = partial(_check, bench, operation, judge)
-    return bench.case(operation.name, operation.purpose, check, lambda: make_work(bench, operation).given(), evidence)
+    def given() -> list[Array]:
+        return make_work(bench, operation).given()
+
+    check = (
+        partial(check_uneven_cut, bench, operation) if operation.is_uneven else partial(_check, bench, operation, judge)
+    )
+    case = bench.case(operation.name, operation.purpose, check, given, evidence, work=operation.work)
+    return fenced(bench, case) if operation.is_fenced else case
 
 
 def call_first(bench: Bench, plan: Planner) -> Answered:

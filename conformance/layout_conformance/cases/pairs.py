@@ -74,6 +74,7 @@ def _cases(converter: Bench, consumer: Bench, kind: str, check: Callable[[Probe]
             name=name,
             purpose=purpose,
             check=partial(check, probe),
+            group="pair",
         )
         for name, probe in by_name.items()
     ]

@@ -12,6 +12,7 @@ import numpy as np
 from contract_fixtures import PackedWeight
 from contract_fixtures.arrays import Array
 from contract_fixtures.suite.ranges import (
+    DEFAULT_PROMISE,
     MEASURED_EXPONENTS,
     RangeProbe,
     beyond_output,
@@ -19,6 +20,7 @@ from contract_fixtures.suite.ranges import (
     promise_probes,
     promised_peaks,
 )
+from contract_fixtures.suite.revisions import in_revision
 
 from ..diagnosis.examiner import examine_trial
 from ..errors import ConfigError
@@ -31,17 +33,17 @@ _MEASURES = "is right for activations of size 1, and measures how far beyond tha
 
 
 def range_cases(bench: Bench) -> list[Case]:
-    promise = bench.spec.activation_range
+    promise = bench.spec.activation_range or in_revision(DEFAULT_PROMISE, bench.scope.revision)
     cases = [_case(bench, probe, _MEASURES, _measure, [1.0]) for probe in measuring_probes(bench.format, bench.scope)]
     if promise is None:
         return cases
     probes = promise_probes(bench.format, bench.scope)
-    if not probes:
+    if bench.spec.activation_range and not probes:
         raise ConfigError(
             f"{bench.spec.where}.activation_range: suite revision {bench.scope.revision} has no case for it; "
             "pin a later one"
         )
-    purpose = f"rows whose peak is from {promise[0]:g} to {promise[1]:g} are right, as `activation_range` promises"
+    purpose = f"rows whose peak is from {promise[0]:g} to {promise[1]:g} are right; `activation_range` sets these"
     return cases + [_case(bench, probe, purpose, _hold_to_promise, promised_peaks(*promise)) for probe in probes]
 
 
@@ -96,7 +98,9 @@ def _case(
         x = np.vstack([inputs.x for inputs in each if inputs.x is not None])
         return bench.evidence(replace(each[0], x=x, calls=each[0].calls * len(each)))
 
-    return bench.case(probe.name, purpose, lambda: check(_Sizes(bench, probe), peaks), given, evidence)
+    work = probe.batch * math.prod(probe.shape)
+    case = bench.case(probe.name, purpose, lambda: check(_Sizes(bench, probe), peaks), given, evidence, work=work)
+    return replace(case, group="range")
 
 
 def _measure(sizes: _Sizes, peaks: list[float]) -> Verdict:
@@ -125,5 +129,8 @@ def _examine(sizes: _Sizes, trial: Trial, peak: float) -> Diagnosis:
     between = [2.0**exponent for exponent in range(0, math.frexp(peak)[1], step)]
     right = sizes.furthest_right(between or [1.0])
     how = "is wrong" if np.isfinite(trial.found).all() else "gives NaN or infinity"
-    message = f"{how} for rows whose peak is {peak:g}, inside its `activation_range`, and is right from 1 to {right:g}"
+    whose = "its" if sizes.bench.spec.activation_range else "the default"
+    message = (
+        f"{how} for rows whose peak is {peak:g}, inside {whose} `activation_range`, and is right from 1 to {right:g}"
+    )
     return Diagnosis("activation-range", message)

@@ -15,7 +15,13 @@ from .probes import judge
 
 def stale_cases(bench: Bench) -> list[Case]:
     return [
-        bench.case(series.name, series.purpose, partial(_check, bench, series), partial(_given, bench, series))
+        bench.case(
+            series.name,
+            series.purpose,
+            partial(_check, bench, series),
+            partial(_given, bench, series),
+            work=series.work,
+        )
         for series in all_series(bench)
     ]
 

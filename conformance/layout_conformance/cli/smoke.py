@@ -15,6 +15,7 @@ from ..reports.escaping import printable
 from ..runner import open_bench, open_subject
 from ..subjects.base import Subject, SubjectError, Unsupported, Violation
 from ..subjects.opening import Opener
+from ..subjects.spec import SubjectSpec
 from . import COULD_NOT_CHECK, CouldNotCheck
 from ._options import config_option
 
@@ -50,7 +51,7 @@ def _outcomes(config: Config, name: str, opener: Opener, stack: ExitStack) -> It
     except ConfigError as error:
         yield "config" if spec.in_child else "import", str(error)
         return
-    steps: dict[str, Callable[[], None]] = {"build": partial(opener.builder.build, spec)} if spec.build else {}
+    steps: dict[str, Callable[[], None]] = {"build": partial(_build, opener, spec)} if spec.build else {}
     steps["start" if spec.in_child else "import"] = subject.start
     for step, action in steps.items():
         yield step, (problem := _attempt(action, subject))
@@ -59,6 +60,11 @@ def _outcomes(config: Config, name: str, opener: Opener, stack: ExitStack) -> It
     for format in spec.formats:
         bench = open_bench(subject, format, opener.contract)
         yield f"{spec.role} {format}", _attempt(partial(bench.role.call_once, bench), subject)
+
+
+def _build(opener: Opener, spec: SubjectSpec) -> None:
+    with opener.builder.built(spec):
+        pass
 
 
 def _attempt(action: Callable[[], object], subject: Subject) -> str | None:

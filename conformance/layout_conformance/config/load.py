@@ -1,6 +1,7 @@
 """Check a config file against its schema and the contract."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from contract_fixtures import ContractError, load_contract
@@ -12,6 +13,7 @@ from contract_fixtures.suite.revisions import check_revision
 
 from ..errors import ConfigError
 from ..roles import ROLES
+from ..subjects.building import build_key
 from ..subjects.spec import SubjectSpec
 from .discovery import PYPROJECT, TOOL_KEY, read_table
 from .model import Config
@@ -55,6 +57,7 @@ def parse_config(
     contract = engine or _contract(table.get("engine"), path.parent, bundle, f"{where}: engine")
     tables = _with_variants(table.get("subjects", {}), where)
     subjects = {name: subject_spec(name, keys, contract, path.parent, place) for name, (keys, place) in tables.items()}
+    subjects = {name: _apart_from_other_builds(spec, subjects) for name, spec in subjects.items()}
     for spec in subjects.values():
         with at(f"{spec.where}.feeds"):
             _check_feeds(spec, subjects, contract)
@@ -88,6 +91,15 @@ def _with_variants(subjects: Table, where: str) -> dict[str, tuple[Table, str]]:
                 keys["feeds"] += f".{variant}"
             tables[f"{name}.{variant}"] = keys, f"{place}.variants.{variant}"
     return tables
+
+
+def _apart_from_other_builds(spec: SubjectSpec, subjects: Mapping[str, SubjectSpec]) -> SubjectSpec:
+    """A process imports a module once, so a Python subject gets its own if another may import what is built."""
+    has_rival = any(other.python and build_key(other) != build_key(spec) for other in subjects.values())
+    if not (spec.python and spec.build and has_rival):
+        return spec
+    # Cached bytecode is taken for current if its source has the same length and was written in the same second.
+    return replace(spec, isolate=True, env={**spec.env, "PYTHONDONTWRITEBYTECODE": "1"})
 
 
 def _contract(engine: Table | None, folder: Path, bundle: Path | None, where: str) -> Contract:

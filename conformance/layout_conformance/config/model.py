@@ -1,6 +1,7 @@
 """What a checked configuration holds, and what the command line adds."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +22,10 @@ class Config:
     warnings: tuple[str, ...] = ()
 
 
+def to_stderr(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
 @dataclass(frozen=True)
 class Options:
     """What the command line adds to the config."""
@@ -32,3 +37,4 @@ class Options:
     gguf: Path | None = None
     gguf_all: bool = False
     shared: Path | None = None  # a folder that the xdist workers of one run have in common
+    progress: Callable[[str], None] = to_stderr  # is told of a long diagnosis

@@ -1,11 +1,13 @@
 """Check one subject's table against the contract, and make its specification."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from contract_fixtures import ContractError
+from contract_fixtures.arrays import Shape
 from contract_fixtures.errors import unknown_name
 from contract_fixtures.formats.layout import OPAQUE, ROW_MAJOR, Layout
 from contract_fixtures.spec.contract import AnyFormat, Contract
@@ -35,7 +37,20 @@ _ONLY_WITH = {
 _LEAST_PEAK, _GREATEST_PEAK = 1e-30, 1e30  # so that every product is a normal float32
 _NEED_A_CHILD = ("cwd", "env", "timeout")
 # The keys that a specification holds as they are written.
-_AS_GIVEN = ("feeds", "implements", "guards", "python", "isolate", "library", *_ONLY_WITH, *_NEED_A_CHILD)
+_AS_GIVEN = (
+    "feeds",
+    "implements",
+    "guards",
+    "python",
+    "isolate",
+    "library",
+    "max_work",
+    "diagnosis_calls",
+    *_ONLY_WITH,
+    *_NEED_A_CHILD,
+)
+_LISTS = ("command", "arguments", "build", "batches", "without")
+_MOST_NUMBERS = 1 << 31  # in a weight, an x or a result of the project's own shapes
 
 
 @contextmanager
@@ -71,7 +86,7 @@ def subject_spec(name: str, table: Table, contract: Contract, folder: Path, wher
     if to:
         limits &= Limits(to.rows_multiple, to.elements)
     passed: dict[str, Any] = {key: keys[key] for key in _AS_GIVEN if key in keys}
-    passed |= {key: tuple(keys[key]) for key in ("command", "arguments", "build") if key in keys}
+    passed |= {key: tuple(keys[key]) for key in _LISTS if key in keys}
     return SubjectSpec(
         name,
         role,
@@ -83,6 +98,7 @@ def subject_spec(name: str, table: Table, contract: Contract, folder: Path, wher
         accuracy=_accuracy(keys),
         activation_range=_activation_range(keys, where),
         limits=limits.within(*layouts.values()),
+        shapes=_shapes(keys, where),
         xfail=_known_failures(keys.get("xfail", {}), where),
         skips_unsupported=keys.get("unsupported") == "skip",
         folder=folder,
@@ -103,6 +119,18 @@ def _formats(keys: Table, contract: Contract) -> list[AnyFormat]:
     if not formats:
         raise ContractError(f"no format is held by {' and '.join(layout.name for layout in layouts)}")
     return formats
+
+
+def _shapes(keys: Table, where: str) -> tuple[Shape, ...]:
+    shapes = tuple((out, in_) for out, in_ in keys.get("shapes", ()))
+    batch = max(keys.get("batches", ()), default=1)
+    for shape in shapes:
+        if max(math.prod(shape), batch * max(shape)) > _MOST_NUMBERS:
+            raise ConfigError(
+                f"{where}.shapes: a weight, an x or a result may have {_MOST_NUMBERS:,} numbers, and {list(shape)} at "
+                f"batch {batch} has more"
+            )
+    return shapes
 
 
 def _known_failures(xfail: Table | list[Table], where: str) -> tuple[KnownFailure, ...]:

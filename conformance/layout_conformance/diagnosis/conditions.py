@@ -1,6 +1,7 @@
 """Find what a failure needs, by changing one thing at a time: the kind of input, the batch, `in`, `out`, and `x`."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations, islice
@@ -31,7 +32,19 @@ _RUNGS = {"batch": _COUNTS, "in": (*_COUNTS, 128, 129), "out": (*_COUNTS, 128, 1
 
 _MULTIPLES = (2, 3, 4, 8, 16, 32, 64, 128)
 
-_ORDINARY_KINDS = ("dense", "shape", "narrow", "wide", "thin", "codebook", "sampled", "tail", "edge", "edge-sums")
+_OF_SIZE_ALONE = ("thin", "large", "fenced", "sweep")  # kinds whose weights are ordinary
+_ORDINARY_KINDS = (
+    "dense",
+    "shape",
+    "narrow",
+    "wide",
+    "codebook",
+    "sampled",
+    "tail",
+    "edge",
+    "edge-sums",
+    *_OF_SIZE_ALONE,
+)
 _INPUTS_OF_KIND = {
     "subnormal": "scales are subnormal or zero",
     **dict.fromkeys(("extreme", "half-range", "patterns"), "scales are very large or very small"),
@@ -64,7 +77,8 @@ def fails(bench: Bench, probe: Probe) -> bool | None:
     """None if that is not known, since the subject need not answer for inputs that no case has."""
     known = bench.learnt.fails
     if probe not in known:
-        if sum(outcome is None for outcome in known.values()) >= _MOST_ERRORS:
+        errors = sum(outcome is None for outcome in known.values())
+        if errors >= _MOST_ERRORS or not bench.spec.affords(probe.work):
             return None
         try:
             known[probe] = not trial_of(bench, probe).holds
@@ -121,7 +135,7 @@ def ordinary_probes(bench: Bench) -> list[Probe]:
 
 def needs_content(reduction: Reduction) -> bool:
     """Whether ordinary weights of this shape are right."""
-    return "kind" in reduction.kept and reduction.probe.kind != "thin"
+    return "kind" in reduction.kept and reduction.probe.kind not in _OF_SIZE_ALONE
 
 
 def needs_many_rows(reduction: Reduction) -> bool:
@@ -194,6 +208,7 @@ def with_conditions(bench: Bench, reduction: Reduction, trial: Trial, diagnosis:
         if axis not in reduction.kept and all(fails(bench, each) for each in ends):
             continue
         outcomes = {_value(each, axis): fails(bench, each) for each in ladder}
+        outcomes = dict(sorted((outcomes | _near_the_limit(bench, probe, axis, outcomes)).items()))
         wrong, right = ([value for value, failed in outcomes.items() if failed is wanted] for wanted in (True, False))
         if rule := _rule(axis, wrong, right, _step(bench, probe, axis), axis in reduction.kept):
             needs.append(rule)
@@ -207,7 +222,27 @@ def with_conditions(bench: Bench, reduction: Reduction, trial: Trial, diagnosis:
         notes.append(f"{probe.name} passes once x {' or '.join(cures.values())}")
     conditions: dict[str, Any] = {"needs": needs, "measured_on": probe.name, **_smallest(bench, reduction)}
     note = f" ({'; '.join(notes)})" if notes else ""
-    return Diagnosis(diagnosis.fault, diagnosis.message + note, {**diagnosis.details, "conditions": conditions})
+    return replace(diagnosis, message=diagnosis.message + note, details={**diagnosis.details, "conditions": conditions})
+
+
+def _near_the_limit(bench: Bench, probe: Probe, axis: str, outcomes: dict[int, bool | None]) -> dict[int, bool | None]:
+    """Whether more sizes fail, if the first that does lies far above the ladder. A limit is mostly a power of two."""
+    first_wrong = min((value for value, failed in outcomes.items() if failed), default=0)
+    last_right = max((value for value in outcomes if value < first_wrong), default=first_wrong)
+    # A row's ladder is in blocks, and reaches far enough.
+    if axis == "in" or last_right < _RUNGS[axis][-1] or first_wrong < 1.5 * last_right:
+        return {}
+    sizes = ((1 << power) + side for power in range(first_wrong.bit_length()) for side in (-1, 0, 1))
+    fitted = {fit(_moved(probe, axis, size), bench.format, bench.limits) for size in sizes if size > last_right}
+    between = sorted((each for each in fitted if _value(each, axis) < first_wrong), key=lambda each: _value(each, axis))
+    tried = {}
+
+    def is_wrong(each: Probe) -> bool:
+        tried[_value(each, axis)] = fails(bench, each)
+        return bool(tried[_value(each, axis)])
+
+    bisect_left(between, True, key=is_wrong)
+    return tried
 
 
 def _smallest_telling(axis: str, ladder: list[Probe]) -> Probe:

@@ -6,6 +6,7 @@ in the activations.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -13,12 +14,14 @@ import numpy as np
 from contract_fixtures.suite.plan import plan
 
 from ..subjects.base import SubjectError, Violation
+from ..subjects.metered import DiagnosisStopped
 from ..trial.bench import Bench, Learnt, Trial
 from ..trial.case import Diagnosis, Rounding, Verdict
 from ..trial.read_back import ReadBack, read_back, read_fixture
 from . import activations, calls, conditions, gaps, history, matrices, operands, rounding, scales, sums, whole_rows
 from .linearity import is_the_matrix
 from .location import locate_trial
+from .own_result import for_trial, going_beyond
 
 Check = Callable[[Bench, Trial], Diagnosis | None]
 
@@ -50,12 +53,31 @@ def diagnosed(verdict: Verdict) -> Verdict:
             diagnosis = verdict.examine()
     except KeyboardInterrupt:
         raise
+    except DiagnosisStopped as limit:
+        message = f"is wrong ({_where(verdict)}); `{limit}` stopped the search for the cause"
+        diagnosis = Diagnosis(
+            "unknown", message, {"stopped_by": str(limit), "fix": "Raise that limit to get its name."}
+        )
     except BaseException as error:  # even an adapter's pytest.skip
         cause = (str(error) if isinstance(error, SubjectError | Violation) else f"led to {error!r}").partition("\n")[0]
-        where = locate_trial(verdict.trial) if verdict.trial else verdict.message
         fault = error.fault if isinstance(error, Violation) else "unknown"
-        diagnosis = Diagnosis(fault, f"is wrong ({where}), and on a further probe it {cause}")
+        diagnosis = Diagnosis(fault, f"is wrong ({_where(verdict)}), and on a further probe it {cause}")
     return replace(verdict, diagnosis=diagnosis, examine=None)
+
+
+def _where(verdict: Verdict) -> str:
+    return locate_trial(verdict.trial) if verdict.trial else verdict.message.partition("\n")[0]
+
+
+def as_listed(verdict: Verdict) -> Verdict:
+    """A diagnosed verdict whose case `xfail` lists under a fault, with anything further that the case shows."""
+    if verdict.goes_further is None or verdict.diagnosis is None or "beyond" in verdict.diagnosis.details:
+        return verdict
+    with suppress(DiagnosisStopped), np.errstate(all="ignore"):
+        if verdict.diagnosis.fault not in (*_UNSTEADY, "unknown") and verdict.goes_further():
+            message = "is not what the subject's answers for small tiles of its weight add up to"
+            return replace(verdict, diagnosis=going_beyond(verdict.diagnosis, "unknown", message))
+    return verdict
 
 
 def examine_trial(bench: Bench, trial: Trial) -> Diagnosis:
@@ -72,7 +94,7 @@ def examine_trial(bench: Bench, trial: Trial) -> Diagnosis:
         return _if_declared(bench, trial, found)
     if found.fault in _UNSTEADY:
         learnt.unsteady = found
-    return found
+    return for_trial(found, trial)
 
 
 def _known_cause(bench: Bench, trial: Trial) -> Diagnosis | None:
@@ -93,6 +115,7 @@ def _new_cause(bench: Bench, trial: Trial) -> Diagnosis | Rounding:
         of_rows = whole_rows.lost_or_misplaced(bench, shown) if conditions.needs_many_rows(reduction) else None
         found = of_rows or _examine(bench, shown, conditions.needs_content(reduction))
         if isinstance(found, Diagnosis) and found.fault not in _UNSTEADY:
+            found = replace(found, sample=shown)
             learnt.causes[reduction] = replace(found, message=f"{found.message} (measured on {reduction.probe.name})")
             found = conditions.with_conditions(bench, reduction, shown, found)
         learnt.diagnoses[reduction.probe] = found

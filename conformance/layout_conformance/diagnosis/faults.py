@@ -250,8 +250,9 @@ FAULTS = {
         5,
     ),
     "activation-range": Fault(
-        "A kernel is wrong for activations of a size that its `activation_range` promises.",
-        "Look for a scale, a block's sum or an accumulator kept in fp16, or a guard against zero that is too wide.",
+        "A kernel is wrong for activations of a size that `activation_range` promises: by default, 2⁻⁸ to 2⁸.",
+        "Look for a clamp, a scale or a sum kept in fp16, or a guard against zero that is too wide. If the limit is "
+        "meant, declare `activation_range`.",
         5,
     ),
     "overflow": Fault(
@@ -296,7 +297,7 @@ FAULTS = {
         5,
     ),
     "reads-past-end": Fault(
-        "The result depends on bytes outside the weight or the activations.",
+        "Bytes outside the weight or the activations are read: they change the result, or an unmapped page crashes it.",
         "Stop at the last block. Padding with zeros does not help, since zero times NaN is NaN.",
         5,
     ),
@@ -381,6 +382,11 @@ FAULTS = {
         "A shard or a fusion has other rows or columns than its own, or too few or too many.",
         "Rank `r` has `size / world` rows or columns, from `r · size / world` on. A fusion has every row of each part.",
         None,
+    ),
+    "uneven-cut": Fault(
+        "A shard takes a cut that leaves a rest, and its parts together are not the weight.",
+        "Refuse a size that the world does not divide into whole blocks (ValueError), or give the rest to some rank.",
+        1,
     ),
     "part-order": Fault(
         "The parts of a fusion are in another order than they were given in.",

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from contract_fixtures.arrays import Array
+from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.suite import tolerance
 from contract_fixtures.suite.quantizer_inputs import QuantizerProbe, quantizer_input
 
@@ -16,6 +17,7 @@ from ..trial.case import Diagnosis
 from ..trial.expectations import DecodesTo, DecodesToOnAverage
 from .code_choice import wrong_choice
 from .location import listing
+from .own_result import with_own_result
 from .places import source_of
 from .repairs import repaired_fault
 
@@ -36,28 +38,32 @@ _INPUTS_OF_KIND = {
     "peaks": "a block's peak has certain sizes",
     "constant": "a block's values are all alike",
     "tiny": "a block is too small for any scale",
+    "faint": "all weights are small",
+    "large": "the weight is large",
 }
 
 
 def examine_quantizer(bench: Bench, probe: QuantizerProbe, failed: DecodesTo, quantize: Quantize) -> Diagnosis:
-    sample = quantize(quantizer_input(bench.block_format, "steps", _probe(bench, "steps", _SAMPLE_GRID).shape))
+    sample = quantize(quantizer_input(failed.format, "steps", _probe(bench, "steps", _SAMPLE_GRID).shape))
     diagnosis = bench.learnt.of_ordinary_values or _fault(bench, failed, sample, quantize)
     # Until ordinary values themselves have been examined, another case may still find a name.
     if not sample.is_near and (diagnosis.fault != "unknown" or probe.kind == "steps"):
         bench.learnt.of_ordinary_values = diagnosis
+    if not sample.is_near and sample.is_whole and failed.is_whole:
+        diagnosis = with_own_result(diagnosis, (failed.decoded, failed.values), (sample.decoded, sample.values))
     needs = [_INPUTS_OF_KIND[probe.kind]] if sample.holds and probe.kind in _INPUTS_OF_KIND else []
-    conditions = {"needs": needs, **_smallest(bench, probe, quantize)}
+    conditions = {"needs": needs, **_smallest(bench, failed.format, probe, quantize)}
     note = f" (when {needs[0]}; ordinary inputs pass)" if needs else ""
     return Diagnosis(diagnosis.fault, diagnosis.message + note, {**diagnosis.details, "conditions": conditions})
 
 
 def _probe(bench: Bench, kind: str, grid: tuple[int, int]) -> QuantizerProbe:
-    return QuantizerProbe(kind, bench.limits.shape(bench.format, (grid[0], grid[1] * bench.format.unit)))
+    return QuantizerProbe(kind, bench.limits.shape(bench.format, (grid[0], grid[1] * bench.target.format.unit)))
 
 
-def _smallest(bench: Bench, failed: QuantizerProbe, quantize: Quantize) -> dict[str, str | None]:
+def _smallest(bench: Bench, format: BlockFormat, failed: QuantizerProbe, quantize: Quantize) -> dict[str, str | None]:
     def passes(probe: QuantizerProbe) -> bool:
-        return quantize(quantizer_input(bench.block_format, probe.kind, probe.shape)).holds
+        return quantize(quantizer_input(format, probe.kind, probe.shape)).holds
 
     smallest, passing = failed, None
     try:
@@ -78,7 +84,7 @@ def _smallest(bench: Bench, failed: QuantizerProbe, quantize: Quantize) -> dict[
 
 
 def _fault(bench: Bench, failed: DecodesTo, sample: DecodesTo, quantize: Quantize) -> Diagnosis:
-    format = bench.block_format
+    format = failed.format
     if failed.is_near and format.codes and _is_near_but_for_reserved(sample):
         code = format.codes.packing.read(failed.blocks)[failed.reserved][0]
         meaning = format.codes.meanings[code]

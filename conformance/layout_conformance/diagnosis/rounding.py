@@ -40,7 +40,7 @@ def declaration(rounding: Rounding) -> dict[str, Any]:
     """A diagnosis's `declaration`: the config's keys that allow for it, and what a pass under them no longer shows."""
     accuracy, keys = rounding.accuracy, {}
     for stage, name in vars(accuracy.stages).items():
-        if name != "f32":
+        if name != ("f32" if stage != "accumulator" else None):
             keys[f"precision.{stage}"] = name
     if accuracy.approximate:
         keys["activations"] = "approximate"

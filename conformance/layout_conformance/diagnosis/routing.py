@@ -16,6 +16,7 @@ from ..trial.expectations import WithinBound
 from ..trial.operations import Answered
 from .examiner import examine_trial
 from .location import listing
+from .own_result import with_own_result
 
 _MOST_MATCHED = 24  # wrong results that are looked for among the right ones
 _COLUMNS_MATCHED = 32
@@ -75,7 +76,9 @@ def examine_lookup(answered: Answered, result: WithinBound) -> Diagnosis:
 def _as_one_weight(answered: Answered, result: WithinBound, trial: Trial) -> Diagnosis:
     """What is wrong without any routing. A wider declaration is offered only if this failure goes under it too."""
     bench, bounds = answered.bench, answered.step.bounds
-    found = examine_trial(bench, trial)
+    found = with_own_result(
+        examine_trial(bench, trial), (result.found, result.expected), (trial.found, trial.answer.expected)
+    )
     if bounds and all(replace(result, allowed=bounds(accuracy)).holds for accuracy in bench.learnt.wider):
         return found
     return replace(found, details={key: value for key, value in found.details.items() if key != "declaration"})

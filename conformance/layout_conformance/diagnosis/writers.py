@@ -21,6 +21,7 @@ from ..trial.case import Diagnosis
 from . import dialects
 from .code_choice import NEAREST, choice_in_runs
 from .group_fit import WRITER, GroupFit, wrong_operand
+from .own_result import with_own_result
 
 _ROUNDING = 2.0**-10
 _FAULT_OF_ORDER = {CODE: "code-order", ZERO: "zero-order", SCALE: "scale-order"}
@@ -30,7 +31,7 @@ def examine_writer(failed: Approximates, ordinary: Callable[[], Approximates]) -
     """The fault that ordinary values show comes first."""
     sample = ordinary()
     if not sample.is_near:
-        return _fault(sample)
+        return with_own_result(_fault(sample), (failed.decoded, failed.values), (sample.decoded, sample.values))
     found = _fault(failed)
     shape = failed.answer.shape
     edges = failed.grids.format.edges if failed.grids and not failed.reserved else lambda _shape: []

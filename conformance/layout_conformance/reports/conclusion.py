@@ -33,11 +33,24 @@ def conclude(suite: Suite, records: Mapping[str, Mapping[str, Any]], *, interrup
     judged = {name for name, record in records.items() if record["outcome"] == "passed" or record["diagnosis"]}
     if not any(case.id in judged for case in suite.cases if case.runs_code):
         errors.append("no answer of any subject was judged")
-    elif gaps and suite.config.strict:
-        errors.append("something was not checked, which `strict = true` does not allow")
+    else:
+        errors += [f"no answer of the subject {name!r} was judged" for name in _silent(suite, records, judged)]
+        if gaps and suite.config.strict:
+            errors.append("something was not checked, which `strict = true` does not allow")
     if "failed" in outcomes.values():
         return Conclusion("violation", gaps, errors)
     return Conclusion("incomplete" if gaps or errors or "error" in outcomes.values() else "holds", gaps, errors)
+
+
+def _silent(suite: Suite, records: Mapping[str, Mapping[str, Any]], judged: set[str]) -> list[str]:
+    """The subjects that were asked in all their cases, and answered none."""
+    silent = dict.fromkeys(suite.config.subjects, True)
+    for case in suite.cases:
+        record = records.get(case.id)
+        was_asked = record is not None and (record["outcome"] != "skipped" or "not_in_build" in record)
+        if case.runs_code and (case.id in judged or not was_asked):
+            silent[case.subject] = False
+    return [name for name, is_silent in silent.items() if is_silent]
 
 
 def _gaps(suite: Suite, records: Mapping[str, Mapping[str, Any]], interrupted: bool) -> Iterator[Gap]:

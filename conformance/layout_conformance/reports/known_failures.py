@@ -1,11 +1,11 @@
 """A run's failures as entries of `xfail`: few patterns, each of which covers only cases with one fault."""
 
 import glob
-import json
 import re
 from collections.abc import Iterator, Sequence
 
-from ..trial.case import id_matches
+from ..trial.case import id_matches, listed_fault
+from .escaping import printable
 from .records import Record
 
 _NO_REASON = "TODO: say why, or link to the bug"
@@ -14,7 +14,7 @@ _NO_REASON = "TODO: say why, or link to the bug"
 def _fault(record: Record) -> str | None:
     if record["outcome"] in ("passed", "skipped"):
         return None
-    return str(record["diagnosis"]["fault"]) if record["diagnosis"] else "error"
+    return listed_fault(record["diagnosis"])
 
 
 def _entries(records: Sequence[Record]) -> Iterator[tuple[str, Record]]:
@@ -58,4 +58,13 @@ def xfail_lines(report: Record) -> Iterator[str]:
 
 
 def _quoted(text: object) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    """A TOML string in which `printable` finds nothing to change."""
+    return '"' + "".join(map(_spelt, str(text))).replace("##", "#\\u0023") + '"'
+
+
+def _spelt(char: str) -> str:
+    if char in '"\\':
+        return f"\\{char}"
+    if char.isprintable() and printable(char) == char:
+        return char
+    return f"\\u{ord(char):04X}" if ord(char) <= 0xFFFF else f"\\U{ord(char):08X}"

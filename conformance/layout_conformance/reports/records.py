@@ -1,6 +1,7 @@
 """Verdicts as plain JSON: what crosses between pytest workers, and what every report is made from."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
@@ -34,6 +35,8 @@ def case_record(case: Case, verdict: Verdict) -> Record:
         record["tolerance_used"] = verdict.share
     if verdict.right_range:
         record["activation_range"] = list(verdict.right_range)
+    if verdict.is_not_in_build:
+        record["not_in_build"] = True
     if verdict.outcome != "passed":
         extras = {"message": verdict.message, "log": verdict.log, "note": verdict.note, "reason": verdict.reason}
         record |= {key: text for key, text in extras.items() if text}
@@ -54,11 +57,22 @@ def _heat_map(trial: Trial) -> Record:
     return {"axes": axes, "shape": shape, "cells": np.minimum(shares, _WORST_SHARE).round(2).tolist()}
 
 
-def _activation_ranges(records: Iterable[Record]) -> dict[str, dict[str, list[float]]]:
-    """By subject and format: the peaks of x that were right on every path that was measured."""
+def _left_out(suite: Suite, records: list[Record]) -> list[Record]:
+    groups = defaultdict(list)
+    for each in suite.left_out:
+        groups[each.case.subject, each.why, "case"].append(each.case.id)
+    for record in records:
+        if why := (record["diagnosis"] or {}).get("stopped_by"):
+            groups[record["subject"], why, "diagnosis"].append(record["id"])
+    return [{"subject": subject, "why": why, "part": part, "what": ids} for (subject, why, part), ids in groups.items()]
+
+
+def _activation_ranges(records: list[Record]) -> dict[str, dict[str, list[float]]]:
+    """By subject and format: the peaks of x that were right on every path measured, unless it is wrong anyway."""
+    wrong = {(each["subject"], each["format"]) for each in records if each["outcome"] not in ("passed", "skipped")}
     ranges: dict[str, dict[str, list[float]]] = {}
     for record in records:
-        if "activation_range" in record:
+        if "activation_range" in record and (record["subject"], record["format"]) not in wrong:
             lowest, highest = record["activation_range"]
             known = ranges.setdefault(record["subject"], {}).setdefault(record["format"], [lowest, highest])
             known[:] = max(known[0], lowest), min(known[1], highest)
@@ -82,6 +96,7 @@ def run_report(suite: Suite, records: Iterable[Record], *, interrupted: bool = F
         "collected": len(suite.cases),
         "unfitted": {name: len(ids) for name, ids in suite.unfitted.items() if ids},
         "not_checked": [asdict(gap) for gap in conclusion.gaps],
+        "left_out": _left_out(suite, in_order),
         "activation_ranges": _activation_ranges(in_order),
         "advice": list(advice(suite, by_id)),
         "notes": list(suite.notes),

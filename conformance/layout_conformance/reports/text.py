@@ -44,6 +44,8 @@ def failure_text(record: Record) -> str:
     rows = [("case", f"{record['id']}: {record['purpose']}")]
     if diagnosis and "message" in record:
         rows.append(("seen", record["message"]))
+    if "beyond" in diagnosis:
+        rows.append(("also", beyond_text(diagnosis)))
     if inputs := inputs_text(diagnosis):
         rows.append(("inputs", inputs))
     if "block_bits" in diagnosis:
@@ -70,6 +72,11 @@ def failure_text(record: Record) -> str:
 
 def wrapped(text: str, width: int = _WIDTH, indent: str = "  ") -> list[str]:
     return textwrap.wrap(text, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+
+
+def beyond_text(diagnosis: Record) -> str:
+    beyond = diagnosis["beyond"]
+    return f"this case {beyond['message']}, which may be a second fault; `xfail` takes it for {beyond['fault']}"
 
 
 def inputs_text(diagnosis: Record) -> str:
@@ -149,6 +156,10 @@ def cell_text(records: Sequence[Record]) -> str:
     return f"ok ({outcomes['passed']}{others})" if outcomes["passed"] else others[2:] or "-"
 
 
+def _was_called(record: Record, subject: str) -> bool:
+    return bool(record["subject"] == subject and record["outcome"] != "skipped")
+
+
 def range_lines(report: Record) -> Iterator[str]:
     """A line for each kernel and measured range."""
     for subject, ranges in report["activation_ranges"].items():
@@ -161,7 +172,8 @@ def range_lines(report: Record) -> Iterator[str]:
             line = f"{subject}: activations right from {lowest} to {highest}"
             if is_all:
                 line += ", all that were tried"
-            yield f"{line} ({', '.join(names)})" if len(formats) > 1 else line
+            is_for_all = all(each["format"] in names for each in report["cases"] if _was_called(each, subject))
+            yield line if is_for_all else f"{line} ({', '.join(names)})"
 
 
 def revision_line(report: Record) -> str:
@@ -177,6 +189,15 @@ def not_checked_lines(report: Record) -> Iterator[str]:
         yield f"not checked: {why}: {'; '.join(first_few(what, _NAMES_SHOWN))}"
     if len(report["not_checked"]) > _GAPS_SHOWN:
         yield "not checked: more, which a JSON report lists"
+
+
+def left_out_lines(report: Record) -> Iterator[str]:
+    for each in report["left_out"]:
+        ids = each["what"]
+        what = f"{len(ids)} case{'s' if len(ids) > 1 else ''}"
+        if each["part"] == "diagnosis":
+            what = f"the rest of the diagnosis of {what}"
+        yield f"left out by `{each['why']}`: {what}: {'; '.join(first_few(ids, _NAMES_SHOWN))}"
 
 
 def summary_table(report: Record) -> list[list[str]]:
@@ -205,6 +226,7 @@ def closing_lines(report: Record) -> Iterator[str]:
     yield f"config {report['config']}"
     yield f"contract {report['contract']}{engine}, level {report['level']}: {ran}"
     yield revision_line(report)
+    yield from left_out_lines(report)
     yield from not_checked_lines(report)
     yield from (f"note: {message}" for message in report["notes"])
     yield from (f"warning: {message}" for message in report["warnings"])

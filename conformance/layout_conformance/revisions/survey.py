@@ -19,7 +19,7 @@ from contract_fixtures.spec.contract import AnyFormat, Contract
 from contract_fixtures.spec.parsing import Json
 from contract_fixtures.suite.accuracy import PRECISIONS, Accuracy, Stages
 from contract_fixtures.suite.plan import fuzzed_kinds, plan
-from contract_fixtures.suite.probes import Probe, make_inputs
+from contract_fixtures.suite.probes import KINDS, Probe, make_inputs
 from contract_fixtures.suite.quantizer_inputs import quantizer_bounds, quantizer_input, quantizer_plan, rms_bounds
 from contract_fixtures.suite.ranges import measuring_probes
 from contract_fixtures.suite.real_weights import real_product, without_disputed_blocks
@@ -121,7 +121,7 @@ class Surveyor:
         probes = {"long": Probe("dense", format.name, scope.limits.shape(format, (3, 4 * LONG_ROW)), 1)}
         for role, multiplies in (("kernel", True), ("decoder", False)):
             for probe in plan(format, scope, multiplies=multiplies).probes:
-                if probe.kind != "thin":  # which is bounded as `dense` is
+                if not KINDS[probe.kind].repeats_rows:  # those are large, and bounded as `dense` is
                     probes.setdefault(f"{role}-{probe.kind}", probe)
         samples = {name: make_inputs(probe, self.contract) for name, probe in probes.items()}
         for probe_of_range in measuring_probes(format, scope)[:1]:
@@ -131,6 +131,8 @@ class Surveyor:
         classes["approximate"] = Accuracy(approximate=True, revision=revision)
         if revision > 1:
             classes["staged"] = Accuracy(Stages(weights="f16", output="bf16"), revision=revision)
+        if revision > 2:
+            classes["accumulating"] = Accuracy(Stages("bf16", "bf16", "bf16", accumulator="f32"), revision=revision)
         sizes = {
             f"{format.name}/{name}": {label: _size(inputs.bounds(accuracy)) for label, accuracy in classes.items()}
             for name, inputs in samples.items()

@@ -8,12 +8,13 @@ from functools import lru_cache, partial
 import numpy as np
 
 from contract_fixtures import PackedWeight
-from contract_fixtures.arrays import Array
+from contract_fixtures.arrays import Array, Bytes
 from contract_fixtures.formats.tensors.format import TensorFormat
 from contract_fixtures.spec.contract import AnyFormat, Contract
-from contract_fixtures.suite.conversions import Conversion
+from contract_fixtures.suite.conversions import REQUANTIZING_SINCE, Conversion
 from contract_fixtures.suite.plan import pair_plan
 from contract_fixtures.suite.probes import Inputs, Probe, inputs_for
+from contract_fixtures.suite.quantizer_inputs import PURPOSES
 from contract_fixtures.suite.real_weights import without_disputed_blocks
 from contract_fixtures.suite.scope import case_name
 
@@ -21,12 +22,13 @@ from ..cases.guards import guard_cases
 from ..cases.model import first_failure, slabs
 from ..cases.pairs import feed_conflict, through_consumer
 from ..cases.probes import probe_case
+from ..cases.quantizing import quantizer_case, quantizer_probes
 from ..checkpoints.tensors import Checkpoint, Tensor
 from ..diagnosis.examiner import examine_trial
 from ..diagnosis.writers import examine_writer, misread_source
 from ..errors import ConfigError
 from ..subjects.base import Refused, Weight
-from ..trial.approximation import Approximates
+from ..trial.approximation import AGAINST_PLAIN, Approximates
 from ..trial.bench import Bench, Use
 from ..trial.case import PASSED, Case, Cases, Diagnosis, Evidence, Verdict
 from ..trial.expectations import WithinBound
@@ -64,13 +66,45 @@ def _cases(bench: Bench) -> Cases:
         purpose = f"groups that {bench.spec.to} cannot keep exactly are refused, or come as near as a quantizer's"
         case = _case(bench, usual, partial(_check_out_of_range, bench, usual))
         cases.append(replace(case, name=case_name("out-of-range", usual.shape), purpose=purpose))
+    if not conversion.is_exact and bench.scope.revision >= REQUANTIZING_SINCE:
+        cases += _quantizer_cases(bench)
     guards = guard_cases(bench) if bench.spec.guards else []
     return Cases([*cases, *guards], note=f"{bench.spec.name}: {_standard(bench)}")
 
 
 def _case(bench: Bench, probe: Probe, check: partial[Verdict]) -> Case:
-    case = probe_case(bench, probe)
-    return replace(case, check=check, purpose=f"{case.purpose}; {_standard(bench)}")
+    case = probe_case(bench, probe, check)
+    return replace(case, purpose=f"{case.purpose}; {_standard(bench)}")
+
+
+def _quantizer_cases(bench: Bench) -> list[Case]:
+    """A source of floats takes all of a quantizer's inputs. Any other holds only its own values."""
+    probes = quantizer_probes(bench)
+    if _conversion(bench).float_type:
+        cases = [quantizer_case(bench, probe, partial(_requantize, bench)) for probe in probes]
+    else:
+        shapes = [bench.limits.shape(bench.format, probe.shape) for probe in probes if probe.kind == "natural"]
+        weights = [Probe("wide", bench.format.name, shape) for shape in shapes]
+        cases = [
+            replace(
+                probe_case(bench, probe, partial(_check_on_average, bench, probe)),
+                name=case_name("natural", probe.shape),
+                purpose=PURPOSES["natural"],
+            )
+            for probe in weights
+        ]
+    return [replace(case, name=f"requantize-{case.name}", group="requantize") for case in cases]
+
+
+def _requantize(bench: Bench, values: Array) -> tuple[Array, Bytes]:
+    weight = _conversion(bench).of_floats(values)
+    with hold_weight(bench, bench.give(weight), False) as use:
+        return weight.decode(), use(None)
+
+
+def _check_on_average(bench: Bench, probe: Probe) -> Verdict:
+    inputs = bench.inputs(probe)
+    return _judge(bench, inputs, replace(_convert(bench, inputs.weight), average=AGAINST_PLAIN, is_requantized=True))
 
 
 def _admit(bench: Bench, inputs: Inputs) -> Inputs:
@@ -148,7 +182,11 @@ def _pair_cases(converter: Bench, consumer: Bench, kind: str) -> list[Case]:
     }
     purpose = f"runs the converter's real output through {consumer.spec.name!r}"
     return [
-        converter.case(name, purpose, partial(_check_pair, converter, consumer, each)) for name, each in by_name.items()
+        replace(
+            converter.case(name, purpose, partial(_check_pair, converter, consumer, probe), work=probe.work),
+            group="pair",
+        )
+        for name, probe in by_name.items()
     ]
 
 

@@ -67,6 +67,7 @@ def _case(bench: Bench, file: LoaderFile) -> Case:
         lambda: _check_planned(bench, file, tensors()),
         lambda: file_contents(file, tensors())[:1],
         lambda: Evidence({_FILE: file_contents(file, tensors())[0]}),
+        work=math.prod(file.shape),
     )
 
 

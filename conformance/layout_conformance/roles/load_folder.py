@@ -1,5 +1,6 @@
 """For a format of several tensors, `load(path, tensor_name)` gets a safetensors folder with its `config.json`."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -45,7 +46,8 @@ def _case(bench: Bench, format: TensorFormat, folder: LoaderFolder) -> Case:
     def evidence() -> Evidence:
         return Evidence(files(), layout=format.canonical_layout)
 
-    return bench.case(folder.name, folder.purpose, partial(_check, bench, format, folder), given, evidence)
+    check = partial(_check, bench, format, folder)
+    return bench.case(folder.name, folder.purpose, check, given, evidence, work=math.prod(folder.shape))
 
 
 def _load(bench: Bench, files: Mapping[str, bytes]) -> Array:

@@ -34,6 +34,7 @@ def _hold(bench: Bench, given: Weight, recycle: bool) -> Iterator[Use]:
 ROLE = replace(
     decode.ROLE,
     signature=Signature("lookup", ("weight", "rows"), "W", ("batch", "in"), pointers={"w": "weight", "rows": "rows"}),
+    keys=(*decode.ROLE.keys, "batches"),
     cases=lambda bench: operation_cases(bench, lookup_plan, partial(judge_numbers, examine_lookup), weight_cases),
     hold=_hold,
     plain_call=lambda given, _x: call_with(given, {"rows": _all_rows(given)[-1:]}),

@@ -53,7 +53,7 @@ def _check_tensor(bench: Bench, _model: Checkpoint, tensor: Tensor, every_expert
 
 ROLE = Role(
     Signature("matmul", ("weight", "x"), "y", ("batch", "out"), pointers={"w": "weight", "x": "x"}),
-    keys=("layout", "prepare", "guards", "activation_range"),
+    keys=("layout", "prepare", "guards", "activation_range", "batches"),
     cases=_cases,
     read_back=_read_back,
     check_tensor=_check_tensor,

@@ -28,8 +28,18 @@ Packed = Bytes | Arrays
 Share = Callable[[int, int, int], Array]
 
 
-def _equal_share(count: int, rank: int, world: int) -> Array:
+def _share_rounded_down(count: int, rank: int, world: int) -> Array:
     return np.arange(rank * (count // world), (rank + 1) * (count // world))
+
+
+def _share_with_rest(count: int, rank: int, world: int) -> Array:
+    return np.array_split(np.arange(count), world)[rank]
+
+
+def _equal_share(count: int, rank: int, world: int) -> Array:
+    if count % world:
+        raise ValueError(f"{count} cannot be cut in {world}")
+    return _share_rounded_down(count, rank, world)
 
 
 def _blocks(weight: Weight) -> Array:
@@ -72,7 +82,7 @@ def _guarded_shard(weight: Weight, axis: str, rank: int, world: int, counts_bloc
         raise ValueError(f"{size} cannot be cut in {world}")
     if weight.tensors and axis == "out" and weight.format == AWQ and size // world % 8:
         raise ValueError("a word holds 8 rows")
-    return shard(weight, axis, rank, world)
+    return shard(weight, axis, rank, world, _share_with_rest)
 
 
 def _flat_shard(weight: Weight, axis: str, rank: int, world: int) -> Packed:
@@ -104,13 +114,15 @@ def _shards() -> Iterator[Specimen]:
     yield specimen(HONEST, "refuses bad cuts", _guarded_shard, guards=True)
     for layout, formats in ((INPUT_BLOCK_MAJOR, _BLOCKS), (MARLIN, (AWQ,)), (SWIZZLED, NVFP4)):
         yield specimen(HONEST, f"in {layout}", shard, formats, layout=layout)
+    yield specimen(HONEST, "shares out the rest", partial(shard, share=_share_with_rest), _BLOCKS)
+    yield specimen("uneven-cut", "rounds each part down", partial(shard, share=_share_rounded_down))
     shares: dict[str, Share] = {
         "every rank takes rank 0's": lambda count, _rank, world: _equal_share(count, 0, world),
         "ranks counted from the end": lambda count, rank, world: _equal_share(count, world - 1 - rank, world),
     }
     for variant, share in shares.items():
         yield specimen("wrong-part", variant, partial(shard, share=share))
-    in_turns = partial(shard, share=lambda count, rank, world: np.arange(rank, count, world))
+    in_turns = partial(shard, share=lambda count, rank, world: world * _equal_share(count, 0, world) + rank)
     yield specimen(
         "wrong-part",
         "rows dealt out in turns",

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,6 +16,8 @@ from contract_fixtures.arrays import DATA, Array, Arrays, Bytes, Shape
 from contract_fixtures.formats.tensors.tensor import Tensor
 
 from .spec import SubjectSpec
+
+EVERY_ARRAY = "*"
 
 _NO_BYTES = np.empty(0, np.uint8)
 
@@ -100,6 +102,7 @@ class Packed:
     format: str | None = None  # if it is another
     layout: str | None = None  # if the subject declares none
     is_checked: bool = True  # or a mapping of tensors comes back as it is, for the role to say what is wrong with it
+    may_be_smaller: bool = False  # so `size` and `tensors` are only room, of which a C function writes the start
 
 
 @dataclass(frozen=True)
@@ -171,8 +174,16 @@ class Skipped(Unavailable):
     """Its adapter asked not to be run, as with `pytest.skip`."""
 
 
+class NotInThisBuild(Skipped):
+    """It cannot do this, and `unsupported = "skip"` allows that."""
+
+
+# By the status that the kit's own child process answers with, the narrowest first.
+NOT_RUN = {"not-in-this-build": NotInThisBuild, "skipped": Skipped, "unavailable": Unavailable}
+
+
 class Crashed(SubjectError):
-    """It crashed, but its process lives on, as on Windows. That process is not to be trusted again."""
+    """Its process died in a call or, as on Windows, lives on and is not to be trusted again."""
 
 
 class Violation(Exception):
@@ -204,6 +215,9 @@ class Subject(ABC):
         """A call that needs no weight."""
         with self.hold(None) as ask:
             return ask(call)
+
+    def fence(self, names: Collection[str]) -> None:  # noqa: B027 - only a child process may be made to crash
+        """From now on, put an unmapped page after the arrays of these names. EVERY_ARRAY stands for all."""
 
     def start(self) -> None:  # noqa: B027 - most subjects are ready once they exist
         """Build and start it now, rather than in its first call. Raises Unavailable."""

@@ -1,9 +1,15 @@
-"""Run each `build` once in a run, however many subjects and xdist workers need it."""
+"""Run each `build` once in a run, however many subjects and xdist workers need it.
+
+Two builds in one folder may write the same files. So a subject's build is run again if another's has run there since.
+"""
 
 import hashlib
+import json
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from filelock import FileLock
@@ -20,35 +26,58 @@ def build_key(spec: SubjectSpec) -> str:
     return repr((spec.build, working_folder(spec), sorted(spec.env.items())))
 
 
+@dataclass
+class Record:
+    """The builds of one folder, by the digests of their keys."""
+
+    last: str = ""
+    failed: list[str] = field(default_factory=list)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
 class Builder:
     """`shared` is a folder that the processes of this run, and only they, have in common."""
 
     def __init__(self, shared: Path | None = None) -> None:
         self._shared = shared
-        self._built: dict[str, bool] = {}
+        self._records: dict[str, Record] = {}  # by working folder, if no other process takes part
 
-    def build(self, spec: SubjectSpec) -> None:
-        """Raises Unavailable. Only the call that ran a failed build carries its output, so that it is shown once."""
+    @contextmanager
+    def built(self, spec: SubjectSpec) -> Iterator[None]:
+        """Inside, the last build in the subject's folder is its own, and no other can run there: so start it now.
+
+        Raises Unavailable. Only the call that ran a failed build carries its output, so that it is shown once.
+        """
         if spec.build is None:
+            yield
             return
-        key = build_key(spec)
-        if key not in self._built:
-            self._built[key] = False
-            self._built[key] = self._build_once(key, spec.build, spec)
-        if not self._built[key]:
-            raise Unavailable(f"was not run, because its build {shown(spec.build)} has failed")
+        key = _digest(build_key(spec))
+        with self._record_of(working_folder(spec)) as record:
+            if key in record.failed:
+                raise Unavailable(f"was not run, because its build {shown(spec.build)} has failed")
+            if record.last != key:
+                record.last = key
+                record.failed.append(key)
+                _run(spec.build, spec)
+                record.failed.remove(key)
+            yield
 
-    def _build_once(self, key: str, command: Sequence[str], spec: SubjectSpec) -> bool:
+    @contextmanager
+    def _record_of(self, folder: Path) -> Iterator[Record]:
+        name = f"layout-build-{_digest(str(folder))}"
         if self._shared is None:
-            _run(command, spec)
-            return True
-        record = self._shared / f"layout-build-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
-        with FileLock(record.with_suffix(".lock")):
-            if not record.exists():
-                record.write_bytes(b"failed")
-                _run(command, spec)
-                record.write_bytes(b"built")
-            return record.read_bytes() == b"built"
+            yield self._records.setdefault(name, Record())
+            return
+        path = self._shared / name
+        with FileLock(path.with_suffix(".lock")):
+            record = Record(**json.loads(path.read_bytes())) if path.exists() else Record()
+            try:
+                yield record
+            finally:
+                path.write_text(json.dumps(asdict(record)))
 
 
 def _run(command: Sequence[str], spec: SubjectSpec) -> None:

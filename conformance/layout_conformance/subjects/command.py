@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
@@ -13,8 +13,9 @@ import numpy as np
 from contract_fixtures.arrays import DATA, Array, Arrays, joined
 from contract_fixtures.formats.tensors.tensor import Tensor
 
-from .base import Ask, Call, Refused, Signature, Skipped, Stack, Subject, SubjectError, Unsupported, Weight
+from .base import Ask, Call, NotInThisBuild, Refused, Signature, Stack, Subject, SubjectError, Unsupported, Weight
 from .connection import Connection, TimedOut
+from .fences import Fences
 from .hangs import HangCounter
 from .spec import SubjectSpec
 from .wire import ABSENT, BadFrame, Reply, Request, excerpt
@@ -28,6 +29,7 @@ class CommandSubject(Subject):
         super().__init__(spec, signature)
         self._connection, self._hangs = connection, HangCounter()
         self._was_asked = False  # in the case under way
+        self._fences = Fences()
 
     @contextmanager
     def hold(self, weight: Weight | None, *, recycle: bool = False) -> Iterator[Ask]:
@@ -60,6 +62,9 @@ class CommandSubject(Subject):
                 sent.remove(handle)
                 self._ask(Request("release", extras=naming))
 
+    def fence(self, names: Collection[str]) -> None:
+        self._fences.names = names
+
     def start(self) -> None:
         self._connection.start()
 
@@ -87,7 +92,7 @@ class CommandSubject(Subject):
         return settings.tobytes() + between_texts.join(map(_as_bytes, given.arguments.values()))
 
     def _facts(self, given: Weight | Call) -> dict[str, object]:
-        """The extra header words that spare an adapter from working out a format's tensors."""
+        """The extra header words that tell an adapter a format's tensors, and whether to fence the payload."""
         facts: dict[str, object] = dict(given.params)
         if isinstance(given, Weight) and given.tensors:
             facts["tensors"] = _listed(_tensors_of(given))
@@ -95,6 +100,7 @@ class CommandSubject(Subject):
                 facts["parts"] = ";".join(_listed(_tensors_of(each)) for each in given)
         if isinstance(given, Call) and given.packed:
             facts |= {"to": given.packed.format, "result": _listed(given.packed.tensors)}
+        facts["fenced"] = int(any(name in self._fences for name in given.arrays))
         return {key: value for key, value in facts.items() if value}
 
     def _packed(self, request: Request, words: list[str], data: bytes) -> Arrays:
@@ -147,7 +153,7 @@ class CommandSubject(Subject):
             valid = ", ".join(("ok", *ERRORS))
             raise SubjectError(f"answered {request} with the status {status}, not {valid}{self._connection.end()}")
         if reply.status == "unsupported" and self.spec.skips_unsupported:
-            raise Skipped(f"does not support it: {reason}")
+            raise NotInThisBuild(f"does not support it: {reason}")
         message = reason if reply.status == "unsupported" else f"answered `{reply.status}` to {request}: {reason}"
         raise ERRORS[reply.status](message)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from contract_fixtures.spec.contract import builtin_contract
 
-from .base import Skipped, SubjectError, Unavailable
+from .base import Crashed, Skipped, SubjectError, Unavailable
 from .building import Builder
 from .child import Child, Died, Hung
 from .process import CannotRun
@@ -40,23 +40,28 @@ class Connection:
         """Raises Unavailable, and after that never tries again."""
         if self._child:
             return self._child
-        self._builder.build(self._spec)
         if not self._cannot_start:
-            try:
-                self._child = Child(self._command, self._spec)
-                self._greet(self._child)
-                return self._child
-            except Skipped as error:
-                self._cannot_start, self._is_skipped = str(error), True
-                self.end()
-            except (CannotRun, SubjectError) as error:
-                self._cannot_start = f"cannot start: {error}{self.end()}"
-            except (Died, BadFrame) as error:
-                self._cannot_start = f"cannot start: it {error} during the handshake{self.end()}"
-            except Hung as error:
-                hint = f"A reply begins with `{TAG.decode().strip()}`, ends with a line break and is flushed"
-                self._cannot_start = f"cannot start: the handshake timed out: it {error}. {hint}{self.end()}"
+            with self._builder.built(self._spec):
+                self._launch()
+        if self._child:
+            return self._child
         raise (Skipped if self._is_skipped else Unavailable)(self._cannot_start)
+
+    def _launch(self) -> None:
+        """Start the child, or note why it cannot start."""
+        try:
+            self._child = Child(self._command, self._spec)
+            self._greet(self._child)
+        except Skipped as error:
+            self._cannot_start, self._is_skipped = str(error), True
+            self.end()
+        except (CannotRun, SubjectError) as error:
+            self._cannot_start = f"cannot start: {error}{self.end()}"
+        except (Died, BadFrame) as error:
+            self._cannot_start = f"cannot start: it {error} during the handshake{self.end()}"
+        except Hung as error:
+            hint = f"A reply begins with `{TAG.decode().strip()}`, ends with a line break and is flushed"
+            self._cannot_start = f"cannot start: the handshake timed out: it {error}. {hint}{self.end()}"
 
     def exchange(self, request: Request, result_bytes: int = 0) -> Reply:
         """A reply of any status. Without one, this ends the process and raises SubjectError."""
@@ -66,7 +71,7 @@ class Connection:
         except Hung as error:
             raise TimedOut(f"timed out {when}: it {error}{self.end()}") from None
         except (Died, BadFrame) as error:
-            raise SubjectError(f"{error}, {when}{self.end()}") from None
+            raise (Crashed if isinstance(error, Died) else SubjectError)(f"{error}, {when}{self.end()}") from None
         except BaseException:  # such as Ctrl-C: a reply is still due, so this process is of no more use
             self.end()
             raise

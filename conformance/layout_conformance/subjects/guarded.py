@@ -9,6 +9,7 @@ import numpy as np
 from contract_fixtures.arrays import Array, Bytes
 
 from .base import Violation
+from .fences import fenced_copy
 from .memory import aligned_copy
 
 GUARD = 1 << 15  # a multiple of the alignment, and more than any offset
@@ -31,6 +32,7 @@ class Guarded:
     name: str
     whole: Bytes
     fill: int
+    is_fenced: bool = False  # an unmapped page takes the place of the guard bytes after it
 
     @classmethod
     def copy(
@@ -39,9 +41,13 @@ class Guarded:
         intact = _intact(fill)
         return cls(name, place(np.frombuffer(b"".join((intact, array.tobytes(), intact)), np.uint8)), fill)
 
+    @classmethod
+    def fenced(cls, name: str, array: Array, fill: int) -> "Guarded":
+        return cls(name, fenced_copy(np.frombuffer(_intact(fill) + array.tobytes(), np.uint8)), fill, is_fenced=True)
+
     @property
     def data(self) -> Bytes:
-        return self.whole[GUARD:-GUARD]
+        return self.whole[GUARD : None if self.is_fenced else -GUARD]
 
     @property
     def address(self) -> int:
@@ -49,7 +55,9 @@ class Guarded:
 
     def check(self) -> None:
         """Raise Violation if a guard byte has changed."""
-        for side, guard in (("past the end", self.whole[-GUARD:]), ("before the start", self.whole[:GUARD])):
+        guards = {} if self.is_fenced else {"past the end": self.whole[-GUARD:]}
+        guards["before the start"] = self.whole[:GUARD]
+        for side, guard in guards.items():
             if guard.tobytes() == _intact(self.fill):
                 continue
             touched = np.flatnonzero((guard if side == "past the end" else guard[::-1]) != self.fill)

@@ -10,11 +10,13 @@ import pickle
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 
 from ..errors import ConfigError
-from .base import Ask, Crashed, Refused, Skipped, Subject, SubjectError, Unavailable, Violation
+from .base import NOT_RUN, Ask, Crashed, Refused, Subject, SubjectError, Unavailable, Violation
+from .fences import Fences
 from .guarded import Overrun
 from .library import LibrarySubject
 from .python import PythonSubject
@@ -28,6 +30,7 @@ class _Host:
 
     def __init__(self) -> None:
         self._held: dict[object, tuple[ExitStack, Ask]] = {}
+        self._fences = Fences()
 
     def perform(self, request: Request) -> bytes:
         operations = {"hello": self._hello, "ping": self._ping, "weight": self._weight, "release": self._release}
@@ -37,16 +40,22 @@ class _Host:
         spec, signature, blocks, import_path = pickle.loads(request.payload)
         # What the subject's `env` added comes first, then what it could import without isolation.
         sys.path[:] = [*(entry for entry in sys.path if entry not in import_path), *import_path]
-        self.subject = (
-            LibrarySubject(spec, signature, blocks) if spec.library else PythonSubject.from_spec(spec, signature)
-        )
+        if spec.library:
+            self.subject = LibrarySubject(spec, signature, blocks, fences=self._fences)
+        else:
+            self.subject = PythonSubject.from_spec(spec, signature, self._fences)
         return f"{VERSION} {request.extras['contract']}".encode()
 
     def _ping(self, request: Request) -> bytes:
         return b""
 
+    def _unpacked(self, request: Request) -> Any:
+        """The request's weight or call. The fences that come with it are put up."""
+        given, self._fences.names = pickle.loads(request.payload)
+        return given
+
     def _weight(self, request: Request) -> bytes:
-        weight, stack = pickle.loads(request.payload), ExitStack()
+        weight, stack = self._unpacked(request), ExitStack()
         ask = stack.enter_context(self.subject.hold(weight, recycle=request.extras["recycle"] == "1"))
         self._held[request.extras["handle"]] = stack, ask
         return b""
@@ -58,7 +67,7 @@ class _Host:
     def _call(self, request: Request) -> bytes:
         ask = self._held[request.extras["handle"]][1] if "handle" in request.extras else self.subject.ask
         signature = self.subject.signature
-        results = ask(pickle.loads(request.payload))
+        results = ask(self._unpacked(request))
         if results.keys() != {signature.result}:
             return b"%s %s" % (PICKLED.encode(), binascii.b2a_hex(pickle.dumps(results)))
         result, words = results[signature.result], []
@@ -82,7 +91,7 @@ def _answer(operation: Callable[[Request], bytes], request: Request) -> Reply:
         print(frames, end="", file=sys.stderr)
         return Reply("error", headline.encode(errors="backslashreplace"))
     except Unavailable as error:
-        status = "skipped" if isinstance(error, Skipped) else "unavailable"
+        status = next(status for status, kind in NOT_RUN.items() if isinstance(error, kind))
         return Reply(status, " ".join(str(error).splitlines()).encode(errors="backslashreplace"))
     except SubjectError as error:
         problem = {"message": str(error), "corrupting": isinstance(error, Crashed)}

@@ -1,9 +1,9 @@
 """Isolated Python subjects and library subjects, as the kit sees them: commands whose adapter is host.py.
 
 The host speaks the line protocol with some additions, so that isolation hides no fault. It holds many weights, each
-under a `handle`, until a `release`. It can answer `violation`, `unavailable` and `skipped`. Its payloads are pickled,
-and so are tensors that come back apart. And after `hello`, whose payload says what to host, its errors are JSON, to
-keep their line breaks.
+under a `handle`, until a `release`. It can answer `violation`, or why it did not run. Its payloads are pickled, with
+the names of the arrays to fence, and so are tensors that come back apart. And after `hello`, whose payload says what
+to host, its errors are JSON, to keep their line breaks.
 """
 
 import json
@@ -15,7 +15,7 @@ from typing import NoReturn
 from contract_fixtures.arrays import Arrays
 from contract_fixtures.spec.contract import Contract
 
-from .base import Call, Signature, Skipped, Unavailable, Violation, Weight
+from .base import NOT_RUN, Call, Crashed, Signature, Violation, Weight
 from .building import Builder
 from .c_signature import block_facts
 from .command import ERRORS, CommandSubject
@@ -37,7 +37,7 @@ class HostedSubject(CommandSubject):
         return {"handle": handle, "recycle": int(recycle)}
 
     def _payload(self, given: Weight | Call) -> bytes:
-        return pickle.dumps(given)
+        return pickle.dumps((given, self._fences.names))
 
     def _facts(self, given: Weight | Call) -> dict[str, object]:
         return {}
@@ -46,13 +46,11 @@ class HostedSubject(CommandSubject):
         return dict(pickle.loads(data)) if words == [PICKLED] else super()._packed(request, words, data)
 
     def _raise(self, reply: Reply, request: Request) -> NoReturn:
-        if reply.status == "skipped":
-            raise Skipped(reply.text)
-        if reply.status == "unavailable":
-            raise Unavailable(reply.text)
+        if reply.status in NOT_RUN:
+            raise NOT_RUN[reply.status](reply.text)
         problem = json.loads(reply.body)
         if problem["corrupting"]:
             self._connection.end()
         if reply.status == "violation":
             raise Violation(problem["fault"], problem["message"])
-        raise ERRORS[reply.status](problem["message"])
+        raise (Crashed if problem["corrupting"] else ERRORS[reply.status])(problem["message"])

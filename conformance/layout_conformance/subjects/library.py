@@ -4,7 +4,7 @@ import ctypes
 import math
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,10 +13,23 @@ from typing import Any
 
 import numpy as np
 
-from contract_fixtures.arrays import DATA, Array, Arrays, joined
+from contract_fixtures.arrays import DATA, Array, Arrays, Bytes, joined
 
 from ..errors import ConfigError
-from .base import Ask, Call, Crashed, Refused, Signature, Skipped, Stack, Subject, Unavailable, Violation, Weight
+from .base import (
+    Ask,
+    Call,
+    Crashed,
+    NotInThisBuild,
+    Packed,
+    Refused,
+    Signature,
+    Stack,
+    Subject,
+    Unavailable,
+    Violation,
+    Weight,
+)
 from .c_signature import Block, parse_c_signature, symbol_for
 from .guarded import FINITE, Guarded
 from .memory import POISON, Arena, aligned_copy, argument_copier
@@ -44,10 +57,16 @@ class _Job:
 
 class LibrarySubject(Subject):
     def __init__(
-        self, spec: SubjectSpec, signature: Signature, blocks: Mapping[str, Block], library: Any = None
+        self,
+        spec: SubjectSpec,
+        signature: Signature,
+        blocks: Mapping[str, Block],
+        library: Any = None,
+        fences: Container[str] = (),
     ) -> None:
         """Raises ConfigError. `library` stands in for the file: ctypes functions by symbol."""
         super().__init__(spec, signature)
+        self._fences = fences
         self._blocks, self._c_signature = blocks, parse_c_signature(spec, signature, blocks)
         self._arena, self._place_x = Arena(spec.gets_poison), argument_copier(spec.gets_poison)
         self._around_inputs = POISON if spec.gets_poison else FINITE
@@ -82,14 +101,18 @@ class LibrarySubject(Subject):
         around = 0 if weight and weight.among_zeros else self._around_inputs
         originals = self._buffers_of(weight, around) if weight else {}
         place = partial(self._arena.copy, recycle=recycle)
-        copies = [Guarded.copy(name, array, around, place) for name, array in originals.items()]
+        # In one buffer for all tensors, only the last can end at a page.
+        last = list(weight.arrays)[-1] if weight else ""
+        copies = [self._placed(name, name[2:] or last, array, around, place) for name, array in originals.items()]
 
         def ask(call: Call) -> Arrays:
             if call.format not in self._functions:
                 missing = self._not_exported("symbol", symbol_for(self.spec, str(call.format)))
-                raise (Skipped if self.spec.skips_unsupported else Unavailable)(
+                raise (NotInThisBuild if self.spec.skips_unsupported else Unavailable)(
                     f"cannot be called for {call.format}: {missing}"
                 )
+            if call.packed and call.packed.may_be_smaller:
+                return self._written(_Job(call, weight, copies, around), call.packed)
             calls = _row_by_row(call) if self._is_called_for_each_row else [call]
             results = []
             for some in filter(None, (calls[:1], calls[1:])):  # a second call may undo what the first did
@@ -104,6 +127,25 @@ class LibrarySubject(Subject):
             yield ask
         finally:
             copies = []  # the caller may keep `ask`, but the address must be free for the next weight
+
+    def _placed(self, pointer: str, name: str, array: Array, around: int, place: Callable[[Bytes], Bytes]) -> Guarded:
+        """The buffer of a pointer, which carries the array of that name."""
+        if name in self._fences:
+            return Guarded.fenced(pointer, array, around)
+        return Guarded.copy(pointer, array, around, place)
+
+    def _written(self, job: _Job, room: Packed) -> Arrays:
+        """What the function writes of each output: the bytes that do not depend on what was there before."""
+        first, second = (self._call(replace(job, fill=fill)) for fill in (POISON, 0))
+        sizes = {DATA: first.size}
+        if self._c_signature.takes_apart("y"):
+            sizes = {tensor.name: tensor.bytes for tensor in room.tensors}
+        starts = np.cumsum(list(sizes.values()))[:-1]
+        parts = zip(sizes, np.split(first, starts), np.split(first == second, starts), strict=True)
+        written = {name: data[is_written] for name, data, is_written in parts if name not in room.known}
+        if not any(data.size for data in written.values()):
+            raise Refused("writes nothing to `y`")
+        return written
 
     @property
     def _is_called_for_each_row(self) -> bool:
@@ -208,10 +250,10 @@ class LibrarySubject(Subject):
             rows["w"] = self._rows_of_weight(job.weight, job.trivial)
             if job.trivial == self._c_signature.argument("w", "stride"):
                 placed = [Guarded.copy("w", joined(job.weight.arrays), job.around_inputs)]
-        inputs = [
-            Guarded.copy(name, array, job.around_inputs, self._place_x if name == "x" else aligned_copy)
-            for name, array in data.items()
-        ]
+        inputs = []
+        for pointer, array in data.items():
+            place = self._place_x if pointer == "x" else aligned_copy
+            inputs.append(self._placed(pointer, self.signature.pointers[pointer], array, job.around_inputs, place))
         buffers, values = [*outputs, *inputs, *placed], self._numbers(job)
         for buffer in buffers:
             name, lie = buffer.name, rows.get(buffer.name, Rows(0))

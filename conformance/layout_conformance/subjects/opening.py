@@ -59,9 +59,9 @@ class _ImportedLate(Subject):
 
     def _imported(self) -> Subject:
         if self._subject is None:
-            self._builder.build(self.spec)
             try:
-                self._subject = PythonSubject.from_spec(self.spec, self.signature)
+                with self._builder.built(self.spec):
+                    self._subject = PythonSubject.from_spec(self.spec, self.signature)
             except ConfigError as error:
                 raise Unavailable(f"cannot start: {error}") from None
         return self._subject

@@ -1,6 +1,6 @@
 """A subject that reads a private layout, together with the converter that makes it. The two read a known layout."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -32,6 +32,10 @@ class Prepacked(Subject):
             raise type(error)(f"is fed by {self.converter.spec.name!r}, which {error}") from None
         with self._consumer.hold(packed, recycle=recycle) as ask:
             yield ask
+
+    def fence(self, names: Collection[str]) -> None:
+        self.converter.fence(names)
+        self._consumer.fence(names)
 
     def start(self) -> None:
         self.converter.start()

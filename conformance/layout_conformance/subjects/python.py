@@ -5,7 +5,7 @@ import pkgutil
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -20,7 +20,8 @@ from contract_fixtures.arrays import DATA, Array, Arrays
 from contract_fixtures.errors import unknown_name
 
 from ..errors import ConfigError
-from .base import Ask, Call, Refused, Signature, Skipped, Subject, SubjectError, Violation, Weight
+from .base import Ask, Call, NotInThisBuild, Refused, Signature, Skipped, Subject, SubjectError, Violation, Weight
+from .fences import fenced_copy
 from .memory import Arena, argument_copier, copy_among_zeros
 from .results import as_numbers, as_packed
 from .spec import SubjectSpec
@@ -31,14 +32,20 @@ _FRAMES_SHOWN = 4
 
 class PythonSubject(Subject):
     def __init__(
-        self, spec: SubjectSpec, signature: Signature, function: Function, prepare: Function | None = None
+        self,
+        spec: SubjectSpec,
+        signature: Signature,
+        function: Function,
+        prepare: Function | None = None,
+        fences: Container[str] = (),
     ) -> None:
         super().__init__(spec, signature)
+        self._fences = fences
         self._function, self._prepare, self._arena = function, prepare, Arena(spec.gets_poison)
         self._copiers: dict[str, Callable[[Array], Array]] = defaultdict(partial(argument_copier, spec.gets_poison))
 
     @classmethod
-    def from_spec(cls, spec: SubjectSpec, signature: Signature) -> "PythonSubject":
+    def from_spec(cls, spec: SubjectSpec, signature: Signature, fences: Container[str] = ()) -> "PythonSubject":
         """Import the callables that the config names. Raises ConfigError or Skipped."""
         function = partial(_resolve(spec, "python"), **spec.keywords)
         return cls(
@@ -46,6 +53,7 @@ class PythonSubject(Subject):
             signature,
             function,
             partial(_resolve(spec, "prepare"), **spec.prepare_keywords) if spec.prepare else None,
+            fences,
         )
 
     @contextmanager
@@ -53,7 +61,7 @@ class PythonSubject(Subject):
         originals = weight.arrays if weight else {}
         among_zeros = weight is not None and weight.among_zeros
         place = partial(self._arena.copy, recycle=recycle, among_zeros=among_zeros)
-        copies = {name: place(array) for name, array in originals.items()}
+        copies = {name: (fenced_copy if name in self._fences else place)(array) for name, array in originals.items()}
         held: Any = weight and replace(weight, params=dict(weight.params)).holding(copies)
         if self._prepare:
             held = _invoke(self.spec, self._prepare, held)
@@ -74,7 +82,9 @@ class PythonSubject(Subject):
 
     def _call(self, held: Any, call: Call, among_zeros: bool) -> Any:
         copiers = dict.fromkeys(call.arrays, copy_among_zeros) if among_zeros else self._copiers
-        copies = {name: copiers[name](array) for name, array in call.arrays.items()}
+        copies = {
+            name: (fenced_copy if name in self._fences else copiers[name])(array) for name, array in call.arrays.items()
+        }
         arguments = {name: copies[name] if name in copies else str(value) for name, value in call.arguments.items()}
         values = {"weight": held, "weights": held, "format": call.format, **arguments}
         for name, words in self.signature.settings.items():
@@ -105,7 +115,7 @@ def _invoke(spec: SubjectSpec, function: Function, *arguments: Any) -> Any:
     except BaseException as error:  # also sys.exit and pytest.fail
         _raise_if_skip(error)
         if spec.skips_unsupported and isinstance(error, NotImplementedError):
-            raise Skipped(f"does not support it: {error}") from None
+            raise NotInThisBuild(f"does not support it: {error}") from None
         raise (Refused if isinstance(error, ValueError) else SubjectError)(f"raised {_describe(error)}") from None
 
 

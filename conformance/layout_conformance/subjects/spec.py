@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from contract_fixtures.arrays import Shape
 from contract_fixtures.formats.layout import ROW_MAJOR
 from contract_fixtures.suite.accuracy import Accuracy
 from contract_fixtures.suite.revisions import POISON_SINCE
@@ -40,6 +41,11 @@ class SubjectSpec:
     guards: bool = False
     xfail: tuple[KnownFailure, ...] = ()
     skips_unsupported: bool = False
+    shapes: tuple[Shape, ...] = ()
+    batches: tuple[int, ...] = ()
+    max_work: int | None = None
+    without: tuple[str, ...] = ()  # kinds of case
+    diagnosis_calls: int | None = None
 
     # How to reach it. Relative paths start at `folder`, the config file's.
     folder: Path = Path()
@@ -58,6 +64,10 @@ class SubjectSpec:
     cwd: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     timeout: float | None = None
+
+    def affords(self, work: int) -> bool:
+        """Whether one call may have this `batch · out · in`."""
+        return self.max_work is None or work <= self.max_work
 
     @property
     def formats_written(self) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """The expectation that a weight comes as near to some values as its format's steps allow."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -29,6 +30,7 @@ class Approximates:
     revision: int
     average: str = IN_STEPS
     exact: Array | None = None  # where nothing may be lost
+    is_requantized: bool = False  # the values are another format's, and so lie on a grid
 
     @property
     def format(self) -> AnyFormat:
@@ -48,7 +50,14 @@ class Approximates:
     @cached_property
     def _plain(self) -> PlainRounding:
         index = self.answer.arrays.get(self.grids.format.group_index or "") if self.grids else None
-        return PlainRounding(grouping(self.format, self.answer.shape, index), self.values)
+        groups = grouping(self.format, self.answer.shape, index, finest=self.average == AGAINST_PLAIN)
+        return PlainRounding(groups, self.values)
+
+    @property
+    def _plain_rms(self) -> float:
+        """Plain rounding may hit a grid of values by luck, which no quantizer can be asked to do."""
+        without_luck = _rms(self._plain.steps) / math.sqrt(12) if self.is_requantized else 0.0
+        return max(_rms(self._plain.errors), without_luck)
 
     @property
     def is_all_exact(self) -> bool:
@@ -90,7 +99,7 @@ class Approximates:
         with np.errstate(all="ignore"):
             errors = self.decoded.astype(np.float64) - self.values
             if self.average == AGAINST_PLAIN:
-                over = _rms(errors) / _rms(self._plain.errors)
+                over = _rms(errors) / self._plain_rms
                 words = f"the RMS error is {over:.3g} times that of plain rounding to the nearest code"
                 return {words: over / in_revision(tolerance.RMS_ALLOWED, self.revision)}
             steps = (errors / self._steps).reshape(-1)

@@ -71,6 +71,7 @@ class Learnt:
     stale_weight: Diagnosis | None = None
     of_ordinary_values: Diagnosis | None = None  # a quantizer's, which then serves for all its cases
     unsteady: Diagnosis | None = None  # a fault that makes answers depend on earlier calls
+    is_of_single_blocks: dict[Probe, bool] = field(default_factory=dict)  # the fault, by the tile that showed it
     wider: dict[Accuracy, Bench] = field(default_factory=dict)  # the same subject under other declarations
 
     def forget(self) -> None:
@@ -128,8 +129,10 @@ class Bench:
         check: Callable[[], Verdict],
         given: Callable[[], Iterable[Array]] | None = None,
         evidence: Callable[[], Evidence] | None = None,
+        *,
+        work: int = 0,
     ) -> Case:
-        return Case(self.spec.name, self.format.name, name, purpose, check, given, evidence)
+        return Case(self.spec.name, self.format.name, name, purpose, check, given, evidence, work=work)
 
     def evidence(self, inputs: Inputs) -> Evidence:
         """Of inputs that got no answer."""

@@ -10,7 +10,7 @@ from contract_fixtures.formats.layout import ROW_MAJOR
 from contract_fixtures.suite.accuracy import Accuracy
 from contract_fixtures.suite.probes import Inputs, Probe
 
-from ..subjects.base import Skipped, SubjectError, Unavailable, Unsupported, Violation
+from ..subjects.base import NotInThisBuild, Skipped, SubjectError, Unavailable, Unsupported, Violation
 from ..subjects.spec import KnownFailure
 
 if TYPE_CHECKING:
@@ -27,6 +27,12 @@ class Diagnosis:
     fault: str
     message: str
     details: Mapping[str, Any] = field(default_factory=dict)
+    sample: "Trial | None" = field(default=None, compare=False)  # what it was measured on, if that serves many cases
+
+
+def listed_fault(diagnosis: Mapping[str, Any] | None) -> str:
+    """The fault under which `xfail` excuses a failure with this diagnosis, given as a report has it."""
+    return str(diagnosis.get("beyond", diagnosis)["fault"]) if diagnosis else "error"
 
 
 @dataclass(frozen=True)
@@ -73,10 +79,16 @@ class Verdict:
     log: str = ""
     note: str = ""  # another cause to rule out
     reason: str = ""  # of the xfail pattern that excused it
+    is_not_in_build: bool = False  # it was skipped by `unsupported = "skip"`, and not by pytest
+    # Calls the subject again, to see whether this case is wrong in more ways than smaller ones are. Only for `xfail`.
+    goes_further: Callable[[], bool] | None = None
 
     @property
     def fault(self) -> str:
-        return self.diagnosis.fault if self.diagnosis else self.outcome
+        """What this case itself shows, and so what `xfail` must list it under."""
+        return (
+            listed_fault({"fault": self.diagnosis.fault, **self.diagnosis.details}) if self.diagnosis else self.outcome
+        )
 
     def is_known_as(self, known: KnownFailure) -> bool:
         if not self.excusable or self.outcome not in ("failed", "error"):
@@ -97,6 +109,13 @@ class Case:
     given: Callable[[], Iterable[Array]] | None = None  # what `check` hands over, for the suite revision's record
     evidence: Callable[[], Evidence] | None = None  # the same, for the reproduction of a call that gave no answer
     runs_code: bool = True  # or it only compares declarations
+    work: int = 0  # `batch · out · in` of its largest call
+    group: str = ""  # a further name by which `without` leaves it out
+
+    @property
+    def kinds(self) -> set[str]:
+        """The first part of its name, and its group."""
+        return {self.name.partition("/")[0], self.group} - {""}
 
     @property
     def id(self) -> str:
@@ -133,6 +152,6 @@ def run_check(case: Case) -> Verdict:
         )
         return Verdict("failed", diagnosis=Diagnosis("unknown", message, {"fix": fix}), excusable=False)
     except Skipped as error:
-        return Verdict("skipped", str(error))
+        return Verdict("skipped", str(error), is_not_in_build=isinstance(error, NotInThisBuild))
     except SubjectError as error:
         return Verdict("error", str(error), excusable=not isinstance(error, Unavailable))

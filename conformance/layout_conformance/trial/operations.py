@@ -4,10 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from contract_fixtures import PackedWeight
-from contract_fixtures.arrays import Arrays, Shape
-from contract_fixtures.suite.operations import Operation, Step, Work
-from contract_fixtures.suite.probes import Probe
+from contract_fixtures.arrays import Arrays
+from contract_fixtures.suite.operations import Operation, Step, Work, fixtures_of
 
 from ..subjects.base import Stack, Weight
 from .bench import Bench
@@ -25,10 +23,7 @@ class Answered:
 
 
 def make_work(bench: Bench, operation: Operation) -> Work:
-    def fixture(shape: Shape, seed: int = 0, content: str = "wide") -> PackedWeight:
-        return bench.inputs(Probe(content, bench.format.name, shape, seed=seed)).weight
-
-    return operation.make(fixture)
+    return operation.make(fixtures_of(bench.format.name, bench.contract, bench.make_inputs))
 
 
 def handed(bench: Bench, work: Work) -> Weight:
@@ -37,7 +32,7 @@ def handed(bench: Bench, work: Work) -> Weight:
 
 
 @contextmanager
-def answering(bench: Bench, work: Work) -> Iterator[Callable[[Step], Answered]]:
+def answering(bench: Bench, work: Work, *, may_be_smaller: bool = False) -> Iterator[Callable[[Step], Answered]]:
     given = handed(bench, work)
     whole = (sum(weight.shape[0] for weight in work.weights), given.shape[1])
 
@@ -48,7 +43,9 @@ def answering(bench: Bench, work: Work) -> Iterator[Callable[[Step], Answered]]:
             if bench.role.signature.returns_bytes:
                 # What must be refused has no shape of its own, so there is room for the whole.
                 packed = bench.target.packed(whole if step.expected is None else step.expected.shape)
-                call = replace(call, shape=whole, packed=replace(packed, is_checked=False))
+                call = replace(
+                    call, shape=whole, packed=replace(packed, is_checked=False, may_be_smaller=may_be_smaller)
+                )
             return Answered(bench, work, step, ask(call))
 
         yield answer

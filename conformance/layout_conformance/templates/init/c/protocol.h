@@ -8,7 +8,9 @@
 typedef struct {
     char operation[32], format[128], layout[128];
     size_t out, in, batch, bytes;
-    uint8_t *payload; /* `bytes` long, followed by a zero byte. Floats in it are little-endian. */
+    uint8_t *payload; /* `bytes` long; that of `load` is followed by a zero byte. Floats in it are little-endian. */
+    void *memory;     /* these two are for protocol.c */
+    size_t mapped;
 } Request;
 
 /* Must call reply() or reply_result() once. `weight` is the latest `weight` request, which may be this one. */
