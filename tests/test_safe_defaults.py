@@ -42,6 +42,13 @@ def test_a_kernel_promises_the_sizes_of_real_activations_unless_it_says_otherwis
     assert not is_failed(suite_of("matmul", limited, "Q8_0", level="quick", suite=2))
 
 
+def test_the_promise_covers_the_path_of_a_prefill():
+    def limited(weight, x):
+        return kernel(weight, x.clip(-20, 20) if len(x) > 128 else x)
+
+    assert is_failed(suite_of("matmul", limited, "Q8_0"), "promised-range")
+
+
 def test_no_range_is_claimed_for_a_kernel_that_is_wrong_anyway():
     wrong = report_of(suite_of("matmul", lambda w, x: kernel(w, x) * (1 + (len(x) == 4)), "Q8_0", level="quick"))
     right = report_of(suite_of("matmul", kernel, "Q8_0", level="quick"))

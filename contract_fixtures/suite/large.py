@@ -26,6 +26,11 @@ def large_shape(format: Format, scope: Scope) -> Shape:
     return _fitted(format, scope, _LARGE)
 
 
+def prefill_call(format: Format, scope: Scope) -> tuple[Shape, int]:
+    """The cheapest shape and batch that take a prefill's path."""
+    return _fitted(format, scope, _TILES), _PREFILL_BATCHES[0]
+
+
 def large_calls(format: Format, scope: Scope, *, multiplies: bool) -> list[tuple[Shape, int]]:
     """The shapes and batches of a level. The costliest are for one format of a kernel, whose results are small."""
     if scope.level == "quick":

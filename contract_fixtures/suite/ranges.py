@@ -1,7 +1,7 @@
 """The inputs that find over which sizes of activation a kernel is right, or hold it to the sizes that it promises."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from ..weight import PackedWeight
 from . import tolerance
 from .accuracy import Accuracy
 from .activations import at_peak
+from .large import prefill_call
 from .plan import MAX_FITTED_ELEMENTS, paths
 from .probes import Inputs
 from .scope import Scope, case_name
@@ -35,6 +36,7 @@ class RangeProbe:
     batch: int
     is_light: bool  # a low precision gets ordinary weights, since it cannot add up a row of heavy ones
     since: int = 2
+    is_costly: bool = False  # so it gets only the two ends of a promise
 
     @property
     def name(self) -> str:
@@ -42,6 +44,14 @@ class RangeProbe:
 
     def weight(self, format: str, contract: Contract) -> PackedWeight:
         return fixture(format, self.shape, content="narrow" if self.is_light else "heavy", contract=contract).canonical
+
+    def promised_peaks(self, lowest: float, highest: float) -> list[float]:
+        """The two ends, moved inwards to 8 significant bits, and some powers of two between them."""
+        (low, first), (high, last) = math.frexp(lowest), math.frexp(highest)
+        ends = [math.ldexp(math.floor(high * 256), last - 8), math.ldexp(math.ceil(low * 256), first - 8)]
+        step = max(1, math.ceil((last - first) / _PROMISED_PEAKS))
+        between = [] if self.is_costly else [2.0**exponent for exponent in range(first, last, step)]
+        return list(dict.fromkeys([*ends, *between]))
 
     def inputs(self, weight: PackedWeight, peak: float) -> Inputs:
         x = at_peak(round_up(4, self.batch), self.shape[1], peak, Stream(self.name))
@@ -54,21 +64,17 @@ def measuring_probes(format: Format, scope: Scope) -> list[RangeProbe]:
 
 
 def promise_probes(format: Format, scope: Scope) -> list[RangeProbe]:
-    return _fitted("promised-range", paths(format, scope.level), format, scope)
+    probes = _fitted("promised-range", paths(format, scope.level), format, scope)
+    if scope.level != "quick" and not scope.limits.row_by_row:
+        prefills = _fitted("promised-range", [prefill_call(format, scope)], format, scope)
+        probes += [replace(probe, since=3, is_costly=True) for probe in prefills]
+    return scope.select(probes)
 
 
 def _fitted(kind: str, wanted: list[tuple[Shape, int]], format: Format, scope: Scope) -> list[RangeProbe]:
     limits, is_light = scope.limits, scope.accuracy.stages.sums != "f32"
     fitted = (RangeProbe(kind, limits.shape(format, shape), limits.batch(batch), is_light) for shape, batch in wanted)
     return scope.select(probe for probe in fitted if math.prod(probe.shape) <= MAX_FITTED_ELEMENTS)
-
-
-def promised_peaks(lowest: float, highest: float) -> list[float]:
-    """The two ends, moved inwards to 8 significant bits, and some powers of two between them."""
-    (low, first), (high, last) = math.frexp(lowest), math.frexp(highest)
-    ends = [math.ldexp(math.floor(high * 256), last - 8), math.ldexp(math.ceil(low * 256), first - 8)]
-    step = max(1, math.ceil((last - first) / _PROMISED_PEAKS))
-    return list(dict.fromkeys([*ends, *(2.0**exponent for exponent in range(first, last, step))]))
 
 
 def beyond_output(inputs: Inputs, accuracy: Accuracy) -> Array:

@@ -18,7 +18,6 @@ from contract_fixtures.suite.ranges import (
     beyond_output,
     measuring_probes,
     promise_probes,
-    promised_peaks,
 )
 from contract_fixtures.suite.revisions import in_revision
 
@@ -44,7 +43,7 @@ def range_cases(bench: Bench) -> list[Case]:
             "pin a later one"
         )
     purpose = f"rows whose peak is from {promise[0]:g} to {promise[1]:g} are right; `activation_range` sets these"
-    return cases + [_case(bench, probe, purpose, _hold_to_promise, promised_peaks(*promise)) for probe in probes]
+    return cases + [_case(bench, probe, purpose, _hold_to_promise, probe.promised_peaks(*promise)) for probe in probes]
 
 
 @dataclass(frozen=True)
