@@ -191,7 +191,9 @@ def fp16_accumulator(weight, x):
     ],
 )
 def test_a_range_is_measured_and_fails_only_where_it_is_promised(tmp_path, format, kernel, promise, seen):
-    assert failing_kinds(tmp_path, kernel, format, only="range") == set()
+    by_default = [each.diagnosis for each in verdicts(tmp_path, kernel, format, "", only="range").values()]
+    overflows = ["NaN or infinity for rows whose peak is 256" in each.message for each in by_default if each]
+    assert all(overflows) and bool(overflows) == (kernel is fp16_accumulator)
     assert failing_kinds(tmp_path, kernel, format, "activation_range = [0.01, 100]", only="range") == set()
     found = verdicts(tmp_path, kernel, format, f"activation_range = {promise}", only="promised").values()
     (diagnosis, *_) = [verdict.diagnosis for verdict in found if verdict.diagnosis]

@@ -259,4 +259,4 @@ def _sweeps(probes: list[Probe], limits: Limits) -> Iterator[Probe]:
         # Each call may decode the whole weight, so a very large one takes its combs in few calls.
         least_batch = min(combs, math.ceil(combs * math.prod(probe.shape) / MAX_FITTED_ELEMENTS))
         batch = max(least_batch, min(probe.batch, _LONGEST_SWEEP_BATCH))
-        yield Probe("sweep", probe.format, probe.shape, limits.batch(batch), since=3)
+        yield Probe("sweep", probe.format, probe.shape, limits.batch(batch), since=max(3, probe.since))

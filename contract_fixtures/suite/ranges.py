@@ -36,6 +36,7 @@ class RangeProbe:
     batch: int
     is_light: bool  # a low precision gets ordinary weights, since it cannot add up a row of heavy ones
     since: int = 2
+    grade: str = "range"
     is_costly: bool = False  # so it gets only the two ends of a promise
 
     @property
@@ -55,7 +56,7 @@ class RangeProbe:
 
     def inputs(self, weight: PackedWeight, peak: float) -> Inputs:
         x = at_peak(round_up(4, self.batch), self.shape[1], peak, Stream(self.name))
-        return Inputs(weight, "range", x, (self.batch,) * (len(x) // self.batch))
+        return Inputs(weight, self.grade, x, (self.batch,) * (len(x) // self.batch))
 
 
 def measuring_probes(format: Format, scope: Scope) -> list[RangeProbe]:
@@ -68,7 +69,8 @@ def promise_probes(format: Format, scope: Scope) -> list[RangeProbe]:
     if scope.level != "quick" and not scope.limits.row_by_row:
         prefills = _fitted("promised-range", [prefill_call(format, scope)], format, scope)
         probes += [replace(probe, since=3, is_costly=True) for probe in prefills]
-    return scope.select(probes)
+    grade = "promised" if scope.revision >= 3 else "range"
+    return scope.select(replace(probe, grade=grade) for probe in probes)
 
 
 def _fitted(kind: str, wanted: list[tuple[Shape, int]], format: Format, scope: Scope) -> list[RangeProbe]:

@@ -25,6 +25,7 @@ EXPONENTS = {
     "levels": {2: (-10, -4)},
     "rounded": {2: (-10, -4)},
     "range": {2: (-7, -4)},
+    "promised": {3: (-7, -4)},
 }
 # The first revision has a fixed share for each low precision, in place of the roundings that later ones count.
 FIRST_EXPONENTS = {
@@ -38,8 +39,6 @@ OUTPUT_ROUNDINGS = {2: 3}
 RESULT_ROUNDINGS = {3: 2}
 # Times √n roundings of the largest partial sum: five standard deviations of a sum of n terms.
 SUM_ROUNDINGS = {2: 1.25}
-# The grades whose rows are all one value. A low sum then rounds alike at each term, so all n roundings may add up.
-ROUNDING_ALIKE: dict[int, tuple[str, ...]] = {2: (), 3: ("range",)}
 # Standard deviations of the error that rounding activations to int8 leaves in a sum.
 INT8_DEVIATIONS = {2: 6.0}
 # A quantizer's error, in steps between codes.
@@ -203,7 +202,7 @@ def _of_sums(weight: PackedWeight, x: Array, grade: str, accuracy: Accuracy) -> 
         np.maximum(largest, np.abs(partial_sums), out=largest)
     terms = np.count_nonzero(x, axis=1)[:, None]
     roundings = in_revision(SUM_ROUNDINGS, accuracy.revision) * np.sqrt(terms)
-    if grade in in_revision(ROUNDING_ALIKE, accuracy.revision):
+    if grade == "promised":  # long rows of one value round alike at each term, so all the roundings may add up
         roundings = np.maximum(roundings, terms)
     allowed: Array = roundings * _UNIT[accuracy.stages.sums] * largest
     return allowed

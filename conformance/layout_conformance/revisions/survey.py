@@ -21,7 +21,7 @@ from contract_fixtures.suite.accuracy import PRECISIONS, Accuracy, Stages
 from contract_fixtures.suite.plan import fuzzed_kinds, plan
 from contract_fixtures.suite.probes import KINDS, Probe, make_inputs
 from contract_fixtures.suite.quantizer_inputs import quantizer_bounds, quantizer_input, quantizer_plan, rms_bounds
-from contract_fixtures.suite.ranges import measuring_probes
+from contract_fixtures.suite.ranges import measuring_probes, promise_probes
 from contract_fixtures.suite.real_weights import real_product, without_disputed_blocks
 from contract_fixtures.suite.revisions import in_revision
 from contract_fixtures.suite.scope import LEVELS, Limits, Scope
@@ -124,8 +124,8 @@ class Surveyor:
                 if not KINDS[probe.kind].repeats_rows:  # those are large, and bounded as `dense` is
                     probes.setdefault(f"{role}-{probe.kind}", probe)
         samples = {name: make_inputs(probe, self.contract) for name, probe in probes.items()}
-        for probe_of_range in measuring_probes(format, scope)[:1]:
-            samples["range"] = probe_of_range.inputs(probe_of_range.weight(format.name, self.contract), 1.0)
+        for each in (*measuring_probes(format, scope)[:1], *promise_probes(format, scope)[:1]):
+            samples.setdefault(each.grade, each.inputs(each.weight(format.name, self.contract), 1.0))
         samples["model"] = real_product(fixture(format.name).canonical, scope)
         classes = {name: Accuracy(name, revision=revision) for name in PRECISIONS}
         classes["approximate"] = Accuracy(approximate=True, revision=revision)
