@@ -6,15 +6,15 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from layout_conformance.compare.architectures import ARCHITECTURES
-
 TESTS = Path(__file__).parent
 MODELS = {"smol": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
-MODEL_TYPES = [name for each in ARCHITECTURES.values() for name in each.model_types if name != "gemma3"]  # multimodal
-MODEL_TYPES += ["gpt_oss-mxfp4"]
-MLX_TYPES = [
-    name for name in MODEL_TYPES if name not in ("arcee", "olmo", "gpt2", "gpt_oss")
-]  # mlx_lm cannot load these
+GPTQ_SETTINGS = {
+    "gptq2": {"bits": 2, "group_size": 32, "sym": False},
+    "gptq3": {"bits": 3, "group_size": 32},
+    "gptq4": {"bits": 4},
+    "gptq8": {"bits": 8, "group_size": -1, "act_group_aware": False},
+    "gptqact": {"bits": 4, "desc_act": True, "sym": False},
+}
 MLX_SETTINGS = {
     "mlx2": {"q_bits": 2, "q_group_size": 32},
     "mlx4": {},
@@ -30,15 +30,19 @@ def tool(path):
 
 def run(*command):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
-    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
 
 
 def on(library, *arguments):
-    run(tool(f"{library}/bin/python"), TESTS / f"compare_on_{library}.py", *arguments)
+    run(
+        tool(f"{library}/bin/python"),
+        TESTS / ("compare_on_mlx.py" if library == "mlx" else "compare_on_torch.py"),
+        *arguments,
+    )
 
 
 def made(name):
-    """`smol`, `smol-Q4_0.gguf`, `smol-iIQ1_S.gguf` (with an importance matrix), `gpt2-mlx4`, `smol-bnbnf4`, ..."""
+    """`smol`, `smol-Q4_0.gguf`, `smol-iIQ1_S.gguf` (with an importance matrix), `gpt2-mlx4`, `few-gptq4`, ..."""
     path, unfinished = tool("models") / name, tool("models") / f"unfinished-{name}"
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
@@ -52,10 +56,14 @@ def make(name, target):
     model, _, kind = name.removesuffix(".gguf").partition("-")
     if name in MODELS:
         on("mlx", "download", MODELS[name], target)
-    elif name == "small":
-        on("torch", "small_models", tool("converter"), target, *MODEL_TYPES)
-    elif name == "small-mlx":
-        on("mlx", "small_models", made("small"), target, *MLX_TYPES)
+    elif name == "few":
+        on("torch", "first_layers", made("smol"), target)
+    elif kind in GPTQ_SETTINGS:
+        on("torch", "gptqmodel", made(model), target, json.dumps(GPTQ_SETTINGS[kind]))
+    elif kind.startswith("awq"):
+        on("torch", "autoawq", made(model), target, kind.removeprefix("awq"))
+    elif kind.startswith("lc"):
+        on("compressor", "llm_compressor", made(model), target, kind.removeprefix("lc"))
     elif kind == "resaved":
         on("torch", "resave", made(model), target)
     elif kind in MLX_SETTINGS:

@@ -73,8 +73,8 @@ def write_folder(folder, tensors, config=CONFIG):
 def write_gguf(path, tensors, format="Q4_0", architecture="llama", keys=(), **options):
     """A tensor of bytes is taken to be in the format already."""
     writer = gguf.GGUFWriter(path, architecture, **options)
-    for key in keys:
-        writer.add_uint32(key, 1)
+    for key, number in dict(keys).items():
+        writer.add_uint32(key, number)
     for name, values in tensors.items():
         kind = gguf.GGMLQuantizationType[format if values.ndim > 1 else "F32"]
         data = values if values.dtype == np.uint8 else gguf.quantize(np.ascontiguousarray(values), kind)
@@ -97,6 +97,10 @@ def report_of(*arguments):
     check_schema(report, "compare", "the report")
     assert result.exit_code == {"holds": 0, "violation": 1, "incomplete": 2}[report["outcome"]]
     return report
+
+
+def wrong_rows(*arguments):
+    return [row for row in report_of(*arguments)["tensors"] if row["status"] != "holds"]
 
 
 def findings(*arguments):

@@ -1,28 +1,19 @@
 """The conversions that need PyTorch. tests/compare_conversions.py runs this in that environment."""
 
 import json
+import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-SIZES = {"vocab_size": 320, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2}
-SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
-LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-SETTINGS = {
-    "llama": {"attention_bias": True, "rope_scaling": LLAMA3_ROPE | {"original_max_position_embeddings": 512}},
-    "mixtral": {"num_local_experts": 4},
-    "gpt_oss": {"num_local_experts": 4, "intermediate_size": 128, "head_dim": 32},
-    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 64},
-    "qwen3_moe": EXPERTS | {"head_dim": 32},
-    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
-    "gpt2": {"n_ctx": 1024},
-}
+LAYERS = 3  # of the model that the calibrating quantizers get
+SAMPLES = 16
+TOKENS = 256  # in each sample
 
 
 def resave(source, target):
@@ -62,42 +53,70 @@ def compressed_tensors(source, target, preset):
     compressor.update_config(target)
 
 
-def with_mxfp4_experts(folder):
-    """As gpt-oss is published: random codes and scales in place of the experts."""
-    tensors, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
-    for name in [name for name in tensors if name.endswith("_proj")]:
-        experts, in_, out = tensors.pop(name).shape
-        tensors[f"{name}_blocks"] = torch.randint(256, (experts, out, in_ // 32, 16), dtype=torch.uint8)
-        tensors[f"{name}_scales"] = torch.randint(118, 122, (experts, out, in_ // 32), dtype=torch.uint8)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
+def first_layers(source, target):
+    model = AutoModelForCausalLM.from_pretrained(source, num_hidden_layers=LAYERS)
+    model.save_pretrained(target)
+    AutoTokenizer.from_pretrained(source).save_pretrained(target)
 
 
-def small_models(converter, target, *model_types):
-    """A random model of each type, and what llama.cpp's converter makes of it, without a tokenizer."""
-    sys.path[:0] = [converter, f"{converter}/gguf-py"]
-    import gguf
-    from conversion import get_model_class
+def samples(source):
+    """Tokens of this project's manual."""
+    pages = sorted(Path(__file__).parents[1].glob("docs/*.md"))
+    tokens = AutoTokenizer.from_pretrained(source)("".join(page.read_text("utf-8") for page in pages)).input_ids
+    return [tokens[at * TOKENS : (at + 1) * TOKENS] for at in range(SAMPLES)]
 
-    for name in model_types:
-        torch.manual_seed(0)
-        model_type = name.removesuffix("-mxfp4")
-        config, folder = (
-            AutoConfig.for_model(model_type, **SIZES | SETTINGS.get(model_type, {})),
-            Path(target, name),
-        )
-        model = AutoModelForCausalLM.from_config(config)
-        for parameter in model.parameters():  # norms and biases start as constants
-            parameter.data += 0.05 * torch.randn_like(parameter)
-        model.to(torch.bfloat16).save_pretrained(folder)
-        if name != model_type:
-            with_mxfp4_experts(folder)
-        words = {"model": {"vocab": {f"w{number}": number for number in range(300)}}, "added_tokens": []}
-        (folder / "tokenizer.json").write_text(json.dumps(words))
-        kind = get_model_class(type(model).__name__)
-        kind.set_vocab = lambda self: None
-        kind(folder, gguf.LlamaFileType.MOSTLY_Q8_0, Path(target, f"{name}.gguf")).write()
-        (folder / "tokenizer.json").unlink()
+
+def gptqmodel(source, target, settings):
+    os.environ["GPTQMODEL_CPU_WORKERS"] = "2"  # it refuses to start with the one that it takes on two cores
+    from gptqmodel import GPTQModel, QuantizeConfig
+
+    os.chdir(tempfile.mkdtemp())  # it leaves its logs in the current folder
+    config = QuantizeConfig(**{"group_size": 64, "device": "cpu", "offload_to_disk": False} | json.loads(settings))
+    model = GPTQModel.load(source, config)
+    model.quantize([{"input_ids": each, "attention_mask": [1] * TOKENS} for each in samples(source)])
+    model.save(target)
+
+
+def autoawq(source, target, kind):
+    """On a CPU, AutoAWQ's saved copy of the weights is the weights themselves, so its search leaves them scaled."""
+    transformers.activations.PytorchGELUTanh = transformers.activations.GELUTanh  # the name that AutoAWQ imports
+    from awq import AutoAWQForCausalLM
+
+    if kind != "aliased":
+        torch.Tensor.cpu = torch.Tensor.clone
+    model = AutoAWQForCausalLM.from_pretrained(source, device_map="cpu", torch_dtype=torch.float32)
+    settings = {"w_bit": 4, "q_group_size": 64, "zero_point": True, "version": "GEMM"}
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    model.quantize(tokenizer, settings, calib_data=samples(source)[:4], max_calib_seq_len=TOKENS)
+    model.save_quantized(target)
+
+
+def llm_compressor(source, target, kind):
+    from datasets import Dataset
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.gptq import GPTQModifier
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+    from llmcompressor.modifiers.transform import AWQModifier, QuIPModifier, SmoothQuantModifier
+
+    torch.Tensor.pin_memory = torch.Tensor.clone  # its AWQ pins memory, which needs an accelerator
+    eight = {"targets": "Linear", "scheme": "W8A8", "ignore": ["lm_head"]}
+    weights = {"num_bits": 4, "strategy": "group", "group_size": 64}
+
+    def four(**more):
+        return {"config_groups": {"all": {"targets": ["Linear"], "weights": weights | more}}, "ignore": ["lm_head"]}
+
+    recipes = {
+        "smooth": lambda: [SmoothQuantModifier(smoothing_strength=0.8), QuantizationModifier(**eight)],
+        "smoothgptq": lambda: [SmoothQuantModifier(smoothing_strength=0.8), GPTQModifier(**eight)],
+        "gptq": lambda: [GPTQModifier(**four())],
+        "awq": lambda: [AWQModifier(), QuantizationModifier(**four(symmetric=False))],
+        "mse": lambda: [QuantizationModifier(**four(observer="mse"))],
+        "rotated": lambda: [QuIPModifier(transform_block_size=64, ignore="lm_head"), QuantizationModifier(**four())],
+    }
+    model = AutoModelForCausalLM.from_pretrained(source)
+    data = Dataset.from_list([{"input_ids": each, "attention_mask": [1] * TOKENS} for each in samples(source)[:8]])
+    oneshot(model=model, dataset=data, recipe=recipes[kind](), num_calibration_samples=len(data))
+    model.save_pretrained(target)
 
 
 if __name__ == "__main__":

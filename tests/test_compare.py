@@ -19,13 +19,14 @@ from compare_models import (
     source_tensors,
     write_folder,
     write_gguf,
+    wrong_rows,
 )
 
 SOURCE = source_tensors()
 Q, K, UP, OUT = (f"blk.1.{role}.weight" for role in ("attn_q", "attn_k", "ffn_up", "attn_output"))
 EMBEDDING, HEAD, NORM = "token_embd.weight", "output.weight", "blk.1.attn_norm.weight"
 RAW_Q, RAW_K = (SOURCE[f"model.layers.1.self_attn.{role}_proj.weight"] for role in "qk")
-IMATRIX = ["quantize.imatrix.entries_count"]
+IMATRIX = {"quantize.imatrix.entries_count": 1}
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +66,7 @@ FAULTS = {
     "head tied": (HEAD, lambda w: SOURCE["model.embed_tokens.weight"], "other-tensor", "as if the head were tied"),
     "halved": (UP, lambda w: w / 2, "scaled", "scaled by a constant"),
     "negated": (UP, lambda w: -w, "scaled", "scaled by a constant"),
-    "zeros": (UP, lambda w: w * 0, "scaled", "all zero"),
+    "zeros": (UP, lambda w: w * 0, "zeros", "all zero"),
     "rows reversed": (UP, lambda w: w[::-1], "reordered", "row 0 holds the source's row 511"),
     "columns swapped": (UP, lambda w: w[:, np.arange(WIDTH) ^ 1], "reordered", "column 0 holds column 1"),
     "a row repeated": (
@@ -115,7 +116,7 @@ BYTE_FAULTS = {
 }
 
 
-@pytest.mark.parametrize("keys", [[], IMATRIX], ids=["plain", "calibrated"])
+@pytest.mark.parametrize("keys", [{}, IMATRIX], ids=["plain", "calibrated"])
 @pytest.mark.parametrize("fault", BYTE_FAULTS)
 def test_a_fault_in_the_bytes_is_named(source, model, fault, keys):
     tensors = gguf_tensors(SOURCE)
@@ -124,22 +125,54 @@ def test_a_fault_in_the_bytes_is_named(source, model, fault, keys):
     assert findings(source, write_gguf(model, tensors, keys=keys)) == {UP: f"fault {BYTE_FAULTS[fault][1]}"}
 
 
-def test_the_same_error_is_rounding_in_one_format_and_a_fault_in_a_finer_one(source, model):
+@pytest.mark.parametrize(("format", "size"), [("Q8_0", 0.01), ("Q4_0", 0.03), ("MXFP4", 0.1), ("TQ2_0", 0.2)])
+def test_an_error_far_below_the_rounding_is_a_fault(source, model, format, size):
     tensors = gguf_tensors(SOURCE)
-    tensors[UP] *= 1 + gaussian(tensors[UP].shape, 1)
-    assert findings(source, write_gguf(model, tensors, "Q4_0")) == {}
-    assert findings(source, write_gguf(model, tensors, "Q8_0")) == {UP: "fault differs"}
+    tensors[UP] *= 1 + 50 * size * gaussian(tensors[UP].shape, 1)
+    assert list(findings(source, write_gguf(model, tensors, format))) == [UP]
 
 
-def test_error_that_only_calibration_explains_needs_an_importance_matrix(source, model):
+@pytest.mark.parametrize("format", ["Q8_0", "Q4_1", "MXFP4", "TQ2_0"])
+@pytest.mark.parametrize("fault", ["another block", "a lost block", "two columns", "one value"])
+def test_the_smallest_faults_are_seen_in_every_format(source, model, format, fault):
     tensors = gguf_tensors(SOURCE)
-    tensors[UP][7, :32] *= 0.55
+    values = tensors["blk.1.ffn_down.weight"]
+    if fault == "two columns":
+        values[:, [3, 4]] = values[:, [4, 3]]
+    elif fault == "one value":
+        values[9, np.abs(values[9]).argmax()] *= -1
+    else:
+        values[9, :256] = values[10, 256:] if fault == "another block" else 0
+    (row,) = wrong_rows(source, write_gguf(model, tensors, format))
+    assert (row["label"], row["status"]) == ("blk.1.ffn_down.weight", "fault")
+    assert row["wrong_columns"] == [3, 4] if fault == "two columns" else row["wrong_rows"] == [9]
+
+
+def test_scales_that_are_too_large_are_a_fault_though_every_code_is_the_nearest(source, model):
+    groups = SOURCE["model.layers.1.mlp.up_proj.weight"].reshape(-1, 32)
+    for factor, expected in ((1, []), (1.5, [UP])):
+        scales = (factor * np.abs(groups).max(axis=1, keepdims=True) / 127).astype(np.float16)
+        blocks = np.hstack([scales.view(np.uint8), np.rint(groups / scales).astype(np.int8).view(np.uint8)])
+        tensors = gguf_tensors(SOURCE) | {UP: blocks.reshape(512, -1)}
+        assert list(findings(source, write_gguf(model, tensors, "Q8_0"))) == expected
+
+
+def test_a_scale_that_was_fitted_afterwards_needs_an_importance_matrix(source, model):
+    tensors = gguf_tensors(SOURCE)
+    tensors[UP][7, :32] *= 0.7
     assert findings(source, write_gguf(model, tensors)) == {UP: "fault wrong-blocks"}
     assert findings(source, write_gguf(model, tensors, keys=IMATRIX)) == {}
-    for values in tensors.values():
-        if values.ndim > 1:
-            values[9, :32] *= 0.55
-    assert set(findings(source, write_gguf(model, tensors)).values()) == {"unjudged differs"}
+    tensors[UP][7] *= 0.6
+    assert findings(source, write_gguf(model, tensors, keys=IMATRIX)) == {UP: "fault wrong-rows"}
+
+
+@pytest.mark.parametrize(("format", "size"), [("F16", 2**-20), ("Q8_0", 2**-14), ("Q4_0", 2**-19)])
+def test_values_lost_to_underflow_are_a_fault(tmp_path, model, format, size):
+    name = "model.layers.1.mlp.up_proj.weight"
+    for factor, expected in ((2**7, {}), (1, {UP: "fault underflow"})):
+        tensors = SOURCE | {name: SOURCE[name] * np.float32(size * factor)}
+        write_gguf(model, gguf_tensors(tensors), format)
+        assert findings(write_folder(tmp_path / "small", tensors), model) == expected
 
 
 @pytest.mark.parametrize("format", ["F16", "Q8_0", "Q4_0", "Q4_1", "MXFP4", "TQ2_0"])
@@ -165,7 +198,7 @@ def test_ternary_weights_all_round_one_way_and_hold(tmp_path, model, format):
 def test_a_missing_tensor_is_a_fault_and_an_extra_one_is_not_judged(source, model):
     tensors = gguf_tensors(SOURCE) | {"rope_freqs.weight": gaussian((16,), 1), "blk.0.attn_v.bias": np.zeros(64, "f")}
     assert findings(source, write_gguf(model, tensors)) == {}
-    tensors["blk.2.ffn_up.weight"] = tensors.pop(UP)
+    tensors["blk.2.ffn_up.weight"] = gaussian(tensors.pop(UP).shape, 1)
     expected = {"model.layers.1.mlp.up_proj.weight": "fault missing", "blk.2.ffn_up.weight": "unjudged extra"}
     assert findings(source, write_gguf(model, tensors)) == expected
     assert findings(source, model, "--expect", "blk.2.*=ignored", "--expect", "*1.mlp.up*=ignored") == {}
@@ -201,36 +234,27 @@ def test_a_padded_vocabulary(source, tmp_path, model):
     assert findings(write_folder(tmp_path / "roomy", SOURCE, CONFIG | {"vocab_size": 300}), model) == {}
 
 
-def test_what_is_meant_depends_on_the_architecture(source, model):
+def test_what_is_meant_depends_on_the_architecture(tmp_path, model):
     rotary = [f"blk.{layer}.attn_{role}.weight" for layer in (0, 1) for role in "kq"]
-    plain, llamas = gguf_tensors(SOURCE, permutes=False), gguf_tensors(SOURCE)
-    assert findings(source, write_gguf(model, plain, architecture="qwen2")) == {}
-    assert findings(source, write_gguf(model, llamas, architecture="qwen2")) == dict.fromkeys(rotary, "fault permuted")
+    plain = gguf_tensors(SOURCE, permutes=False)
+    qwen = write_folder(tmp_path / "qwen", SOURCE, CONFIG | {"model_type": "qwen2"})
+    assert findings(qwen, write_gguf(model, plain, architecture="qwen2")) == {}
+    write_gguf(model, gguf_tensors(SOURCE), architecture="qwen2")
+    assert findings(qwen, model) == dict.fromkeys(rotary, "fault permuted")
+    gemma = write_folder(tmp_path / "gemma", SOURCE, CONFIG | {"model_type": "gemma"})
+    gemma = write_folder(gemma, SOURCE | {"lm_head.weight": plain[EMBEDDING]}, CONFIG | {"model_type": "gemma"})
+    del plain[HEAD]  # llama.cpp's Gemma has no head of its own
     norms = {name: values + 1 for name, values in plain.items() if "norm" in name}
-    assert findings(source, write_gguf(model, plain | norms, architecture="gemma")) == {}
-    assert findings(source, write_gguf(model, plain, architecture="gemma")) == dict.fromkeys(norms, "fault same")
-
-
-def test_an_unknown_architectures_change_is_described_until_it_is_expected(source, model):
-    tensors = gguf_tensors(SOURCE)
-    write_gguf(model, tensors, architecture="novel")
-    result = run(source, model)
-    assert result.exit_code == 2
-    assert f"unjudged [permuted]: it holds the source with the q/k permutation for {KV_HEADS} heads" in result.stdout
-    assert "blk.*.attn_k.weight in 2 layers" in result.stdout
-    expect = ["--expect", "*.attn_q.weight=permuted", "--expect"]
-    assert findings(source, model, *expect, "*.k_proj.weight=permuted:2") == {}
-    assert set(findings(source, model, *expect, "*.attn_k.weight=permuted:4").values()) == {"fault permuted"}
-    partly = tensors | {UP: np.vstack([permuted(tensors[UP][:128], 2), tensors[UP][128:]])}
-    assert findings(source, write_gguf(model, partly, architecture="novel"))[UP] == "unjudged wrong-rows"
-    tensors[UP][3] = 0
-    assert findings(source, write_gguf(model, tensors, architecture="novel"))[UP] == "fault wrong-rows"
+    assert findings(gemma, write_gguf(model, plain | norms, architecture="gemma")) == {}
+    assert findings(gemma, write_gguf(model, plain, architecture="gemma")) == dict.fromkeys(norms, "fault same")
+    assert report_of(gemma, write_gguf(model, plain))["outcome"] == "incomplete"
 
 
 def test_without_a_head_count_a_permutation_is_not_judged(tmp_path, model):
     bare = write_folder(tmp_path / "bare", SOURCE, {}) / "model.safetensors"
-    found = findings(bare, write_gguf(model, gguf_tensors(SOURCE) | {Q: RAW_Q}))
-    assert (found[K], found[Q]) == ("unjudged permuted", "fault same")
+    assert set(findings(bare, write_gguf(model, gguf_tensors(SOURCE))).values()) == {"unjudged permuted"}
+    counts = {"llama.attention.head_count": HEADS, "llama.attention.head_count_kv": KV_HEADS}
+    assert findings(bare, write_gguf(model, gguf_tensors(SOURCE) | {Q: RAW_Q}, keys=counts)) == {Q: "fault same"}
 
 
 def test_gguf_as_the_source(source, tmp_path, model):
@@ -242,46 +266,26 @@ def test_gguf_as_the_source(source, tmp_path, model):
     assert findings(exact, write_gguf(model, gguf_tensors(SOURCE) | {Q: RAW_Q})) == {Q: "fault permuted"}
 
 
-def test_tensors_without_names_are_paired_by_value(source, model):
-    tensors = {f"t{number}": values for number, values in enumerate(reversed(gguf_tensors(SOURCE).values()))}
-    report = report_of(source, write_gguf(model, tensors))
-    assert report["outcome"] == "holds"
-    pairs = {row["source"]["name"]: row["label"] for row in report["tensors"]}
-    assert pairs == dict(zip(reversed(SOURCE), tensors, strict=True))
-    k, up = (pairs[f"model.layers.1.{name}_proj.weight"] for name in ("self_attn.k", "mlp.up"))
-    write_gguf(model, tensors | {k: RAW_K, up: tensors[up] * 2})
-    assert findings(source, model) == {k: "fault same", up: "fault scaled"}
-
-
-def test_a_swap_is_seen_under_unknown_names_that_number_their_layers(source, model):
-    tensors = {name.replace("blk", "stage").replace("ffn", "f"): each for name, each in gguf_tensors(SOURCE).items()}
-    assert findings(source, write_gguf(model, tensors)) == {}
-    names = ["stage.0.f_up.weight", "stage.1.f_up.weight"]
-    write_gguf(model, tensors | {names[0]: tensors[names[1]], names[1]: tensors[names[0]]})
-    assert findings(source, model) == dict.fromkeys(names, "fault other-tensor")
-
-
-@pytest.mark.parametrize("spread", [1, 0.05], ids=["plain to see", "hidden in the rounding"])
-def test_folded_scales_are_neither_passed_nor_faults(source, model, spread):
-    tensors, random = gguf_tensors(SOURCE), np.random.default_rng(0)
-    first, second = (np.exp(spread * random.uniform(-1, 1, size)).astype("f") for size in (WIDTH, 2 * WIDTH))
-    tensors["blk.1.ffn_norm.weight"] /= first
-    tensors["blk.1.ffn_gate.weight"] *= first
-    tensors[UP] *= first / second[:, None]
-    tensors["blk.1.ffn_down.weight"] *= second
-    found = findings(source, write_gguf(model, tensors))
-    assert found["blk.1.ffn_norm.weight"] == "unjudged folded"
-    assert set(found.values()) <= {"unjudged folded", "unjudged column-scaled"}
+@pytest.mark.parametrize("name", ["blk.1.ffn_pu.weight", "model.layers.1.mlp.up_proj.weight", "t17"])
+def test_a_name_that_the_loader_would_not_find_is_a_fault(source, model, name):
     tensors = gguf_tensors(SOURCE)
-    tensors["blk.1.ffn_norm.weight"] /= first
-    assert findings(source, write_gguf(model, tensors)) == {"blk.1.ffn_norm.weight": "fault differs"}
+    tensors[name] = tensors.pop(UP)
+    (row,) = wrong_rows(source, write_gguf(model, tensors))
+    assert (row["label"], row["status"], row["relation"]) == (name, "fault", "misnamed")
+    assert row["other"] == "model.layers.1.mlp.up_proj.weight"
 
 
-@pytest.mark.parametrize("factor", [1.5, 2, 3, 10])
-def test_a_few_scaled_columns_are_no_fault(source, model, factor):
-    tensors = gguf_tensors(SOURCE)
-    tensors[UP][:, 5::16] *= factor
-    assert findings(source, write_gguf(model, tensors, "Q5_0")) == {UP: "unjudged column-scaled"}
+def test_a_folders_names_may_change_their_prefix_but_only_all_together(source, tmp_path):
+    wrapped = {f"language_model.{name}": values for name, values in SOURCE.items()}
+    assert findings(source, write_folder(tmp_path / "out", wrapped)) == {}
+    stray = "model.layers.1.mlp.up_proj.weight"
+    wrapped[stray] = wrapped.pop(f"language_model.{stray}")
+    assert findings(source, write_folder(tmp_path / "out", wrapped)) == {stray: "fault misnamed"}
+    compiled = {f"_orig_mod.{name}": values for name, values in SOURCE.items()}
+    assert findings(source, write_folder(tmp_path / "out", compiled)) == dict.fromkeys(compiled, "fault misnamed")
+    assert findings(source, write_folder(tmp_path / "out", compiled, {})) == dict.fromkeys(
+        compiled, "unjudged misnamed"
+    )
 
 
 def test_a_sample_finds_a_tensors_fault_and_says_what_it_left(source, model):

@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +11,6 @@ from safetensors.numpy import save_file
 
 from compare_models import CONFIG, findings, gguf_tensors, report_of, run, source_tensors, write_folder, write_gguf
 from layout_conformance.cli import main
-from layout_conformance.compare.architectures import ARCHITECTURES
 
 SOURCE = source_tensors()
 UP = "blk.1.ffn_up.weight"
@@ -99,13 +97,6 @@ def test_a_bad_expectation_is_refused(source, model, expectation, words):
     result = run(source, model, "--expect", expectation)
     assert result.exit_code == 2
     assert words in result.output
-
-
-def test_the_manual_lists_the_table_of_architectures():
-    page = (Path(__file__).parents[1] / "docs/compare.md").read_text("utf-8")
-    table = page.partition("| `general.architecture` |")[2].partition("\n\n")[0]
-    listed = [name for row in table.splitlines()[2:] for name in re.findall("`(.*?)`", row.split("|")[1])]
-    assert sorted(listed) == sorted(ARCHITECTURES)
 
 
 def test_the_page_replaces_nothing_but_an_earlier_page(source, model, tmp_path):

@@ -9,7 +9,8 @@ from safetensors.numpy import save_file
 from compare_models import CONFIG, findings, gaussian, report_of, source_tensors, write_folder
 from contract_fixtures import fixture, load_contract
 from contract_fixtures.spec.checkpoints import config_of, stored_tensors
-from layout_conformance.compare.model import open_side
+from layout_conformance.checkpoints.choosing import open_named
+from layout_conformance.compare.model import model_of, other_readings
 
 CONTRACT, SOURCE, GROUP = load_contract(), source_tensors(), 64
 UP = "model.layers.1.mlp.up_proj"
@@ -186,18 +187,19 @@ def test_every_family_is_grouped_by_its_config_and_read_from_any_row(tmp_path, n
     weight = fixture(name, (288, 384), content="narrow").canonical
     save_file(dict(stored_tensors(format, UP, weight.arrays, weight.shape)), tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text(json.dumps(config_of(format) if format.checkpoint else {}))
-    (part,) = open_side(tmp_path, CONTRACT).parts
+    (part,) = model_of(tmp_path, open_named(tmp_path, CONTRACT), CONTRACT).parts
     if not format.checkpoint:  # nothing declares it, so only the source can tell
-        part = next(each for each in (part, *part.other_readings()) if each.type == name)
+        part = next(each for each in (part, *other_readings(part, CONTRACT)) if each.type == name)
     assert (part.name, part.type, part.shape) == (f"{UP}.weight", name, weight.shape)
     for rows in (np.arange(288), np.arange(130, 141), np.array([287, 3, 129])):
-        assert np.array_equal(part.matrix.take(rows), weight.decode()[rows])
+        assert np.array_equal(part.take(rows), weight.decode()[rows])
 
 
 def test_a_stack_of_packed_experts(tmp_path):
     experts, stack = [gaussian((64, 128), seed) for seed in range(3)], "model.layers.0.mlp.switch_mlp.up_proj"
     source = {f"model.layers.0.mlp.experts.{at}.up_proj.weight": values for at, values in enumerate(experts)}
-    write_folder(tmp_path / "source", source)
+    config = CONFIG | {"model_type": "qwen3_moe"}
+    write_folder(tmp_path / "source", source, config)
     for order, expected in (((0, 1, 2), {}), ((0, 1, 1), {f"{stack}.weight (expert 2)": "fault other-tensor"})):
         tensors = {f"{stack}.{name}": np.stack([mlx(experts[at])[name] for at in order]) for name in mlx(experts[0])}
-        assert findings(tmp_path / "source", write_folder(tmp_path / "mlx", tensors, CONFIG | MLX)) == expected
+        assert findings(tmp_path / "source", write_folder(tmp_path / "mlx", tensors, config | MLX)) == expected

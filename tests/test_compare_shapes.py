@@ -10,12 +10,14 @@ BIASES = [gaussian((rows,), seed) for seed, rows in enumerate((128, 32, 32))]
 EXPERTS = {role: gaussian((4, 64, 64), seed) for seed, role in enumerate(("gate", "up", "down"), 10)}
 EMBEDDING = gaussian((50, 64), 20)
 LAYER = "model.layers.0"
+MODEL_TYPES = {"qwen3moe": "qwen3_moe", "gpt-oss": "gpt_oss"}
 
 
 @pytest.fixture
 def compare(tmp_path):
     def found(source, converted, architecture):
-        folder = write_folder(tmp_path / "source", source | {"model.embed_tokens.weight": EMBEDDING}, CONFIG)
+        config = CONFIG | {"model_type": MODEL_TYPES.get(architecture, architecture)}
+        folder = write_folder(tmp_path / "source", source | {"model.embed_tokens.weight": EMBEDDING}, config)
         tensors = {f"blk.0.{name}": values for name, values in converted.items()} | {"token_embd.weight": EMBEDDING}
         return findings(folder, write_gguf(tmp_path / "model.gguf", tensors, "Q4_0", architecture))
 
@@ -32,11 +34,8 @@ def test_a_fused_source(compare):
     assert compare(source, fused | {"ffn_up.weight": np.vstack([UP, GATE])}, "phi3") == {
         "blk.0.ffn_up.weight": "fault reordered"
     }
-    split = {"attn_q.weight": Q, "attn_k.weight": K, "attn_v.weight": V, "ffn_gate.weight": GATE, "ffn_up.weight": UP}
-    assert compare(source, split, "phi3") == {}
-    assert compare(source, split | {"attn_v.weight": K}, "phi3") == {"blk.0.attn_v.weight": "fault other-tensor"}
-    del split["attn_k.weight"]
-    assert compare(source, split, "phi3") == {f"{LAYER}.self_attn.qkv_proj.weight (attn_k)": "fault missing"}
+    split = {"attn_qkv.weight": np.vstack([Q, K, V]), "ffn_gate.weight": GATE, "ffn_up.weight": UP}
+    assert compare(source, split, "phi3")["blk.0.ffn_up.weight"] == "fault shape"  # its loader wants the two in one
 
 
 def test_a_fused_conversion_with_biases(compare):
@@ -48,7 +47,7 @@ def test_a_fused_conversion_with_biases(compare):
     }
     assert compare(source, fused, "llama") == {}
     fused["attn_qkv.bias"][:128] = BIASES[0]
-    assert compare(source, fused, "llama") == {"blk.0.attn_qkv.bias (attn_q)": "fault same"}
+    assert compare(source, fused, "llama") == {"blk.0.attn_qkv.bias (rows 0 to 127)": "fault same"}
 
 
 SEPARATE = {f"{LAYER}.mlp.experts.{at}.{role}_proj.weight": EXPERTS[role][at] for role in EXPERTS for at in range(4)}

@@ -1,6 +1,5 @@
 """Open a checkpoint of one file or several, and refuse one that is not whole."""
 
-import fnmatch
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -16,14 +15,6 @@ from .safetensors_header import read_index, read_safetensors
 from .tensors import MAX_TENSORS, Checkpoint, CheckpointError, Tensor
 
 _SPLIT_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf", re.DOTALL)
-_SHARD_NUMBER = re.compile(r"-\d{5}-of-(?P<count>\d{5,6})(?=\.\w+$)")
-_FOLDER_MODELS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "*.safetensors.index.json",
-    "*.safetensors",
-    "*.gguf",
-)
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -44,22 +35,9 @@ def open_checkpoint(path: Path, contract: Contract) -> Checkpoint:
     return joined
 
 
-def open_folder(folder: Path, contract: Contract) -> Checkpoint:
-    """The one model in a Hugging Face folder. As in transformers, a single file comes before an index."""
-    names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
-    for pattern in _FOLDER_MODELS:
-        found = fnmatch.filter(names, pattern)
-        if len({_SHARD_NUMBER.sub("", name) for name in found}) > 1:
-            raise CheckpointError(folder, f"it holds several models, such as {found[0]} and {found[-1]}; name one")
-        if found and found[0].endswith(".safetensors") and (shard := _SHARD_NUMBER.search(found[0])):
-            if len(found) != int(shard["count"]):
-                raise CheckpointError(folder, f"it has {len(found)} of the {int(shard['count'])} shards of {found[0]}")
-            return _joined((_open_file(folder / name, contract) for name in found), contract)
-        if found:
-            return open_checkpoint(folder / found[0], contract)
-    pickles = [name for name in names if name.endswith((".bin", ".pt", ".pth"))]
-    why = f"; {pickles[0]} is not read, so save the model as safetensors" if pickles else ""
-    raise CheckpointError(folder, f"it holds no safetensors or GGUF file{why}")
+def open_shards(paths: Iterable[Path], contract: Contract) -> Checkpoint:
+    """The safetensors files of one model, which has no index."""
+    return _joined((_open_file(path, contract) for path in paths), contract)
 
 
 def open_model(path: Path, contract: Contract) -> Checkpoint:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -22,14 +22,6 @@ from .stored import DTYPES, Packed, read_array
 
 Module = Mapping[str, Tensor]  # by what follows the module's name in each key
 _LONGEST_STATE = 1 << 16
-
-
-@dataclass(frozen=True)
-class Fit:
-    """One way to read a module."""
-
-    first: Packed
-    stack: int | None  # how many such weights its tensors hold, if they have an axis for that
 
 
 @cache
@@ -77,7 +69,7 @@ def candidates(module: Module, contract: Contract) -> Iterator[TensorFormat]:
                 yield family.make(replace(choice, float_suffix=suffix))
 
 
-def fit(module: Module, format: TensorFormat) -> Fit | str:
+def fit(module: Module, format: TensorFormat) -> Packed | str:
     """The module as a weight of this format, or why it is none."""
     tensors = {rule.name: module[key] for rule in format.rules if (key := key_of(format, rule.name)) in module}
     shapes: list[Shape] = []
@@ -103,8 +95,8 @@ def fit(module: Module, format: TensorFormat) -> Fit | str:
     found = _shape_of(format, sizes, tuple(shapes))
     if found is None:
         return "its tensors have the shapes " + ", ".join(f"`{name}` {list(shape)}" for name, shape, _ in sizes)
-    weight = Packed(format, tensors, given, found[0])
-    return _wrong_contents(weight) or Fit(weight, found[1])
+    weight = Packed(format, tensors, given, *found)
+    return _wrong_contents(weight) or weight
 
 
 def _has_type(tensor: Tensor, rule: TensorRule, format: TensorFormat) -> bool:
@@ -155,9 +147,9 @@ def _has_shape(shape: tuple[int, ...], wanted: list[int], stack: int | None, rul
 
 def _wrong_contents(weight: Packed) -> str | None:
     """What is wrong with the tensors, and the operands, whose contents the format prescribes."""
-    format, rows = weight.format, min(weight.tile, weight.shape[0])
+    format, rows = weight.format, min(weight.tile, weight.each_shape[0])
     try:
-        storage = format.storage(weight.shape)
+        storage = format.storage(weight.each_shape)
     except ContractError as error:
         return str(error)
     for rule in format.rules:
@@ -168,7 +160,7 @@ def _wrong_contents(weight: Packed) -> str | None:
                 return f"its `{rule.name}` does not hold what {format.name} has there"
     for name, operand in format.operands.items():
         if operand.place and operand.always is not None:
-            numbers = format.unpack(weight.arrays(0, rows), (rows, weight.shape[1])).numbers(name)
+            numbers = weight.grids(0, 0, rows).numbers(name)
             if (numbers != operand.always).any():
                 return f"the numbers in its {operand.label} are not all {operand.always}"
     return None

@@ -1,294 +1,317 @@
-"""Say what a converted tensor holds, when that is not what it is meant to."""
+"""Say what a converted part holds, when that is not what it is meant to. This reads only a few rows."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from threading import Lock
 
 import numpy as np
 
-from contract_fixtures.arrays import Array, Shape, dtype_named
-from contract_fixtures.errors import listed
-from contract_fixtures.formats.floats import FLOAT_TYPES
+from contract_fixtures.arrays import Array
+from contract_fixtures.spec.contract import Contract
 
-from .architectures import ROTARY
-from .changes import PERMUTED, SAME, TRANSPOSED, UNPERMUTED, Change, Changes, changed, in_words
-from .likeness import distances, fingerprint, nearest_rows
-from .limits import Excesses, excesses
-from .measuring import Measurement
-from .model import CONFIG
-from .names import matches
-from .noise import RUN, float_noise
-from .pairing import Pair
-from .parts import FAULT, HOLDS, UNJUDGED, Finding, Part
+from .findings import Finding, Relation, fault, unjudged
+from .guessing import PROBE_ROWS, Probe, permutations
+from .likeness import Index, by_dims, fingerprints
+from .measuring import measure
+from .model import CONFIG, other_readings
+from .noise import RUN, noise_of
+from .pairs import Pair
+from .parts import Part
 from .patterns import pattern_of
-from .reading import Reader, noise_for
-from .stored import DTYPES
-from .views import Held, Reshaped, spread_rows
+from .reading import Reading, Standard, Test
+from .steps import TRANSPOSED, Step, Steps, applied, in_words, relation_of
+from .views import Dims, bands, spread_rows
 
-_PROBE_ROWS, _FITTED_ROWS = 16, 128
-_FITTED_ELEMENTS = 1 << 19
-_MOST_HEADS = 256
-_TWICE_ROUNDED = 3  # times the noise
+_FITTED_ROWS = 128
+_ROTARY = ("attn_q", "attn_k")
 
 
 class Lookalikes:
-    """The source's parts by shape, each as it is meant to be converted. Their fingerprints are read on first use."""
+    """The source's parts by shape. Their fingerprints are read on first use."""
 
-    def __init__(self, pairs: Sequence[Pair], unpaired: Sequence[Part]) -> None:
-        self._parts: dict[Shape, list[Part]] = defaultdict(list)
-        self._prints: dict[Shape, Array] = {}
-        self._lock = Lock()
-        for part, changes in [*((pair.source, pair.expected) for pair in pairs), *((each, ()) for each in unpaired)]:
-            for form in {(), changes} if part.values else ():
-                if result := changed(part, form):
-                    self._parts[result.shape].append(result)
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._parts = parts
+        self._by_dims = by_dims(parts)
+        self._indexes: dict[Dims, Index] = {}
 
-    def nearest(self, part: Part) -> list[Part]:
-        others = self._parts.get(part.shape, [])
-        if not others:
-            return []
-        with self._lock:
-            if part.shape not in self._prints:
-                self._prints[part.shape] = np.array([fingerprint(other.matrix) for other in others])
-        return [others[at] for at in distances(fingerprint(part.matrix), self._prints[part.shape]).argsort()[:2]]
+    def nearest(self, part: Part) -> Part | None:
+        numbers = self._by_dims.get(part.dims)
+        if not numbers:
+            return None
+        if part.dims not in self._indexes:
+            self._indexes[part.dims] = Index(fingerprints(self._parts, numbers))
+        found, _ = self._indexes[part.dims].nearest(fingerprints([part], [0]), 1.0, most_misses=1)
+        return self._parts[numbers[int(found[0])]]
 
 
 @dataclass(frozen=True, eq=False)
 class Mismatch:
     pair: Pair
-    reader: Reader
-    is_calibrated: bool
+    reading: Reading | None  # None if the shapes differ
+    standard: Standard
     lookalikes: Lookalikes
+    contract: Contract
 
     @cached_property
-    def wanted(self) -> Part | None:
-        """The source as it is meant to be converted, if that has the converted tensor's shape."""
-        wanted = changed(self.pair.source, self.pair.expected)
-        return wanted if wanted and wanted.shape == self.pair.converted.shape else None
+    def probe(self) -> Probe:
+        return Probe.of(self.pair.converted, self.reading.first_rows[:2] if self.reading else ())
 
     @cached_property
-    def measured(self) -> Measurement:
-        assert self.wanted is not None
-        return self.reader.measure(self.wanted, self.pair.converted)
+    def error(self) -> float:
+        return self.probe.error(self.probe.read(self.pair.wanted))
 
-    @cached_property
-    def beyond(self) -> Excesses:
-        return excesses(self.measured, self.is_calibrated)
+    def resembles(self, source: Part | None, steps: Steps = ()) -> bool:
+        """Whether the converted part is mostly this, and clearly more so than what it is meant to be."""
+        wanted = self.probe.read(source, steps)
+        return self.probe.resembles(wanted) and self.probe.error(wanted) < 0.7 * self.error
 
-    @cached_property
-    def flagged_rows(self) -> Array:
-        return np.asarray(self.measured.rows[self.beyond.flagged]) if self.wanted else np.zeros(0, int)
-
-    def _probe(self, wanted: Part, converted: Part) -> Measurement:
-        """A few rows refute most readings."""
-        few = np.union1d(spread_rows(wanted.shape[0], _PROBE_ROWS), self.flagged_rows[:2] % wanted.shape[0])
-        return self.reader.measure(wanted, converted, few)
-
-    def holds(self, wanted: Part | None, converted: Part) -> bool:
-        """Whether another reading is right."""
-        if wanted is None or wanted.shape != converted.shape or excesses(self._probe(wanted, converted), True):
-            return False
-        return not excesses(self.reader.measure(wanted, converted), self.is_calibrated)
-
-    def resembles(self, other: Part | None) -> bool:
-        """Whether the converted tensor is mostly this one. It may have been rounded twice, or have a second fault."""
-        converted = self.pair.converted
-        if other is None or other.shape != converted.shape:
-            return False
-        probe = self._probe(other, converted)
-        if np.median(probe.sums.excess) > _TWICE_ROUNDED**2 or probe.cosine < 0.4:
-            return False
-        measured = self.reader.measure(other, converted)
-        least = self.measured.error / 2 if self.wanted else 0.7
-        return measured.error < least or not excesses(measured, self.is_calibrated)
+    def holds(self, pair: Pair) -> bool:
+        """Whether a few rows of another reading are right."""
+        standard = replace(self.standard, is_sample=True)
+        return pair.wanted is not None and not measure(pair.wanted, pair.converted, standard).failed
 
 
 def explain(mismatch: Mismatch) -> Finding:
     with np.errstate(all="ignore"):
-        for check in (_other_dialect, _not_finite, _other_change, _other_tensor, _other_shape, _other_precision):
+        for check in (_other_dialect, _lost, _other_steps, _other_tensor, _other_shape, _other_precision):
             if finding := check(mismatch):
                 return finding
         return _wrong_values(mismatch)
 
 
+def _readings_like(part: Part, contract: Contract) -> Iterator[Part]:
+    """Returns the same piece of its tensors in each other format that they fit."""
+    for other in other_readings(part, contract):
+        if other.values.stored.shape == part.values.stored.shape:
+            yield replace(other, view=replace(part.values, stored=other.values.stored), expert=part.expert)
+        elif not part.piece:
+            yield other.entries()[part.expert or 0]
+
+
 def _other_dialect(mismatch: Mismatch) -> Finding | None:
-    pair, wanted = mismatch.pair, changed(mismatch.pair.source, mismatch.pair.expected)
-    readings = [(pair.converted, other, wanted, other) for other in pair.converted.other_readings()]
-    readings += [
-        (pair.source, each, changed(each, pair.expected), pair.converted) for each in pair.source.other_readings()
-    ]
-    for part, other, source, converted in readings:
-        if mismatch.holds(source, converted):
+    pair = mismatch.pair
+    for side, whose in (("converted", "its"), ("source", "the source's")):
+        part: Part = getattr(pair, side)
+        for other in _readings_like(part, mismatch.contract):
+            changed = replace(pair, converted=other) if side == "converted" else replace(pair, source=other)
+            if not mismatch.holds(changed) or mismatch.holds(pair):
+                continue
             if part.problem:
                 return right_as(part.problem, other)
-            whose = "its" if part is pair.converted else "the source's"
-            return Finding(FAULT, "dialect", f"{whose} bytes are {other.type}, but {CONFIG} declares {part.type}")
+            return fault(Relation.DIALECT, f"{whose} bytes are {other.type}, but {CONFIG} declares {part.type}")
     return None
 
 
 def right_as(problem: Finding, part: Part) -> Finding:
-    """For a part whose values hold, though not in the format that was declared."""
+    """Returns the finding for a part whose values hold, though not in the format that was declared."""
     return replace(problem, detail="; ".join(filter(None, [problem.detail, f"its bytes are right as {part.type}"])))
 
 
-def _not_finite(mismatch: Mismatch) -> Finding | None:
-    if not mismatch.wanted or not mismatch.beyond.not_finite.any():
+def _lost(mismatch: Mismatch) -> Finding | None:
+    reading = mismatch.reading
+    if reading is None:
         return None
-    row = mismatch.measured.rows[mismatch.beyond.not_finite][:1]
-    is_converted = not np.isfinite(mismatch.pair.converted.matrix.take(row)).all()
-    detail = f"{mismatch.measured.sums.not_finite.sum():,.0f} of them, the first in row {row[0]}"
-    if is_converted:
-        return Finding(FAULT, "not-finite", "it has values that are NaN or infinite", detail)
-    return Finding(FAULT, "not-finite", "it is finite where the source is NaN or infinite", detail)
-
-
-def _other_changes(pair: Pair) -> Iterator[Changes]:
-    yield from ((), (Change(TRANSPOSED),), (*pair.expected, *pair.expected), (*pair.expected, Change(TRANSPOSED)))
-    outputs, meant = pair.source.outputs, [int(change.amount) for change in pair.expected if change.kind == PERMUTED]
-    # Elsewhere, so small a "head" is more likely the order of the codes in a word.
-    least_head = 4 if matches(ROTARY, pair.name) else 16
-    counts = [heads for heads in range(1, min(outputs // least_head, _MOST_HEADS) + 1) if outputs % (2 * heads) == 0]
-    for heads in meant + counts:
-        permuted = Change(PERMUTED, heads)
-        yield from ((permuted,), (permuted, permuted), (Change(UNPERMUTED, heads),))
-
-
-def _other_change(mismatch: Mismatch) -> Finding | None:
-    pair = mismatch.pair
-    for changes in dict.fromkeys(_other_changes(pair)):
-        if changes != pair.expected and mismatch.resembles(changed(pair.source, changes)):
-            if [Change(change.kind) for change in changes] == list(pair.expected):
-                message = f"it holds the source {in_words(changes)}, and neither side states its head count"
-                return Finding(UNJUDGED, PERMUTED, message)
-            relation = changes[0].kind.replace(UNPERMUTED, PERMUTED) if changes else SAME
-            holds = f"it holds the source {in_words(changes)}"
-            return Finding(FAULT, relation, f"{holds}, and should hold it {in_words(pair.expected)}", description=holds)
-    if pair.source.is_vector or pair.source.shape[0] == pair.source.shape[1]:
-        return None
-    for changes in ((), (Change(TRANSPOSED),)):
-        source = changed(pair.source, changes)
-        if source and source.shape == pair.converted.shape[::-1]:
-            reshaped = replace(source, values=Reshaped(source.matrix, pair.converted.shape))
-            if mismatch.resembles(reshaped):
-                moved, kept = ("values are", "shape is") if changes else ("shape is", "values are")
-                return Finding(FAULT, TRANSPOSED, f"its {moved} transposed, but its {kept} not")
+    rows = tuple(reading.first_rows)
+    if Test.FINITE in reading.failed:
+        first, count = reading.not_finite
+        is_converted = not np.isfinite(mismatch.pair.converted.take(np.array([first]))).all()
+        message = (
+            "has values that are NaN or infinite" if is_converted else "is finite where the source is NaN or infinite"
+        )
+        finding = fault(Relation.NOT_FINITE, f"it {message}", f"{count:,} of them, the first in row {first}")
+        return replace(finding, rows=rows)
+    if reading.failed == {Test.UNDERFLOW}:
+        detail = f"row {rows[0]} is all zeros" if rows else f"the error is {reading.error:.0%}"
+        message = f"it has lost values that are too small for {mismatch.pair.converted.type}"
+        return replace(fault(Relation.UNDERFLOW, message, detail), rows=rows)
+    if not mismatch.probe.found.any() and reading.error > 0.99:
+        return fault(Relation.ZEROS, "its values are all zero")
     return None
+
+
+def _alternatives(pair: Pair) -> Iterator[Steps]:
+    meant = pair.steps
+    yield ()
+    yield from (meant[:at] + meant[at + 1 :] for at in range(len(meant)))
+    yield from ((Step(TRANSPOSED),), meant + meant, (*meant, Step(TRANSPOSED)))
+    # Elsewhere, so small a "head" is more likely the order of the codes in a word.
+    yield from permutations(pair.source.dims[0], least_head=4 if set(pair.name.split(".")) & set(_ROTARY) else 16)
+
+
+def _other_steps(mismatch: Mismatch) -> Finding | None:
+    pair = mismatch.pair
+    if pair.is_folded:
+        return None
+    for steps in dict.fromkeys(_alternatives(pair)):
+        if steps != pair.steps and mismatch.resembles(pair.source, steps):
+            message = f"it holds the source {in_words(steps)}, and should hold it {in_words(pair.steps)}"
+            return fault(relation_of(steps), message)
+    dims = pair.converted.dims
+    if len(dims) != 2 or dims[0] == dims[1]:
+        return None
+    for turn, words in (
+        ((), "shape is transposed, but its values are not"),
+        ((Step(TRANSPOSED),), "values are transposed, but its shape is not"),
+    ):
+        source = applied(pair.source, turn)
+        if source.dims == dims[::-1] and _resembles_flat(mismatch.probe, source):
+            return fault(Relation.TRANSPOSED, f"its {words}")
+    return None
+
+
+def _resembles_flat(probe: Probe, source: Part) -> bool:
+    """Whether the converted part's first row is how the source begins, whatever the length of its rows."""
+    length = probe.part.shape[1]
+    start = source.floats(np.arange(-(-length // source.shape[1]))).reshape(1, -1)[:, :length]
+    return replace(probe, rows=probe.rows[:1], found=probe.found[:1]).resembles(start)
 
 
 def _other_tensor(mismatch: Mismatch) -> Finding | None:
-    for other in mismatch.lookalikes.nearest(mismatch.pair.converted):
-        if other.label != mismatch.pair.source.label and mismatch.resembles(other):
-            return Finding(FAULT, "other-tensor", "it holds another tensor's values", f"those of {other.label}")
-    return None
+    other = mismatch.lookalikes.nearest(mismatch.pair.converted)
+    if other is None or other.label == mismatch.pair.source.label or not mismatch.resembles(other):
+        return None
+    return replace(
+        fault(Relation.OTHER_TENSOR, "it holds another tensor's values", f"those of {other.label}"), other=other.label
+    )
 
 
 def _other_shape(mismatch: Mismatch) -> Finding | None:
-    if mismatch.wanted:
-        return None
     pair = mismatch.pair
-    meant = changed(pair.source, pair.expected)
-    if meant is None:
-        return Finding(FAULT, "differs", f"it does not hold the source {in_words(pair.expected)}")
-    return Finding(FAULT, "shape", "it has another shape", f"{list(pair.converted.shape)}, not {list(meant.shape)}")
+    if pair.wanted:
+        return None
+    meant = applied(pair.source, pair.steps)
+    return fault(Relation.SHAPE, "it has another shape", f"{list(pair.converted.dims)}, not {list(meant.dims)}")
 
 
 def _other_precision(mismatch: Mismatch) -> Finding | None:
-    """Floats that were widened after they were rounded, and a source that is the coarser of the two."""
-    assert mismatch.wanted is not None
-    wanted, converted, reader = mismatch.wanted, mismatch.pair.converted, mismatch.reader
-    if mismatch.measured.noise.is_bound:
-        values = converted.matrix.take(spread_rows(converted.shape[0], _PROBE_ROWS))
-        for name in ("F16", "BF16"):
-            noise = float_noise(FLOAT_TYPES[name.lower()])
-            is_narrow = (
-                name != converted.type and (values.astype(dtype_named(DTYPES[name])).astype(np.float32) == values).all()
-            )
-            if is_narrow and not excesses(reader.measure(wanted, converted, noise=noise), is_calibrated=False):
-                return Finding(HOLDS, SAME, f"it was rounded to {name} before it was stored as {converted.type}")
-    before, after = noise_for(wanted), noise_for(converted)
-    is_finer = before.relative > 2 * after.relative or (after.is_bound and not before.is_bound)
-    if is_finer and mismatch.holds(converted, wanted):
-        message = (
-            "the source could be a rounding of it, but not it of the source; are the arguments the wrong way round?"
-        )
-        return Finding(UNJUDGED, "finer", message)
-    return None
+    pair = mismatch.pair
+    wanted = pair.wanted
+    assert wanted is not None
+    is_finer = noise_of(wanted).relative > 2 * noise_of(pair.converted).relative
+    is_finer |= wanted.is_quantized and not pair.converted.is_quantized
+    if not is_finer or pair.converted.dims != wanted.dims or mismatch.holds(pair):
+        return None
+    if measure(pair.converted, wanted, mismatch.standard).failed:
+        return None
+    message = "the source could be a rounding of it, but not it of the source; are the arguments the wrong way round?"
+    return unjudged(Relation.FINER, message)
 
 
 def _wrong_values(mismatch: Mismatch) -> Finding:
-    assert mismatch.wanted is not None
-    wanted, converted, measured = mismatch.wanted, mismatch.pair.converted, mismatch.measured
-    flagged, read, excess = mismatch.flagged_rows, len(measured.rows), measured.sums.excess
-    rows = spread_rows(wanted.shape[0], max(_PROBE_ROWS, min(_FITTED_ROWS, _FITTED_ELEMENTS // measured.columns)))
-    source_values, values = (np.nan_to_num(part.matrix.take(rows)) for part in (wanted, converted))
-    pattern = pattern_of(source_values, values, measured.noise)
-    if converted.is_vector:
-        return pattern or _wrong_elements(source_values[0], values[0], measured)
-    if pattern and pattern.status == UNJUDGED:
+    reading = mismatch.reading
+    wanted = mismatch.pair.wanted
+    converted = mismatch.pair.converted
+    assert reading is not None and wanted is not None
+    is_local = 0 < reading.wrong_rows <= reading.rows_read / 2 and mismatch.probe.resembles(mismatch.probe.read(wanted))
+    probe = Probe.of(converted, count=_FITTED_ROWS)
+    pattern = None if is_local else pattern_of(wanted.floats(probe.rows), probe.found, noise_of(converted))
+    rows = tuple(reading.first_rows)
+    is_in_blocks = bool(rows) and _has_quiet_runs(wanted, converted, np.array(rows[:PROBE_ROWS]))
+    # A factor or shift for each block also fits a few wrong blocks or columns, and says less.
+    is_vague = pattern and pattern.amount is None and pattern.relation in (Relation.SCALED, Relation.SHIFTED)
+    if pattern and not (is_vague and (is_in_blocks or reading.wrong_columns)):
         return pattern
-    if len(flagged) <= read / 2 and (not mismatch.beyond.in_whole or 2 * np.median(excess) < min(excess.mean(), 4)):
-        pattern = None  # most rows are right, so it only describes their rounding
-    if finding := _wrong_blocks(mismatch) or pattern or _moved_rows(mismatch, wanted):
-        return finding
-    is_uneven = not mismatch.beyond.in_whole or excess.max() > 3 * np.quantile(excess, 0.05)
-    if 0 < len(flagged) < read and excess.min() < 2 and is_uneven:
-        return Finding(FAULT, "wrong-rows", "some of its rows are wrong", _listed("row", flagged, read))
-    return _differs(measured)
+    if converted.is_vector:
+        return _wrong_elements(reading, wanted, converted)
+    if 0 < len(reading.wrong_columns) < RUN // 2 or (reading.wrong_columns and not is_in_blocks):
+        detail = _listed("column", reading.wrong_columns, len(reading.wrong_columns), converted.shape[1])
+        finding = fault(Relation.WRONG_COLUMNS, "some of its columns are wrong", detail)
+        return replace(finding, columns=reading.wrong_columns)
+    if is_in_blocks:
+        columns = reading.first_columns if converted.group_order is None else range(0)
+        where = f", {_listed('column', columns, len(columns))}" if columns else ""
+        detail = f"in {reading.wrong_rows:,} of {reading.rows_read:,} rows; the first is row {rows[0]}{where}"
+        finding = fault(Relation.WRONG_BLOCKS, "some of its blocks are wrong", detail)
+        return replace(finding, rows=rows, columns=tuple(columns))
+    if rows and (moved := _moved_rows(reading, wanted, converted)):
+        return moved
+    if rows and (is_local or _has_right_rows(reading)):
+        detail = _listed("row", rows, reading.wrong_rows, reading.rows_read)
+        return replace(fault(Relation.WRONG_ROWS, "some of its rows are wrong", detail), rows=rows)
+    return _differs(reading, wanted.floats(probe.rows), probe.found)
 
 
-def _wrong_blocks(mismatch: Mismatch) -> Finding | None:
-    """One bad run can lift a whole row over its limit, but the row's other runs are then within theirs."""
-    sums, is_flagged, rows = mismatch.measured.sums, mismatch.beyond.flagged, mismatch.flagged_rows
-    if not len(rows) or np.mean(sums.share_high[is_flagged] <= 0.5) <= 0.5 or not mismatch.beyond.in_runs.any():
-        return None
-    first = int(sums.worst_at[is_flagged][0])
-    where = f", columns {first} to {first + RUN - 1}" if mismatch.pair.converted.group_order is None else ""
-    detail = f"in {len(rows):,} of {len(is_flagged):,} rows; the first is row {rows[0]}{where}"
-    return Finding(FAULT, "wrong-blocks", "some of its blocks are wrong", detail)
+def _has_quiet_runs(wanted: Part, converted: Part, rows: Array) -> bool:
+    """Whether the error of these wrong rows is in a few places, and the rest of each row has far less."""
+    errors = np.square(converted.floats(rows) - wanted.floats(rows), dtype=float)
+    if converted.group_order is not None:
+        errors = errors[:, converted.group_order]
+    runs = np.add.reduceat(errors, np.arange(0, errors.shape[1], RUN), axis=1)
+    return bool(np.mean(runs.max(axis=1) > 8 * np.quantile(runs, 0.4, axis=1, method="lower")) > 0.5)
 
 
-def _differs(measured: Measurement) -> Finding:
-    detail = f"error {measured.error:.2g}, cosine {measured.cosine:.2f}"
-    if measured.cosine < 0.3:
-        return Finding(FAULT, "differs", "its values are unrelated to the source's", detail)
-    detail += f", {measured.excess:.3g} times the format's rounding"
-    return Finding(FAULT, "differs", "its values differ from the source's by more than rounding", detail)
+def _has_right_rows(reading: Reading) -> bool:
+    """Whether some rows passed, though the others are far from it."""
+    return reading.wrong_rows < reading.rows_read and reading.excess > 3
 
 
-def _listed(what: str, numbers: Array, total: int) -> str:
-    if len(numbers) == 1:
-        return f"{what} {numbers[0]} of {total:,}"
-    if len(numbers) == numbers[-1] - numbers[0] + 1:
-        return f"{what}s {numbers[0]} to {numbers[-1]} of {total:,}"
-    return f"{what}s {listed(map(str, numbers), 4)} of {total:,}"
+def _differs(reading: Reading, wanted: Array, found: Array) -> Finding:
+    products = (
+        np.sum(first * second, dtype=float) for first, second in ((wanted, found), (wanted, wanted), (found, found))
+    )
+    shared, *energies = products
+    cosine = float(np.nan_to_num(shared / np.sqrt(energies[0] * energies[1])))
+    detail = f"error {reading.error:.2g}, cosine {cosine:.2f}"
+    if cosine < 0.3:
+        return fault(Relation.DIFFERS, "its values are unrelated to the source's", detail)
+    why = _WHY[next(test for test in _WHY if test in reading.failed)]
+    return fault(Relation.DIFFERS, f"its values are no rounding of the source's: {why}", detail)
 
 
-def _wrong_elements(wanted: Array, found: Array, measured: Measurement) -> Finding:
-    wrong = np.flatnonzero(np.abs(found - wanted) > np.abs(wanted) * 2 * measured.noise.relative + measured.noise.floor)
-    if measured.noise.is_bound and 0 < len(wrong) <= len(wanted) / 2:
-        return Finding(FAULT, "wrong-rows", "some of its elements are wrong", _listed("element", wrong, len(wanted)))
-    return _differs(measured)
+_WHY = {
+    Test.NEAREST: "it does not hold the nearest that it could",
+    Test.FIT: "its scales do not fit their values",
+    Test.UNRELATED: "its errors follow the source's values, as when scales are misplaced",
+    Test.UNDERFLOW: "some are too small for its format",
+}
 
 
-def _moved_rows(mismatch: Mismatch, wanted: Part) -> Finding | None:
-    """Whether some of the wrong rows, from all over, are each another row of the source."""
-    wrong = mismatch.measured.rows[mismatch.beyond.in_rows]
-    if not len(wrong):
-        return None
-    rows, converted = wrong[spread_rows(len(wrong), _PROBE_ROWS)], mismatch.pair.converted
-    found = converted.matrix.take(rows)
-    nearest = nearest_rows(found, wanted.matrix)
-    parts = replace(wanted, values=Held(wanted.matrix.take(nearest))), replace(converted, values=Held(found))
-    again = mismatch.reader.measure(*parts, np.arange(len(rows)))
-    is_many = len(wrong) > len(mismatch.measured.rows) / 2
+def _listed(what: str, firsts: Sequence[int], count: int, total: int | None = None) -> str:
+    """Returns in words which are wrong, from the first few and their count."""
+    among = f" of {total:,}" if total else ""
+    if count == 1:
+        return f"{what} {firsts[0]}{among}"
+    if count == len(firsts) == firsts[-1] - firsts[0] + 1:
+        return f"{what}s {firsts[0]} to {firsts[-1]}{among}"
+    more = f" and {count - 4:,} more" if count > 4 else ""
+    return f"{what}s {', '.join(map(str, firsts[:4]))}{more}{among}"
+
+
+def _wrong_elements(reading: Reading, wanted: Part, converted: Part) -> Finding:
+    if not converted.is_quantized and 0 < reading.wrong_values <= max(1, converted.size / 2):
+        wrong = reading.wrong_columns
+        finding = fault(
+            Relation.WRONG_ROWS,
+            "some of its elements are wrong",
+            _listed("element", wrong, reading.wrong_values, converted.size),
+        )
+        return replace(finding, columns=wrong)
+    row = np.zeros(1, int)
+    return _differs(reading, wanted.floats(row), converted.floats(row))
+
+
+def _moved_rows(reading: Reading, wanted: Part, converted: Part) -> Finding | None:
+    """Returns a finding if some of the wrong rows are each another row of the source."""
+    rows = np.array(reading.first_rows)[spread_rows(len(reading.first_rows), PROBE_ROWS)]
+    probe = Probe(converted, rows, converted.floats(rows))
+    best = np.full(len(rows), np.inf)
+    nearest = np.zeros(len(rows), int)
+    for band in bands(range(wanted.shape[0]), max(wanted.shape[1], len(rows))):
+        among = wanted.floats(band)
+        apart = np.nan_to_num(np.einsum("ij,ij->i", among, among) - 2 * probe.found @ among.T, nan=np.inf)
+        is_nearer = apart.min(axis=1) < best
+        nearest[is_nearer] = band[apart.argmin(axis=1)][is_nearer]
+        best[is_nearer] = apart.min(axis=1)[is_nearer]
+    is_many = reading.wrong_rows > reading.rows_read / 2
+    others = wanted.floats(nearest)
     # Codes may have moved without their scales.
-    is_like = not excesses(again, mismatch.is_calibrated) or (is_many and again.cosine > 0.9)
-    if (nearest == rows).any() or not found.any() or not is_like:
+    is_like = probe.resembles(others) or (is_many and probe.error(others) < 0.45)
+    if (nearest == rows).any() or not probe.found.any() or not is_like:
         return None
-    which = _listed("row", wrong, len(mismatch.measured.rows))
-    detail = f"row {rows[0]} holds the source's row {nearest[0]}" + (f"; {which} are wrong" if len(wrong) > 1 else "")
+    detail = f"row {rows[0]} holds the source's row {nearest[0]}"
+    if reading.wrong_rows > 1:
+        detail += f"; {_listed('row', reading.first_rows, reading.wrong_rows, reading.rows_read)} are wrong"
+    finding = fault(Relation.WRONG_ROWS, "some of its rows hold other rows' values", detail)
     if is_many:
-        return Finding(FAULT, "reordered", "its rows are in another order", detail)
-    return Finding(FAULT, "wrong-rows", "some of its rows hold other rows' values", detail)
+        finding = fault(Relation.REORDERED, "its rows are in another order", detail)
+    return replace(finding, rows=tuple(reading.first_rows))

@@ -1,238 +1,265 @@
-"""Compare two models: pair their parts, measure every pair, and explain those that do not hold."""
+"""Compare two models: pair their parts, read every pair, and explain those that do not hold."""
 
-import math
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from threading import Event
-from typing import TypeVar
 
 import numpy as np
 
 from contract_fixtures import ContractError
+from contract_fixtures.spec.contract import Contract
 
-from ..checkpoints.matrices import Progress, no_progress
-from .architectures import ARCHITECTURES, CALIBRATING_METHODS, HEAD, IMATRIX_KEYS
-from .changes import PERMUTED, SAME, TRANSPOSED, UNPERMUTED, changed, spelling
+from . import limits
 from .explaining import Lookalikes, Mismatch, explain, right_as
-from .folding import with_folded_scales
-from .intent import TRANSFORMERS, Intent
-from .leftovers import IS_IGNORED, MISSING, unpaired, without_padding
-from .limits import excesses
-from .model import Model
-from .pairing import BY_VALUE, TIED, Pair, Pairing
-from .parts import FAULT, HOLDS, UNJUDGED, Finding, Outcome
-from .reading import Reader
+from .findings import Finding, Relation, Status, fault, note, unjudged, worst
+from .folding import Layer, may_be_folded, unfold
+from .guessing import Probe, guess_steps
+from .inferring import seen_rules
+from .intent import Intent
+from .leftovers import IS_IGNORED, unpaired, without_padding
+from .limits import Method
+from .measuring import measure, rows_to_read
+from .names import EMBEDDING, HEAD, block_of
+from .pairing import pair_up
+from .pairs import BY_VALUE, TIED, Outcome, Pair, Pairing
+from .reading import Reading, Standard
+from .recipe import GGUF, TRANSFORMERS
+from .steps import SCALED, applied, relation_of
+from .unknown import without_recipe
 from .views import spread_rows
+from .workers import Workers
 
-T = TypeVar("T")
-_MOST_THREADS = 4  # each holds a few bands, and more would only wait for the interpreter's lock
 _PROBED_PAIRS = 24
-_KEPT_BYTES = 12 << 20
-_SEVERITY = (HOLDS, UNJUDGED, FAULT)
-# No converter does these on purpose, whatever the architecture.
-_NEVER_MEANT = ("not-finite", "other-tensor", "shifted-by-step", "dialect", "malformed")
-_LOCAL = ("wrong-rows", "wrong-blocks")  # nor these to a few rows. To many, it may be treating one piece of a tensor.
+_RELATED = 0.6  # the least correlation of two tensors that are one
 
 
 @dataclass(frozen=True)
 class Judgement:
+    """Of one converted file or folder."""
+
+    intent: Intent
     outcomes: list[Outcome]
-    is_calibrated: bool
 
 
-@dataclass(frozen=True)
-class _Reading:
-    """What is kept of a pair's measurement."""
-
-    error: float
-    excess: float
-    rows: int
-    is_quantized: bool
-    holds_plainly: bool
-    holds_calibrated: bool
-
-
-def elements_to_read(pairing: Pairing, reader: Reader) -> int:
-    return sum(len(reader.rows(pair.converted)) * pair.converted.shape[1] for pair in pairing.pairs)
-
-
-def judge(pairing: Pairing, reader: Reader, progress: Progress = no_progress) -> Judgement:
-    intent = pairing.intent
-    trimmed = [without_padding(pair, intent) for pair in pairing.pairs]
-    pairs, lookalikes = [pair for pair, _ in trimmed], Lookalikes(pairing.pairs, pairing.sources)
-    _refuse_unrelated(intent, pairs, lookalikes)
-    # Once glibc has seen so large a block freed it keeps freed memory, and bands are not paged in again and again.
-    np.empty(_KEPT_BYTES, np.uint8)
-    stopped, threads = Event(), 1 if reader.is_sample else min(_MOST_THREADS, os.cpu_count() or 1)
-
-    def advance(elements: int) -> None:
-        if stopped.is_set():
-            raise InterruptedError
-        progress(elements)
-
-    readings = _in_threads(lambda at: _read(pairs[at], intent, reader, advance), pairs, threads, stopped)
-    is_calibrated, looks_calibrated = _calibration(intent.converted, readings)
-
-    def conclude(at: int) -> Outcome:
-        pair, reading = pairs[at], readings[at]
-        if intent.is_ignored(pair.converted, pair.source):
-            return Outcome(pair.name, pair.source, pair.converted, IS_IGNORED)
-        findings = _findings(Mismatch(pair, reader, is_calibrated, lookalikes), reading, looks_calibrated, intent)
-        finding = _worst([trimmed[at][1], _of_source(pair.source.problem), *findings])
-        outcome = Outcome(pair.name, pair.source, pair.converted, finding, spelling(pair.expected), pair.paired_by)
-        if reading is None:
-            return outcome
-        return replace(outcome, error=reading.error, excess=reading.excess, rows_read=reading.rows)
-
-    outcomes = with_folded_scales(pairs, _in_threads(conclude, pairs, min(threads, 2), stopped))
-    for outcome in unpaired(pairing):
-        is_doubtful = outcome.finding.status == FAULT and outcome.finding.relation == MISSING and not intent.is_known
-        outcomes.append(replace(outcome, finding=_of_unknown(outcome.finding, intent)) if is_doubtful else outcome)
-    return Judgement(outcomes, is_calibrated)
+def planned(intent: Intent, contract: Contract) -> Pairing:
+    """Returns the pairs by the recipe, or by the rules that the converted model seems to follow."""
+    pairing = pair_up(intent, contract)
+    if not intent.has_recipe and not intent.is_reversed and (seen := seen_rules(pairing)):
+        pairing = pair_up(replace(intent, seen=seen), contract)
+        # In layers of another kind, a rule that was seen in one layer may not apply.
+        whole = {pair.source.name for pair in pairing.pairs if not pair.cuts}
+        pairing.sources = [
+            each for each in pairing.sources if each.part.name not in whole or each.part.expert is not None
+        ]
+    if not intent.is_rotated:
+        _refuse_unrelated(pairing)
+    return pairing
 
 
-def _findings(
-    mismatch: Mismatch, reading: _Reading | None, looks_calibrated: bool, intent: Intent
-) -> list[Finding | None]:
-    """Of a pair's values, and of how the converted part is stored. Only a pair that does not hold is read again."""
-    pair, problem = mismatch.pair, mismatch.pair.converted.problem
-    if reading and (reading.holds_calibrated if mismatch.is_calibrated else reading.holds_plainly):
-        return [right_as(problem, pair.converted) if problem else None, Finding(HOLDS, _relation_meant(pair))]
-    if not (pair.source.values and pair.converted.values):
-        return [problem]
-    finding = explain(mismatch)
-    if reading and reading.holds_calibrated and looks_calibrated:
-        finding = _maybe_calibrated(finding)
-    return [_in_context(finding, mismatch, intent), problem]
+def values_to_read(pair: Pair, is_sample: bool) -> int:
+    return len(rows_to_read(pair.converted, is_sample)) * pair.converted.shape[1]
 
 
-def _in_threads(work: Callable[[int], T], pairs: Sequence[Pair], threads: int, stopped: Event) -> list[T]:
-    """The largest first, so that no core is left alone with one at the end. NumPy and reads release the lock."""
-    if threads == 1:
-        return [work(at) for at in range(len(pairs))]
-    order = sorted(range(len(pairs)), key=lambda at: -math.prod(pairs[at].converted.shape))
-    pool = ThreadPoolExecutor(threads)
-    try:
-        results = dict(zip(order, pool.map(work, order), strict=True))
-    except BaseException:
-        stopped.set()
-        raise
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return [results[at] for at in range(len(pairs))]
+def _read(task: tuple[Pair, Standard]) -> Reading | None:
+    pair, standard = task
+    return measure(pair.wanted, pair.converted, standard) if pair.wanted else None
 
 
-def _read(pair: Pair, intent: Intent, reader: Reader, progress: Progress) -> _Reading | None:
-    if not (pair.source.values and pair.converted.values) or intent.is_ignored(pair.converted, pair.source):
-        return None
-    wanted = changed(pair.source, pair.expected)
-    if wanted is None or wanted.shape != pair.converted.shape:
-        return None
-    measured = reader.measure(wanted, pair.converted, progress=progress)
-    plainly = not excesses(measured, is_calibrated=False)
-    calibrated = plainly or not excesses(measured, is_calibrated=True)
-    return _Reading(
-        measured.error, measured.excess, len(measured.rows), not measured.noise.is_bound, plainly, calibrated
-    )
+class Judge:
+    def __init__(self, pairing: Pairing, contract: Contract, workers: Workers, is_sample: bool) -> None:
+        self._pairing = pairing
+        self._intent = pairing.intent
+        self._contract = contract
+        self._workers = workers
+        self._standard = Standard(self._intent.method, is_sample=is_sample)
+        trimmed = [without_padding(pair, self._intent) for pair in pairing.pairs]
+        self._pairs = [pair for pair, _ in trimmed]
+        self._paddings = [finding for _, finding in trimmed]
+        self._readings: dict[int, Reading | None] = {}
+        self._folds: dict[int, Finding] = {}
 
+    def judgement(self) -> Judgement:
+        intent = self._intent
+        compared = [at for at, pair in enumerate(self._pairs) if not intent.is_ignored(pair.converted, pair.source)]
+        self._readings = self._read_all(compared, self._standard, self._workers)
+        self._undo_folds()
+        lookalikes = self._lookalikes()
+        outcomes = [self._outcome(at, lookalikes) for at in range(len(self._pairs))]
+        self._allow_for_unnamed_method(outcomes)
+        outcomes += unpaired(self._pairing)
+        return Judgement(intent, without_recipe(intent, outcomes, Workers(self._workers.jobs)))
 
-def _calibration(model: Model, readings: Sequence[_Reading | None]) -> tuple[bool, bool]:
-    """Whether the quantizer is known to have been calibrated, and whether the errors look as if it was.
+    def _read_all(self, numbers: Sequence[int], standard: Standard, workers: Workers) -> dict[int, Reading | None]:
+        tasks = [(self._pairs[at], replace(standard, doubt=self._doubt(self._pairs[at]))) for at in numbers]
+        sizes = [values_to_read(pair, standard.is_sample) for pair, _ in tasks]
+        return dict(zip(numbers, workers.map(_read, tasks, sizes), strict=True))
 
-    A config's method only says that it may have been, since such formats are also written by plain rounding.
-    """
-    quantized = [
-        each for each in readings if each and each.is_quantized and (each.holds_calibrated or each.error < 0.9)
-    ]
-    unusual = sum(not each.holds_plainly or each.excess > 1.12 for each in quantized)
-    looks_so = unusual >= max(3, len(quantized) / 5)
-    settings = model.config.get("quantization_config")
-    may_be = isinstance(settings, dict) and settings.get("quant_method") in CALIBRATING_METHODS
-    return (may_be and looks_so) or any(key.startswith(IMATRIX_KEYS) for key in model.checkpoint.keys), looks_so
+    def _doubt(self, pair: Pair) -> float:
+        if any(each.kind == SCALED for each in pair.steps) and self._intent.target.convention != GGUF:
+            return limits.NARROW_PRODUCT
+        return limits.FLOAT32_ARITHMETIC if pair.wanted and pair.wanted.arithmetic else 0.0
 
+    def _failed(self) -> list[int]:
+        return [at for at, reading in self._readings.items() if reading and reading.failed]
 
-def _maybe_calibrated(finding: Finding) -> Finding:
-    if finding.relation not in ("differs", "wrong-rows", "wrong-blocks"):
+    def _undo_folds(self) -> None:
+        """Reads again, with their folds, the layers in which a tensor that a fold could touch has failed."""
+        intent = self._intent
+        suspects = {block_of(self._pairs[at].name) for at in self._failed() if may_be_folded(self._pairs[at])} - {None}
+        by_layer = defaultdict(list)
+        for at in self._readings:
+            if (layer := block_of(self._pairs[at].name)) in suspects and not intent.tower_of(self._pairs[at].source):
+                by_layer[layer].append(at)
+        if not by_layer or intent.is_rotated:
+            return
+        shift = intent.norm_shift
+        head_size = intent.sizes.optional("head_size")
+        layers = [
+            Layer([self._pairs[at] for at in each], self._standard, shift or 0, head_size) for each in by_layer.values()
+        ]
+        sizes = [sum(pair.converted.size for pair in layer.pairs) for layer in layers]
+        for numbers, folded in zip(
+            by_layer.values(), Workers(self._workers.jobs).map(unfold, layers, sizes), strict=True
+        ):
+            finding = note(Relation.FOLDED, "it holds the source with factors that a neighbour cancels")
+            if not folded.is_certain or shift is None:
+                finding = unjudged(
+                    Relation.FOLDED, "a neighbour cancels its factors, but the kit does not know what else they reach"
+                )
+            for number, pair in folded.pairs.items():
+                self._pairs[numbers[number]] = pair
+                self._readings[numbers[number]] = folded.readings[number]
+                self._folds[numbers[number]] = finding
+
+    def _lookalikes(self) -> Lookalikes:
+        if all(reading and not reading.failed for reading in self._readings.values()):
+            return Lookalikes([])
+        planned = [(pair.source, pair.steps) for pair in self._pairing.pairs]
+        planned += [(each.part, each.steps) for each in self._pairing.sources]
+        return Lookalikes([applied(part, form) for part, steps in planned for form in {(), steps} if part.view])
+
+    def _outcome(self, at: int, lookalikes: Lookalikes) -> Outcome:
+        pair = self._pairs[at]
+        if at not in self._readings:
+            return Outcome(pair.name, pair.source, pair.converted, IS_IGNORED, pair)
+        reading = self._readings[at]
+        problem = pair.converted.problem
+        if reading and not reading.failed:
+            finding = self._folds.get(at) or _held(pair, reading)
+            problem = right_as(problem, pair.converted) if problem and problem.status != Status.HOLDS else None
+            finding = worst(problem, self._misnamed(pair), self._paddings[at], finding)
+        elif pair.problem or not (pair.source.view and pair.converted.view):
+            finding = worst(problem, pair.problem, _of_source(pair.source.problem))
+        else:
+            explained = explain(Mismatch(pair, reading, self._standard, lookalikes, self._contract))
+            finding = worst(self._in_context(explained, pair), problem, self._paddings[at])
+        return Outcome(
+            pair.name, pair.source, pair.converted, worst(finding, _of_source(pair.source.problem)), pair, reading
+        )
+
+    def _misnamed(self, pair: Pair) -> Finding | None:
+        intent = self._intent
+        if pair.paired_by != BY_VALUE:
+            return None
+        layers = {block_of(pair.source.name), block_of(pair.converted.name)}
+        if len(layers - {None}) > 1:
+            finding = fault(Relation.OTHER_TENSOR, "it holds another layer's values", f"those of {pair.source.label}")
+            return replace(finding, other=pair.source.label)
+        if not intent.has_recipe_for(pair.source):
+            return None
+        is_gguf = intent.converted.convention == GGUF
+        detail = f"it holds {pair.source.label}" + (f", which should be {pair.name}" if is_gguf else "")
+        if not (intent.converted.checkpoint.architecture or intent.converted.model_types):
+            return unjudged(Relation.MISNAMED, "it has another name, and nothing says which loader it is for", detail)
+        finding = fault(Relation.MISNAMED, "its values are right, but the loader will not look for that name", detail)
+        return replace(finding, other=pair.source.label)
+
+    def _in_context(self, finding: Finding, pair: Pair) -> Finding:
+        intent = self._intent
+        if finding.status != Status.FAULT or finding.relation in _OF_ANY_VALUES:
+            return finding
+        if intent.is_rotated:
+            return unjudged(
+                Relation.ROTATED, "the config declares a rotation (`transform_config`), which is not undone"
+            )
+        if pair.is_folded:
+            return replace(finding, message=f"with its layer's fold undone, {finding.message}")
+        is_own_head = pair.paired_by == TIED and self._pairing.usual_name(pair.source) == HEAD
+        if is_own_head and finding.relation in (Relation.DIFFERS, Relation.OTHER_TENSOR):
+            message = "the converted model ties its head to this embedding, but the source has a head of its own"
+            return fault(Relation.TIED_HEAD, message, pair.source.name)
+        embeddings = (each.source.label for each in self._pairs if each.name == EMBEDDING)
+        if pair.name == HEAD and finding.other is not None and finding.other in embeddings:
+            return replace(finding, message="it holds another tensor's values, as if the head were tied")
+        is_packed_now = (pair.source.module is None) != (pair.converted.module is None)
+        is_between_folders = intent.keeps_convention and intent.target.convention == TRANSFORMERS
+        if finding.relation == Relation.TRANSPOSED and is_packed_now and is_between_folders and not intent.is_familiar:
+            return unjudged(Relation.TRANSPOSED, "it is transposed, as quantizers leave some layers; no recipe says so")
         return finding
-    message = "its error is above plain rounding's, as a calibrated quantizer's is, but the checkpoint names none"
-    return Finding(UNJUDGED, "differs", message, finding.detail)
+
+    def _allow_for_unnamed_method(self, outcomes: list[Outcome]) -> None:
+        """If most of the model is as GPTQ would leave it, the user is asked. It never holds for that."""
+        quantized = [at for at, reading in self._readings.items() if reading and self._pairs[at].converted.is_quantized]
+        suspects = [
+            at
+            for at in quantized
+            if outcomes[at].finding.relation in _LIKE_CALIBRATION and not self._pairs[at].is_folded
+        ]
+        if self._standard.method == Method.COMPENSATED or 2 * len(suspects) <= len(quantized):
+            return
+        again = self._read_all(
+            suspects, replace(self._standard, method=Method.COMPENSATED), Workers(self._workers.jobs)
+        )
+        passing = [at for at, reading in again.items() if reading and not reading.failed]
+        message = (
+            "its codes are not the nearest, as after GPTQ, but the checkpoint names no such method; see --calibrated"
+        )
+        for at in passing if 2 * len(passing) > len(quantized) else ():
+            outcomes[at] = replace(outcomes[at], finding=unjudged(Relation.DIFFERS, message))
 
 
-def _relation_meant(pair: Pair) -> str:
-    return pair.expected[0].kind.replace(UNPERMUTED, PERMUTED) if pair.expected else SAME
+_OF_ANY_VALUES = (Relation.NOT_FINITE, Relation.ZEROS, Relation.DIALECT, Relation.MALFORMED)
+_LIKE_CALIBRATION = (Relation.DIFFERS, Relation.WRONG_ROWS, Relation.WRONG_BLOCKS)
+
+
+def _held(pair: Pair, reading: Reading) -> Finding:
+    if reading.rounded_to:
+        return note(
+            Relation.SAME, f"it was rounded to {reading.rounded_to} before it was stored as {pair.converted.type}"
+        )
+    return note(relation_of(pair.steps or pair.cuts))
 
 
 def _of_source(problem: Finding | None) -> Finding | None:
     """A source that cannot be read as declared is no fault of the conversion."""
-    if problem is None or problem.status == HOLDS:
+    if problem is None or problem.status == Status.HOLDS:
         return None
-    return replace(problem, status=UNJUDGED, message=f"in the source, {problem.message}")
+    return replace(problem, status=Status.UNJUDGED, message=f"in the source, {problem.message}")
 
 
-def _worst(findings: Sequence[Finding | None]) -> Finding:
-    """Of equals, the first that has something to say."""
-    stated = [each for each in findings if each and (each.message or each.relation != "dialect")]
-    if not stated:
-        return Finding(HOLDS, SAME)
-    return max(stated, key=lambda each: _SEVERITY.index(each.status))
-
-
-def _in_context(finding: Finding, mismatch: Mismatch, intent: Intent) -> Finding:
-    """Whether a difference is a fault depends on what is known to be meant."""
-    pair = mismatch.pair
-    if finding.status != FAULT:
-        return finding
-    if pair.paired_by == TIED and pair.name == HEAD and finding.relation in ("differs", "other-tensor"):
-        message = "the converted model ties its head to this embedding, but the source has a head of its own"
-        return Finding(FAULT, "tied-head", message, pair.source.name)
-    if finding.relation == "other-tensor" and pair.name == HEAD and "embed" in finding.detail:
-        return replace(finding, message="it holds another tensor's values, as if the head were tied")
-    is_stray = finding.relation in _LOCAL and 8 * len(mismatch.flagged_rows) <= len(mismatch.measured.rows)
-    if is_stray or finding.relation in _NEVER_MEANT or intent.stated(pair.converted, pair.source) is not None:
-        return finding
-    # Quantizers for transformers turn some layers round, and an engine with names of its own may want any order.
-    may_be_turned = finding.relation == TRANSPOSED and intent.name not in (None, *ARCHITECTURES)
-    may_be_turned &= set(intent.conventions.values()) == {TRANSFORMERS} and pair.source.type != pair.converted.type
-    if not intent.is_known or may_be_turned:
-        return _of_unknown(finding, intent)
-    is_foreign = pair.paired_by == BY_VALUE and intent.converted.checkpoint.architecture is None
-    if is_foreign and finding.relation in (SAME, TRANSPOSED, PERMUTED, "reordered", "differs"):
-        return _as_described(finding, "its name is unknown, and so is what is meant")
-    return finding
-
-
-def _of_unknown(finding: Finding, intent: Intent) -> Finding:
-    return _as_described(
-        finding, f"what is meant is not known for the architecture {intent.name or '(none is stated)'}"
-    )
-
-
-def _as_described(finding: Finding, why: str) -> Finding:
-    return replace(finding, status=UNJUDGED, message=f"{finding.description or finding.message}; {why}")
-
-
-def _refuse_unrelated(intent: Intent, pairs: Sequence[Pair], lookalikes: Lookalikes) -> None:
-    """Before the long read, look for one pair that resembles. Norms that are all ones prove nothing."""
-    readable = [pair for pair in pairs if pair.source.values and pair.converted.values]
-    if pairs and not readable:
+def _refuse_unrelated(pairing: Pairing) -> None:
+    """Before the long read, look for one pair that resembles. Constant tensors prove nothing either way."""
+    readable = [pair for pair in pairing.pairs if pair.source.view and pair.converted.view]
+    if pairing.pairs and not readable:
         return
     vectors = [pair for pair in readable if pair.converted.is_vector]
     matrices = [pair for pair in readable if not pair.converted.is_vector]
     probed = [each[at] for each in (vectors, matrices) for at in spread_rows(len(each), _PROBED_PAIRS)]
-    has_doubt = False
+    has_doubt = not pairing.pairs
     for pair in probed:
-        source = pair.source.matrix.take(spread_rows(pair.source.shape[0], 4))
-        if source.min() == source.max():
+        probe = Probe.of(pair.converted)
+        wanted = probe.read(pair.wanted)
+        if wanted is not None and (np.ptp(wanted) == 0 or np.ptp(probe.found) == 0):
             continue
-        mismatch, has_doubt = Mismatch(pair, Reader(is_sample=True), True, lookalikes), True
-        if mismatch.wanted and (not mismatch.beyond or abs(mismatch.measured.correlation) > 0.6):
+        if wanted is not None and abs(np.corrcoef(wanted.reshape(-1), probe.found.reshape(-1))[0, 1]) > _RELATED:
             return
-        if explain(mismatch).relation not in ("differs", "shape", "wrong-rows", "wrong-blocks", "shifted", "scaled"):
+        if guess_steps(pair.source, pair.converted, is_thorough=True) is not None:
             return
-    if has_doubt or not pairs:
+        has_doubt = True
+    if has_doubt:
         why = (
-            "no tensor that was tried resembles its namesake" if pairs else "they share no tensor, by name or by value"
+            "no tensor that was tried resembles its namesake"
+            if pairing.pairs
+            else "they share no tensor, by name or by value"
         )
-        raise ContractError(f"{intent.converted.path} is unrelated to {intent.source.path}: {why}")
+        raise ContractError(f"{pairing.intent.converted.path} is unrelated to {pairing.intent.source.path}: {why}")

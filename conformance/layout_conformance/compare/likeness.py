@@ -1,37 +1,122 @@
-"""Find a tensor, or a row, by its values."""
+"""Find a tensor, a row or a column by its values, in time that grows as their number does."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
 from contract_fixtures.arrays import Array
 
-from .views import Values, bands, spread_rows
+from .parts import Part
+from .views import Dims, bands, spread_rows
 
-_PRINT_ROWS, _PRINT_LENGTH = 8, 512
-
-
-def fingerprint(values: Values) -> Array:
-    """A few values from each of a few rows, the same ones for every matrix of its shape."""
-    rows = values.take(spread_rows(values.shape[0], _PRINT_ROWS))
-    columns = spread_rows(values.shape[1], _PRINT_LENGTH // len(rows))
-    return np.asarray(np.nan_to_num(rows[:, columns], posinf=0, neginf=0).clip(-1e15, 1e15).reshape(-1))
-
-
-def distances(wanted: Array, others: Sequence[Array] | Array) -> Array:
-    """From one fingerprint to each of others. It is 0 between equal ones, and near 1 between unrelated ones."""
-    with np.errstate(all="ignore"):
-        apart = np.square(np.asarray(others) - wanted).sum(axis=1, dtype=float)
-        sizes = np.square(others).sum(axis=1, dtype=float) + np.square(wanted).sum(dtype=float)
-        return np.asarray(np.nan_to_num(apart / np.maximum(sizes, 1e-300), nan=np.inf))
+SKETCH = 128  # the numbers that stand for a tensor or a line
+_PRINT_ROWS = 4
+_LIKE = 0.6  # the least cosine of the sketches of a pair. Unrelated ones have 0.09, and the best of a million 0.45.
+_TABLES = 24  # of hashes. At four bits each finds half of the pairs, and at two bits a tenth.
+_SEARCHED = 64  # sketches that are compared with all others at once
+_COMPARED = 1 << 20  # products that are held at once
 
 
-def nearest_rows(found: Array, among: Values) -> Array:
-    """For each of some rows, the number of the row of a matrix that is nearest to it."""
-    best, nearest = np.full(len(found), np.inf), np.zeros(len(found), int)
-    for band in bands(np.arange(among.shape[0]), max(among.shape[1], len(found))):
-        rows = among.take(band)
-        apart = np.nan_to_num(np.einsum("ij,ij->i", rows, rows) - 2 * found @ rows.T, nan=np.inf)
-        is_nearer = apart.min(axis=1) < best
-        nearest[is_nearer], best[is_nearer] = band[apart.argmin(axis=1)][is_nearer], apart.min(axis=1)[is_nearer]
-    return nearest
+def unit(sketches: Array) -> Array:
+    """Returns the sketches with a length of one, or of zero, in half precision."""
+    lengths = np.sqrt(np.einsum("ij,ij->i", sketches, sketches, dtype=float))
+    return np.asarray(sketches / np.maximum(lengths, 1e-300)[:, None], np.float16)
+
+
+def sketched(lines: Array, start: int = 0) -> Array:
+    """Returns for each line its values added into bins, each with a sign. `start` is the position of the first."""
+    positions = np.arange(start, start + lines.shape[1], dtype=np.uint64)
+    signs = 1 - 2 * ((positions * positions * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(63)).astype(np.float32)
+    padded = np.pad(lines * signs, ((0, 0), (start % SKETCH, -(start + lines.shape[1]) % SKETCH)))
+    return np.asarray(padded.reshape(len(lines), -1, SKETCH).sum(axis=1))
+
+
+def fingerprint(part: Part) -> Array:
+    """Returns a sketch of a few rows, the same for every part of its shape. Without their means norms differ."""
+    values = part.floats(spread_rows(part.shape[0], _PRINT_ROWS)).reshape(1, -1)
+    return sketched(values - values.mean() if np.ptp(values) else values).reshape(-1)
+
+
+class Index:
+    """Sketches, among which others are sought."""
+
+    def __init__(self, sketches: Array) -> None:
+        self._sketches = sketches
+        self._bits = min(int(math.log2(len(sketches))) + 2, 24)
+        self._tables: list[tuple[Array, Array, Array]] = []
+
+    def _keys(self, sketches: Array, bins: Array) -> Array:
+        return np.asarray((sketches[:, bins] > 0) @ (1 << np.arange(self._bits, dtype=np.int32)))
+
+    def _hashed(self) -> list[tuple[Array, Array, Array]]:
+        random = np.random.default_rng(0)
+        while len(self._tables) < _TABLES:
+            bins = random.permutation(SKETCH)[: self._bits]
+            keys = self._keys(self._sketches, bins)
+            order = keys.argsort().astype(np.int32)
+            self._tables.append((bins, keys[order], order))
+        return self._tables
+
+    def nearest(self, sought: Array, enough: Array | float, most_misses: float) -> tuple[Array, Array]:
+        """Returns for each sketch the number of one that is like it, and their cosine.
+
+        Hashes find most. The rest are compared with every sketch, until so many have turned out to have no like.
+        """
+        numbers = np.zeros(len(sought), int)
+        cosines = np.full(len(sought), -np.inf, np.float32)
+        if len(sought) > _SEARCHED and len(sought) * len(self._sketches) > 16 * _COMPARED:
+            for band in bands(range(len(sought)), SKETCH):
+                self._look_up(sought, band, numbers, cosines)
+        needed = np.broadcast_to(enough, len(sought))
+        misses = 0
+        for band in bands(np.flatnonzero(cosines < needed), 1, _SEARCHED):
+            self._search(sought, band, numbers, cosines)
+            misses += int(np.count_nonzero(cosines[band] < needed[band]))
+            if misses > most_misses:
+                break
+        return numbers, cosines
+
+    def _look_up(self, sought: Array, band: Array, numbers: Array, cosines: Array) -> None:
+        own = sought[band].astype(np.float32)
+        for bins, keys, order in self._hashed():
+            found = order[np.minimum(keys.searchsorted(self._keys(own, bins)), len(keys) - 1)]
+            new = np.flatnonzero((found != numbers[band]) | np.isinf(cosines[band]))
+            likeness = np.einsum("ij,ij->i", own[new], self._sketches[found[new]].astype(np.float32))
+            is_better = likeness > cosines[band[new]]
+            numbers[band[new[is_better]]] = found[new[is_better]]
+            cosines[band[new[is_better]]] = likeness[is_better]
+
+    def _search(self, sought: Array, band: Array, numbers: Array, cosines: Array) -> None:
+        own = sought[band].astype(np.float32)
+        for others in bands(range(len(self._sketches)), SKETCH, _COMPARED):
+            products = own @ self._sketches[others[0] : others[-1] + 1].astype(np.float32).T
+            is_better = products.max(axis=1) > cosines[band]
+            numbers[band[is_better]] = others[products.argmax(axis=1)][is_better]
+            cosines[band[is_better]] = products.max(axis=1)[is_better]
+
+
+def by_dims(parts: Sequence[Part]) -> dict[Dims, list[int]]:
+    numbers = defaultdict(list)
+    for at, part in enumerate(parts):
+        numbers[part.dims].append(at)
+    return numbers
+
+
+def fingerprints(parts: Sequence[Part], numbers: Sequence[int]) -> Array:
+    return unit(np.array([fingerprint(parts[at]) for at in numbers]))
+
+
+def pair_by_value(sources: Sequence[Part], converted: Sequence[Part]) -> dict[int, int]:
+    """Returns, by the number of a converted part, that of the source's which is most like it. None is used twice."""
+    pairs: dict[int, int] = {}
+    known = by_dims(sources)
+    for dims, sought in by_dims(converted).items():
+        if dims not in known:
+            continue
+        index = Index(fingerprints(sources, known[dims]))
+        numbers, cosines = index.nearest(fingerprints(converted, sought), _LIKE, most_misses=4 * _SEARCHED)
+        nearest = {numbers[at]: at for at in cosines.argsort() if cosines[at] >= _LIKE}
+        pairs |= {sought[at]: known[dims][number] for number, at in nearest.items()}
+    return pairs

@@ -1,139 +1,116 @@
-"""How much error is rounding. Every limit is a multiple of the format's own noise."""
+"""Every limit that decides a verdict on values, with its reason. None of them depends on the converted values.
 
-import math
+An error is measured against the format's noise: the error of rounding the source's values to the nearest code.
+"""
+
 from dataclasses import dataclass
+from enum import StrEnum
 
-import numpy as np
+from .noise import Noise
 
-from contract_fixtures.arrays import Array
 
-from .measuring import Measurement
-from .noise import RUN, Noise
+class Method(StrEnum):
+    """How codes were chosen, as far as a checkpoint names it."""
 
-_COARSE = 0.2  # the relative noise from which a wrong row is no longer far outside it
-_FINE = 0.015  # and that below which ggml's quantizers ignore an importance matrix
-_WIDEST_MARGIN = 0.15  # of a whole tensor's scale
-_QUIET_ROW = 1.8  # times the noise: a row above it is taking up some column's error
-_LEAST_ROWS = 8  # for a median
+    NEAREST = "nearest"
+    WEIGHTED = "weighted"  # under an importance matrix: scales serve the values that matter, and give up others
+    CLIPPED = "clipped"  # as by AWQ: each group's largest values may be cut first
+    COMPENSATED = "compensated"  # as by GPTQ: each value's error is moved into others
+
+
+# No other code may be nearer than the stored one by more than this share of the gap between them. It allows for ties.
+NEARER = 0.2
+# A value may have been rounded to BF16 on its way, and PyTorch divides it by its scale in that type.
+BF16_ROUNDING = 2.0**-8
+# A scale that is subnormal is rounded after the codes are chosen. That moves a value by at most so many noise floors.
+FLOORS = 3
+# Where scales are fitted to the codes afterwards, the codes stay in order, and 1% to 3% are no longer the nearest.
+REFITTED_SHARE = 0.08
+# mlx_lm multiplies in the model's own type: a factor, a product of factors and the result are each rounded.
+NARROW_PRODUCT = 2.0**-6
+FLOAT32_ARITHMETIC = 2.0**-21  # two libraries' exp(), or a few products in another order
+
+# More of a tensor than this, lost to numbers too small for their type, is a fault. FP8's own rounding takes 3% to 5%.
+UNDERFLOW = 0.1
+# So is a row that became zeros, unless its size is below this share of the tensor's. Untrained rows are far smaller.
+DEAD_ROW = 1 / 32
+
+# The rest of this part is for codebooks, and for named methods. A group or row is looked at further only if its error
+# is so many times the noise, or as large as itself.
+LOUD = 2
+# An importance matrix or a clip may give up most of a block, but leaves something of it, and does not overshoot it.
+NOTHING_LEFT = 1e-4  # of its energy. The least that was seen is 0.02.
+OVERSHOOT = 2.5  # the most that was seen is 1.3
+LOUD_RUNS = 0.75  # nor does it give up most runs of a row
+# A codebook of under two bits gives a fifth of the values the other sign. Another block's bytes give it to half.
+OPPOSED_SIGNS = 0.33
+# GPTQ's errors may be of any size, but are unrelated to the source. Where the source is lost their slope on it is −1.
+SLOPE = 0.6
+# A model has a billion groups. At four bits one in 100,000 has as much error as size, and at two bits one in 100.
+CHANCE = 1e-7
+COARSE_CHANCE = 1e-11
+COARSE = 0.15  # the relative noise of formats under four bits
+WHOLE_STEP = 3.5  # times the noise. GPTQ can drown a column that is smaller in its neighbours' errors.
+SEEN_COLUMN = 1.7  # half a step: a smaller column is honestly rounded away
+# Such a column, or one that an importance matrix does not care for, may be given up. 0.2% were seen to be.
+GIVEN_UP_SLOPE = 0.85
+GIVEN_UP_COLUMNS = 1 / 64
+STANDARD_ERRORS = 6
+
+
+def common_slope(noise: Noise) -> float:
+    """Returns how far from 1 the factor of a tensor, or the spread of its groups' factors, may be.
+
+    Rounding and clipping shrink values by a part of the noise. Misplaced scales give a spread of 0.15 and more.
+    """
+    return min(0.01 + noise.relative / 2, 0.12)
+
+
+def rounded_one_way(noise: Noise) -> float:
+    """Returns the same for values that all round one way: by half a step, or by a quarter under a power of two."""
+    return min(2 * noise.relative, 0.35)
+
+
+# A fold is believed only if the columns that it feeds come nearer to the source by this share of their squared error.
+FOLD_EVIDENCE = 0.005
+FOLD_ROUNDING = 2.0**-6  # a norm and the weights that it feeds are each rounded to BF16, perhaps for two folds
+
+# Without a recipe, a row or column is found in the source if it is within so many times the noise of one there.
+FOUND_LINE = 3.5
+# Beside a column of outliers the other columns of its groups are drowned. So many may not be found.
+DROWNED_COLUMNS = 0.1
 
 
 @dataclass(frozen=True)
-class Limits:
+class Fit:
+    """The nearest code is near only if the scale fits the range. This is the most error that fitting scales leave."""
+
     tensor: float
-    row: float
-    run: float
+    run: float | None  # None where a method may give up a whole run
 
 
-def limits_of(noise: Noise, is_calibrated: bool, is_lumpy: bool) -> Limits:
-    """Rounding to the nearest code gives 1 on average and at most 1.73. A whole step is 3.46.
+LOST_UNSEEN = 0.5  # where a run may have this share of its size in error, lost blocks are looked for as such
+UNLIKE_CODEBOOK = 2  # times the noise, for sparse or ternary weights: a codebook is made for bell-shaped ones
+FITS = {
+    # Half a step is 1.73. A scale may be a seventh too large, to serve both signs, or clip a little to lower the error.
+    "even codes": Fit(1.35, 3.2),
+    # The error of uneven codes depends on how the values are spread. So it does where the source has few distinct
+    # values, which all round one way.
+    "uneven codes": Fit(2.1, 3.5),
+    # Rounded up, such a scale doubles the step. Rounded down, as the MX standard has it, it clips by a quarter.
+    "powers of two": Fit(3, 4),
+    "codebook": Fit(2.5, None),
+    Method.WEIGHTED: Fit(2.5, None),
+    Method.CLIPPED: Fit(2.5, None),
+    # Columns whose inputs are small take up the errors of the others. The most that was seen is 1.4.
+    Method.COMPENSATED: Fit(3, None),
+}
 
-    A calibrated quantizer gives up weights that matter little, but a run's error mostly stays below its size.
-    Lumpy values, which are few or close together, all round the same way, so their errors do not average out.
-    """
-    if noise.is_bound:
-        return Limits(1, 1, 1)
+
+def fit_of(noise: Noise, method: Method, has_few_values: bool) -> Fit:
     if noise.is_codebook:
-        run = max(1.4 / noise.relative, 8)
-        return Limits(2.5, 4, run) if is_lumpy else Limits(2, 3.2, run)
-    if is_calibrated and (noise.relative > _FINE or noise.may_compensate):
-        return Limits(
-            4 if noise.may_compensate else 2.5, min(max(0.45 / noise.relative, 2.5), 5), max(0.9 / noise.relative, 8)
-        )
-    if is_lumpy or noise.may_clip:
-        return Limits(2.1, 2.5, 3.5) if noise.step else Limits(3, 3.3, 4)
-    if not noise.step:  # the error of uneven codes depends on how the values are spread
-        return Limits(1.75, 2.2, 3.5)
-    return Limits(1.35, 1.8, 2.6 if noise.block <= (noise.group or RUN) else 3.2)  # sub-scales are rounded too
-
-
-@dataclass(frozen=True, eq=False)
-class Excesses:
-    """What is beyond the limits. The arrays have a flag for each row that was read."""
-
-    not_finite: Array
-    in_rows: Array
-    in_runs: Array
-    in_whole: bool
-
-    @property
-    def flagged(self) -> Array:
-        return np.asarray(self.not_finite | self.in_rows | self.in_runs)
-
-    def __bool__(self) -> bool:
-        return self.in_whole or bool(self.flagged.any())
-
-
-def excesses(measured: Measurement, is_calibrated: bool) -> Excesses:
-    sums, noise = measured.sums, measured.noise
-    is_lumpy = measured.has_few_values or measured.spread < 0.4
-    limits, runs = limits_of(noise, is_calibrated, is_lumpy), math.ceil(measured.columns / RUN)
-
-    def for_few(limit: float, count: int) -> float:
-        """The mean of few runs strays nearly as far as one run does."""
-        return max(limit, limit + (min(limits.run, 2 * limit) - limit) / count)
-
-    in_rows = sums.excess > for_few(limits.row, runs) ** 2
-    run_limit, usual = limits.run, measured.excess
-    if noise.is_codebook or (is_calibrated and noise.relative > _FINE and not noise.may_compensate):
-        # Beside a column of huge activations most rows give up a little, and a few a whole run.
-        common = float(np.sqrt(np.quantile(sums.worst, 0.9, method="lower")))
-        run_limit = max(run_limit, 3.5 * common) if common < run_limit else run_limit
-    in_runs = sums.worst > run_limit**2
-    if noise.relative > _COARSE:
-        in_rows |= _unlike_rows(measured)
-    if is_calibrated and noise.may_compensate:
-        # A column of huge activations puts any amount of error into its neighbours, but on top of their own values.
-        others = (sums.excess * runs - sums.worst) / max(runs - 1, 1)
-        in_runs &= ~(np.abs(sums.worst_slope - 1) < 0.65) & (others < _QUIET_ROW**2)
-        in_rows &= _has_lost_source(measured)
-        usual = float(np.sqrt(np.median(sums.excess)))
-    in_whole = usual > for_few(limits.tensor, runs * len(measured.rows))
-    if not noise.is_bound:
-        in_whole = in_whole or _is_scaled(measured, is_lumpy) or _is_shifted(measured, is_lumpy)
-    return Excesses(sums.not_finite > 0, in_rows, in_runs, in_whole)
-
-
-def _has_lost_source(measured: Measurement) -> Array:
-    """For each row, whether it is other than the source's row plus an error that has nothing to do with that."""
-    sums, chance = measured.sums, 3.5 / math.sqrt(measured.columns)
-    with np.errstate(all="ignore"):
-        is_like = sums.ss + sums.ds > chance * np.sqrt(sums.ss * (sums.ss + 2 * sums.ds + sums.dd))
-        return np.asarray(~is_like | (np.abs(sums.ds / sums.ss) > 0.35 + chance * np.sqrt(sums.dd / sums.ss)))
-
-
-def _slopes(measured: Measurement) -> tuple[Array, Array, Array]:
-    """For each row: whether it is well above the floors, and the least and the greatest scale that it may have.
-
-    An unbiased quantizer keeps the first slope at 1, and one of least squares the second. An honest row has 1 between.
-    """
-    sums, noise = measured.sums, measured.noise
-    shared, converted = sums.ss + sums.ds, sums.ss + 2 * sums.ds + sums.dd
-    is_large = sums.ss > measured.columns * (10 * noise.floor) ** 2
-    with np.errstate(all="ignore"):
-        return is_large, shared / sums.ss / noise.slope, np.where(shared > 0, converted / shared, np.inf)
-
-
-def _is_scaled(measured: Measurement, is_lumpy: bool) -> bool:
-    is_large, least, greatest = _slopes(measured)
-    if is_large.sum() < _LEAST_ROWS:
-        return False
-    error = float(np.median(np.sqrt(measured.sums.dd[is_large] / measured.sums.ss[is_large])))
-    margin = max(error * (0.5 + 5 / math.sqrt(measured.count)), min(measured.noise.relative, 0.5) / 4)
-    margin = min(margin, _WIDEST_MARGIN)
-    if measured.noise.may_clip or is_lumpy:
-        margin = min(2 * measured.noise.relative, 0.3)
-    return bool(np.median(least[is_large]) > 1 + margin or np.median(greatest[is_large]) < 1 - margin)
-
-
-def _is_shifted(measured: Measurement, is_lumpy: bool) -> bool:
-    noise = math.sqrt(measured.sums.uu.sum() / measured.count)
-    return abs(measured.offset) > noise * ((1.8 if is_lumpy else 0.5) + 5 / math.sqrt(measured.count))
-
-
-def _unlike_rows(measured: Measurement) -> Array:
-    """Rows that are zero, of another size, or no more like the source's than chance would make them."""
-    sums, chance = measured.sums, 2 / math.sqrt(measured.columns)
-    is_large, least, greatest = _slopes(measured)
-    is_zero = np.abs(sums.ss + 2 * sums.ds + sums.dd) < 1e-4 * sums.ss
-    is_unrelated = (greatest > 5) & (sums.dd > sums.ss) & (least < 0.35)
-    return np.asarray(is_large & (is_zero | is_unrelated | (least > 1.45 + chance) | (greatest < 0.75 - chance)))
+        return FITS["codebook"]
+    plain = "powers of two" if noise.may_clip else "even codes" if noise.step and not has_few_values else "uneven codes"
+    if method == Method.NEAREST:
+        return FITS[plain]
+    return Fit(max(FITS[plain].tensor, FITS[method].tensor), FITS[method].run)

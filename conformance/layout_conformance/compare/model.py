@@ -1,86 +1,97 @@
-"""Open one side of a comparison, and group its tensors into matrices and vectors."""
+"""Open one side of a comparison, and group its tensors into weights."""
 
 import json
-import math
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from fnmatch import fnmatch
-from functools import partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from contract_fixtures.formats.layout import ROW_MAJOR
 from contract_fixtures.formats.tensors.format import TensorFormat
 from contract_fixtures.spec.checkpoints import declares, key_of, sections_for
 from contract_fixtures.spec.contract import Contract
 
-from ..checkpoints.opening import open_checkpoint, open_folder
 from ..checkpoints.tensors import MAX_JSON_BYTES, Checkpoint, CheckpointError, Tensor
-from .dialects import Fit, Module, candidates, code_rule, fit, modules_of
-from .parts import FAULT, HOLDS, UNJUDGED, Finding, Part
-from .stored import DTYPES, Blocks, Numbers, read_array
-from .views import Adjusted, Values
+from .dialects import Module, candidates, code_rule, fit, modules_of
+from .findings import Finding, Relation, fault, note, unjudged
+from .parts import Part
+from .recipe import GGUF, MLX, TRANSFORMERS
+from .stored import DTYPES, Blocks, Numbers, Packed
+from .views import View, matrix_shape
 
 CONFIG = "config.json"
-_LEAST_EXPERT = 16  # rows and columns. A tensor of three smaller axes, such as a convolution's, is one matrix.
-# Where a config.json has the head counts that GGUF has under these keys.
-_HEAD_KEYS = {
-    "head_count": ("num_attention_heads", "n_head", "n_heads"),
-    "head_count_kv": ("num_key_value_heads", "n_kv_heads"),
-}
+_BESIDE_A_WEIGHT = (".weight", ".bias", ".input_scale", ".k_scale", ".v_scale")
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    path: Path
+    path: Path  # as the user named it
     checkpoint: Checkpoint
-    config: Mapping[str, Any]  # with a multimodal model's `text_config` on top
+    config: Mapping[str, Any]
     parts: tuple[Part, ...]
 
     @property
-    def architecture(self) -> str | None:
-        """GGUF's name for it, or transformers'."""
-        name = self.checkpoint.architecture or self.config.get("model_type")
-        return name if isinstance(name, str) else None
+    def files(self) -> list[Path]:
+        """Those that were read."""
+        return [*self.checkpoint.paths, *([self.beside(CONFIG)] if self.config else [])]
 
-    def heads(self, key: str) -> int | None:
-        """A model that does not count its key heads has as many as query heads."""
-        counts = [self.checkpoint.integers.get(f"{self.architecture}.attention.{key}")]
-        counts += [self.config.get(name) for name in _HEAD_KEYS[key]]
-        whole = (re.fullmatch(r"([1-9][0-9]{0,8})(\.0)?", str(each)) for each in counts)
-        count = next((int(each[1]) for each in whole if each), None)
-        return count or (self.heads("head_count") if key != "head_count" else None)
+    def beside(self, name: str) -> Path:
+        return self.checkpoint.paths[0].with_name(name)
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Its config with a multimodal model's `text_config` on top, or GGUF's whole numbers by their last names."""
+        numbers = {key.rpartition(".")[2]: number for key, number in self.checkpoint.integers.items()}
+        return numbers | dict(self.config) | section(self.config, "text_config")
+
+    @property
+    def model_types(self) -> list[str]:
+        """transformers' name for the whole, and for its text model."""
+        names = (self.config.get("model_type"), self.settings.get("model_type"))
+        return list(dict.fromkeys(name for name in names if isinstance(name, str) and name))
+
+    @cached_property
+    def convention(self) -> str:
+        """Whose names and orders its tensors have."""
+        if self.checkpoint.container == "gguf" or any(part.name.startswith("blk.") for part in self.parts):
+            return GGUF
+        return MLX if self.checkpoint.strings.get("format") == "mlx" or "quantization" in self.config else TRANSFORMERS
 
 
-def open_side(path: Path, contract: Contract) -> Model:
-    """A file of a folder's model, such as its config or one shard, stands for the whole."""
-    if path.is_file() and (path.name == CONFIG or fnmatch(path.name, "*-?????-of-?????.safetensors")):
-        path = path.parent
-    checkpoint = open_folder(path, contract) if path.is_dir() else open_checkpoint(path, contract)
+def section(config: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """Returns a table of a config, or an empty one."""
+    table = config.get(key)
+    return table if isinstance(table, dict) else {}
+
+
+def model_of(path: Path, checkpoint: Checkpoint, contract: Contract) -> Model:
     tensors = {tensor.name: tensor for tensor in checkpoint.tensors if tensor.size}
     if not tensors:
         raise CheckpointError(path, "it has no tensors")
     is_gguf = checkpoint.container == "gguf"
-    config = {} if is_gguf else _read_config(checkpoint.paths[0].with_name(CONFIG))
+    config = {} if is_gguf else read_config(checkpoint.paths[0].with_name(CONFIG))
     parts: list[Part] = []
     declared: dict[tuple[object, ...], list[TensorFormat]] = {}
     for name, module in ({} if is_gguf else modules_of(tensors, contract)).items():
         formats = _declared_formats(name, module, config, contract, declared)
-        if packed := _packed_parts(name, module, formats, contract):
-            parts += packed
+        if packed := _packed_part(name, module, formats, contract):
+            parts.append(packed)
             for tensor in module.values():
                 tensors.pop(tensor.name, None)
-    outer_scales = _take_outer_scales(tensors) if is_gguf else {}
+    packed_modules = {name.rpartition(".")[0] for name in tensors if not name.endswith(_BESIDE_A_WEIGHT)}
     for tensor in tensors.values():
-        parts += _plain_parts(tensor, outer_scales.get(tensor.name), contract)
-    text_config = config.get("text_config")
-    return Model(path, checkpoint, config | (text_config if isinstance(text_config, dict) else {}), tuple(parts))
+        part = _plain_part(tensor, contract)
+        # Integers or FP8 beside tensors that the kit does not know are codes, in a format that it does not know.
+        if not is_gguf and part.view and not part.format and tensor.name.removesuffix(".weight") in packed_modules:
+            why = "it and the tensors beside it are in no format of the contract"
+            part = Part(part.name, part.type, None, problem=unjudged(Relation.UNREADABLE, why))
+        parts.append(part)
+    return Model(path, checkpoint, config, tuple(parts))
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
     """As leniently as transformers reads it: real configs hold `Infinity`, and a repeated key's last value counts."""
     if not path.is_file():
         return {}
@@ -95,33 +106,16 @@ def _read_config(path: Path) -> dict[str, Any]:
     return config
 
 
-def _take_outer_scales(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """llama.cpp multiplies `X.weight` by `X.scale`, which has a number for each expert."""
-    scales = {}
-    for name, tensor in list(tensors.items()):
-        scale = tensors.get(name.removesuffix(".weight") + ".scale") if name.endswith(".weight") else None
-        if scale and scale.type == "F32" and math.prod(scale.shape) == tensor.experts and len(tensor.shape) > 1:
-            scales[name] = tensors.pop(scale.name)
-    return scales
-
-
-def _plain_parts(tensor: Tensor, outer_scale: Tensor | None, contract: Contract) -> Iterator[Part]:
-    if tensor.unreadable or not (tensor.format or tensor.type in DTYPES) or tensor.type.startswith("F8"):
+def _plain_part(tensor: Tensor, contract: Contract) -> Part:
+    if tensor.unreadable or not (tensor.format or tensor.type in DTYPES):
         why = tensor.unreadable or "its type is not in the contract"
-        yield Part(tensor.name, tensor.type, None, problem=Finding(UNJUDGED, "unreadable", f"{tensor.type}: {why}"))
-        return
-    is_stack = len(tensor.shape) == 3 and tensor.experts > 1 and min(tensor.shape[1:]) >= _LEAST_EXPERT
-    is_stack |= len(tensor.shape) > 2 and bool(tensor.recorded_layout or outer_scale)
-    lengths = [length for length in tensor.shape if length > 1] or [1]
-    shape = tensor.matrix_shape if is_stack else (math.prod(lengths[:-1]), lengths[-1])
-    for index in range(tensor.experts if is_stack else 1):
-        values: Values = Numbers(tensor, shape, index)
-        if tensor.format and (tensor.recorded_layout or tensor.type not in DTYPES):
-            layouts = contract.layout(tensor.layout), contract.layout(ROW_MAJOR)
-            values = Blocks(tensor, tensor.format, *layouts, shape, index)
-        if outer_scale:
-            values = Adjusted(values, float(read_array(outer_scale, "float32", index, 1)[0, 0]))
-        yield Part(tensor.name, tensor.type, values, tensor.format, shape[0] == 1, index if is_stack else None)
+        return Part(tensor.name, tensor.type, None, problem=unjudged(Relation.UNREADABLE, f"{tensor.type}: {why}"))
+    if tensor.format and (tensor.recorded_layout or tensor.type not in DTYPES):
+        out, in_ = tensor.matrix_shape
+        blocks = Blocks(tensor, tensor.format, contract.layout(tensor.layout), (tensor.experts * out, in_))
+        return Part(tensor.name, tensor.type, View.of(blocks, tensor.shape), tensor.format)
+    numbers = Numbers(tensor, matrix_shape(tensor.shape))
+    return Part(tensor.name, tensor.type, View.of(numbers, tensor.shape or (1,)), tensor.format)
 
 
 def _declared_formats(
@@ -142,12 +136,12 @@ def _declared_formats(
     return known[kind]
 
 
-def _packed_parts(name: str, module: Module, declared: list[TensorFormat], contract: Contract) -> list[Part]:
-    """Nothing, if the module is a plain tensor of integers."""
-    reasons, problem = [], None
+def _packed_part(name: str, module: Module, declared: list[TensorFormat], contract: Contract) -> Part | None:
+    """Returns None if the module is one plain tensor."""
+    reasons = []
     for format in declared:
         found = fit(module, format)
-        if isinstance(found, Fit):
+        if isinstance(found, Packed):
             break
         reasons.append(found)
     else:
@@ -157,41 +151,41 @@ def _packed_parts(name: str, module: Module, declared: list[TensorFormat], contr
         own = [at for at, each in enumerate(declared) if key_of(each, code_rule(each).name) in module]
         if own:
             message = f"it is not in {declared[own[0]].name}, which {CONFIG} declares, nor in any other format"
-            return [
-                Part(label, declared[own[0]].name, None, problem=Finding(FAULT, "malformed", message, reasons[own[0]]))
-            ]
-        if len(module) == 1 and len(next(iter(module.values())).shape) < 2:
-            return []
+            return Part(label, declared[own[0]].name, None, problem=fault(Relation.MALFORMED, message, reasons[own[0]]))
+        if len(module) == 1:
+            return None
         listed = ", ".join(f"`{key[1:]}` {tensor.type}" for key, tensor in module.items())
         message = f"its tensors ({listed}) are in no format of the contract"
-        return [Part(label, "unknown", None, problem=Finding(UNJUDGED, "unreadable", message))]
-    format = found.first.format
-    if declared and format not in declared:
-        problem = Finding(FAULT, "dialect", f"it is not in {declared[0].name}, which {CONFIG} declares", reasons[0])
-    elif not declared and format.checkpoint:
-        problem = Finding(UNJUDGED, "dialect", f"no {CONFIG} beside it declares a format of the contract")
-    elif not declared:  # no config can declare it
-        problem = Finding(HOLDS, "dialect")
-    parts = []
-    for index in range(found.stack or 1):
-        others = partial(_other_readings, label, module, format, index, contract)
-        parts.append(replace(_part(label, found, index), problem=problem, other_readings=others))
-    return parts
+        return Part(label, "unknown", None, problem=unjudged(Relation.UNREADABLE, message))
+    return replace(_part(label, found, module), problem=_dialect_problem(found.format, declared, reasons))
 
 
-def _fits(module: Module, contract: Contract) -> Iterator[Fit]:
-    return (found for format in candidates(module, contract) if isinstance(found := fit(module, format), Fit))
+def _dialect_problem(format: TensorFormat, declared: list[TensorFormat], reasons: list[str]) -> Finding | None:
+    if format in declared:
+        return None
+    if declared:
+        return fault(Relation.DIALECT, f"it is not in {declared[0].name}, which {CONFIG} declares", reasons[0])
+    if format.checkpoint:
+        return unjudged(Relation.DIALECT, f"no {CONFIG} beside it declares a format of the contract")
+    return note(Relation.DIALECT)  # no config can declare it
 
 
-def _other_readings(name: str, module: Module, read_as: TensorFormat, index: int, contract: Contract) -> Iterator[Part]:
-    for found in _fits(module, contract):
-        if found.first.format is not read_as and index < (found.stack or 1):
-            yield _part(name, found, index)
+def _fits(module: Module, contract: Contract) -> Iterator[Packed]:
+    return (found for format in candidates(module, contract) if isinstance(found := fit(module, format), Packed))
 
 
-def _part(name: str, found: Fit, index: int) -> Part:
-    weight, order = replace(found.first, index=index), None
+def other_readings(part: Part, contract: Contract) -> Iterator[Part]:
+    """Returns the whole of its tensors in each other format that they fit."""
+    for found in _fits(part.module, contract) if part.module else ():
+        if found.format is not part.format:
+            yield replace(_part(part.name, found, part.module), problem=part.problem)
+
+
+def _part(name: str, weight: Packed, module: Module | None) -> Part:
     format = weight.format
-    if format.group_index:
-        order = np.argsort(weight.arrays(0, min(weight.tile, weight.shape[0]))[format.group_index], kind="stable")
-    return Part(name, format.name, weight, format, False, index if found.stack else None, group_order=order)
+    order = None
+    if format.group_index and not weight.stack:
+        groups = weight.grids(0, 0, min(weight.tile, weight.shape[0])).arrays[format.group_index]
+        order = np.argsort(groups, kind="stable").astype(np.int32)
+    dims = (weight.stack, *weight.each_shape) if weight.stack else weight.each_shape
+    return Part(name, format.name, View.of(weight, dims), format, module=module, group_order=order)

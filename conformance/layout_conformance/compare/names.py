@@ -1,79 +1,98 @@
-"""One name for a tensor, whatever a checkpoint calls it: GGUF's, by the map of the package `gguf`."""
+"""What a tensor's name says: its layer, its expert, and what GGUF calls it by the map of the package `gguf`."""
 
 import re
 from collections.abc import Iterable
 from functools import cache
 
-from ..checkpoints.placement import match
-from .parts import Part
+EMBEDDING = "token_embd.weight"
+HEAD = "output.weight"
 
-Key = tuple[str, int | None]  # a name, and an expert's number
-
-_EXPERT = re.compile(r"(?<=experts)\.([0-9]{1,9})(?=\.)")
-_LAYER = re.compile(r"(?<=\.)[0-9]{1,9}(?=\.)")
-_WRAPPERS = re.compile(r"^((model|transformer|language_model)\.)+")
-# Spellings that the map lacks: MLX's stacks, and gpt-oss's biases.
-_RESPELT = {
-    "block_sparse_moe.switch_mlp": "mlp.experts",
-    "switch_mlp": "experts",
-    "_proj_bias": "_proj.bias",
-}
-
-
-def matches(patterns: Iterable[str], name: str) -> bool:
-    return any(match(pattern, name) is not None for pattern in patterns)
-
-
-def layer_of(name: str) -> int | None:
-    found = _LAYER.search(name)
-    return int(found[0]) if found else None
-
-
-def without_layer(name: str) -> str:
-    return _LAYER.sub("*", name, count=1)
-
-
-def own_key(part: Part) -> Key:
-    """Its name without the wrappers that libraries add and drop, and with an expert's number taken out."""
-    name, expert = _WRAPPERS.sub("", part.name), part.expert
-    if expert is None and (found := _EXPERT.search(name)):
-        name, expert = _EXPERT.sub("", name, count=1), int(found[1])
-    return name, expert
-
-
-def gguf_key(part: Part, architecture: str | None) -> Key:
-    """Its own key, if the map does not know it."""
-    name, expert = own_key(part)
-    layer = layer_of(name)
-    mapped = _mapped(_LAYER.sub("0", name, count=1), architecture)
-    return (_LAYER.sub(str(layer), mapped, count=1) if mapped else name), expert
-
-
-def is_mapped(part: Part, architecture: str | None) -> bool:
-    return _mapped(_LAYER.sub("0", own_key(part)[0], count=1), architecture) is not None
+# The numbered modules that converters stack into one tensor.
+_EXPERT = re.compile(r"(?:(?<=experts)|(?<=_projections)|(?<=layernorm\.norms))\.([0-9]{1,9})(?=\.)")
+_NUMBER = re.compile(r"(?<=\.)[0-9]{1,9}(?=\.)")
+_BLOCK = re.compile(r"(?:^|\.)(?:blk|h|layers?|blocks?)\.([0-9]{1,9})\.")
+# Libraries add and drop these, and their loaders allow for it.
+_WRAPPERS = re.compile(r"^((model|transformer|language_model|text_model|backbone|gpt_neox|bert|roberta|distilbert)\.)*")
 
 
 @cache
-def _mapped(name: str, architecture: str | None) -> str | None:
-    for theirs, usual in _RESPELT.items():
-        name = name.replace(theirs, usual)
-    stem, _, suffix = name.rpartition(".")
-    if suffix not in ("weight", "bias"):
-        stem, suffix = name, "weight"
-    found = _first_layers_names(architecture).get(stem)
-    return f"{found}.{suffix}" if found else None
+def _compiled(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    """Atomic groups never backtrack, so no name can make a pattern slow."""
+    choices = []
+    for pattern in patterns:
+        first, *rest = map(re.escape, pattern.split("*"))
+        middle = "".join(f"(?>(.*?){text})" for text in rest[:-1])
+        choices.append(first + middle + "".join(f"(.*){text}" for text in rest[-1:]))
+    return re.compile("|".join(choices) or "(?!)", re.DOTALL)
+
+
+def matches(patterns: Iterable[str], name: str) -> bool:
+    """In a pattern, `*` stands for any text, and every other character for itself."""
+    return _compiled(tuple(patterns)).fullmatch(name) is not None
+
+
+def stars_of(pattern: str, name: str) -> list[str] | None:
+    """Returns what each `*` stands for in the name."""
+    found = _compiled((pattern,)).fullmatch(name)
+    return list(found.groups()) if found else None
+
+
+def filled(pattern: str, stars: list[str]) -> str:
+    first, *rest = pattern.split("*")
+    return first + "".join(star + text for star, text in zip(stars, rest, strict=False))
+
+
+def layer_of(name: str) -> int | None:
+    """Returns the first number in a name."""
+    found = _NUMBER.search(name)
+    return int(found[0]) if found else None
+
+
+def block_of(name: str) -> int | None:
+    """Returns the number of its layer, only if the name says that it is a layer's."""
+    found = _BLOCK.search(name)
+    return int(found[1]) if found else None
+
+
+def without_layer(name: str) -> str:
+    return _NUMBER.sub("*", name, count=1)
+
+
+def unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def own_key(name: str) -> tuple[str, int | None]:
+    """Returns a name without its wrappers and its expert's number, and that number."""
+    name = unwrapped(name)
+    found = _EXPERT.search(name)
+    return (_EXPERT.sub("", name, count=1), int(found[1])) if found else (name, None)
+
+
+@cache
+def gguf_name(name: str, architecture: str | None) -> str | None:
+    """Returns what llama.cpp's converter calls a tensor by default. The name is as `own_key` gives it."""
+    known = _first_layers_names(architecture)
+    stem, dot, suffix = name.rpartition(".")
+    for key, ending in [(name, ""), (stem, dot + suffix)] if suffix in ("weight", "bias") else [(name, "")]:
+        if key in known:
+            return known[key] + ending
+        for number in re.finditer(r"(?<=[._])[0-9]{1,9}\b", key):
+            if first := known.get(f"{key[: number.start()]}0{key[number.end() :]}"):
+                return first.replace(".0", f".{number[0]}", 1) + ending
+    return None
 
 
 @cache
 def _first_layers_names(architecture: str | None) -> dict[str, str]:
-    """An architecture's own meanings win over those that any other gives a name."""
-    import gguf  # slow to import, and checkpoints with the same names do without it
+    """For an architecture that the package does not know, a spelling has the first meaning that any gives it."""
+    import gguf  # slow to import
 
-    names: dict[str, str] = {}
-    for kind, spellings in (gguf.TensorNameMap.mappings_cfg | gguf.TensorNameMap.block_mappings_cfg).items():
-        for spelling in spellings:
-            names.setdefault(_WRAPPERS.sub("", spelling.format(bid=0)), gguf.TENSOR_NAMES[kind].format(bid=0))
-    names |= {name.format(bid=0): name.format(bid=0) for name in gguf.TENSOR_NAMES.values() if "{xid}" not in name}
     by_name = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
     own = gguf.TensorNameMap(by_name.get(architecture or "", gguf.MODEL_ARCH.LLAMA), 1).mapping
-    return names | {_WRAPPERS.sub("", spelling): name for spelling, (_, name) in own.items()}
+    names = {unwrapped(spelling): name for spelling, (_, name) in own.items()}
+    if architecture not in by_name:
+        for kind, spellings in (gguf.TensorNameMap.mappings_cfg | gguf.TensorNameMap.block_mappings_cfg).items():
+            for spelling in spellings:
+                names.setdefault(unwrapped(spelling.format(bid=0)), gguf.TENSOR_NAMES[kind].format(bid=0))
+    return names

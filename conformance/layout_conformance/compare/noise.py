@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import lru_cache
 
+import ml_dtypes
 import numpy as np
 
+from contract_fixtures.arrays import Array, dtype_named
 from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.formats.floats import FloatType
 from contract_fixtures.formats.tensors.format import TensorFormat
@@ -13,8 +15,13 @@ from contract_fixtures.formats.tensors.operands import BIAS, OUTER_OFFSET, SCALE
 from contract_fixtures.spec.contract import AnyFormat
 from contract_fixtures.suite.steps import PlainRounding, grouping
 
+from .parts import Part
+from .stored import DTYPES
+
 RUN = 32  # the elements whose error is weighed together
 _NEGLIGIBLE = 1e-18  # its square is near the least float32
+_FLOAT32_ARITHMETIC = 2.0**-20  # a decoder rounds a few times
+_SUB_SCALE_REACH = 3  # a run whose peak is further below its block's than this has the block's error
 _TYPICAL_PEAK = 2.3  # of a run of bell-shaped values, over their root mean square
 _CODEBOOK_EXCESS = 1.5  # ggml's codebooks are this far above the least error that their bits allow, 2^−bits
 
@@ -30,35 +37,63 @@ class Noise:
     group: int | None = RUN  # the columns that share a scale. None if rows share scales too.
     block: int = RUN  # the columns whose scales are themselves rounded against the largest of them
     step: float = 0.0  # between evenly spaced codes, over the noise
-    slope: float = 1.0  # of plainly rounded values against the source's
     may_clip: bool = False  # a scale that is a power of two may be rounded down, and cut a quarter off the peak
-    may_compensate: bool = False  # its calibrated quantizers move each error into later columns, as GPTQ does
+    is_extremes: bool = False  # one bit, by which every value becomes its group's least or greatest
     is_codebook: bool = False
-    is_bound: bool = False  # a float's: it is the most that rounding can do, not the usual
+    has_signs: bool = False  # a codebook of magnitudes, beside which signs are stored
 
     @property
     def relative(self) -> float:
         """The usual error of bell-shaped values, over their size."""
         return math.hypot(self.of_peak * _TYPICAL_PEAK, self.of_size)
 
+    def energies(self, values: Array, run: int, far_peak: float = 0.0) -> Array:
+        """Returns the squared error of each run of these rows, `[rows, runs]`, without the floor."""
+        runs = values.reshape(len(values), -1, run)
+        if self.of_far_peak or self.group is None:
+            far_peak = float(max(far_peak, values.max(), -values.min()))
+        squares = np.full(runs.shape[:2], (self.of_far_peak * far_peak) ** 2 + _NEGLIGIBLE**2, np.float32)
+        if self.of_peak:
+            squares += np.square((self._peaks(values, run) if self.group else far_peak) * np.float32(self.of_peak))
+        squares *= run
+        if self.of_size:
+            squares += np.einsum("ijk,ijk->ij", runs, runs) * np.float32(self.of_size**2)
+        return squares
 
-def float_noise(kind: FloatType) -> Noise:
-    """A whole unit in the last place, since bf16 is often cut short, not rounded."""
-    least_normal = 2.0 ** (1 - kind.bias)
-    floor = max(least_normal * 2.0**-kind.mantissa_bits, _NEGLIGIBLE)
-    # A decoder's own float32 arithmetic rounds a few times.
-    return Noise(of_size=max(2.0**-kind.mantissa_bits, 2.0**-20), floor=floor, is_bound=True)
+    def _peaks(self, values: Array, run: int) -> Array:
+        """Returns for each run the peak that its scale follows."""
+        assert self.group is not None
+        sizes = np.abs(values).reshape(-1).view(np.int32)  # as integers they keep their order, and compare faster
+        peaks = np.maximum.reduceat(sizes, np.arange(0, sizes.size, run)).view(np.float32).reshape(len(values), -1)
+        if self.group > run:
+            peaks = _shared(peaks, -(-self.group // run))
+        if self.block > max(run, self.group):
+            return np.asarray(np.maximum(peaks, _shared(peaks, self.block // run) / _SUB_SCALE_REACH))
+        return peaks
 
 
-@cache
-def noise_of(format: AnyFormat | None, columns: int) -> Noise:
-    if format is None:  # integers, and floats that the contract does not describe
-        return Noise(of_size=2.0**-20, is_bound=True)
-    if isinstance(format, TensorFormat):
-        return replace(_tensor_noise(format, columns), may_compensate=True)
-    if format.is_float:
-        return float_noise(format.scale_type)
-    return _block_noise(format)
+def _shared(peaks: Array, count: int) -> Array:
+    """Returns the largest of each `count` neighbours, for each of them."""
+    largest = np.maximum.reduceat(peaks, np.arange(0, peaks.shape[1], count), axis=1)
+    return np.repeat(largest, count, axis=1)[:, : peaks.shape[1]]
+
+
+def noise_of(part: Part) -> Noise:
+    if part.format is not None and part.is_quantized:
+        return _format_noise(part.format, part.values.stored.shape[1])
+    return Noise(of_size=max(2.0 ** -float_bits(part.type)[0], _FLOAT32_ARITHMETIC))
+
+
+def float_bits(type_name: str) -> tuple[int, int]:
+    """Returns a float type's bits of mantissa, and its least normal exponent. Integers count as float32."""
+    is_float = type_name in DTYPES and "float" in DTYPES[type_name]
+    kind = ml_dtypes.finfo(dtype_named(DTYPES[type_name] if is_float else "float32"))  # type: ignore[no-untyped-call]
+    return int(kind.nmant), int(kind.minexp)
+
+
+@lru_cache(maxsize=256)
+def _format_noise(format: AnyFormat, columns: int) -> Noise:
+    return _tensor_noise(format, columns) if isinstance(format, TensorFormat) else _block_noise(format)
 
 
 def _floor(kind: FloatType, peak: float) -> float:
@@ -74,8 +109,9 @@ def _block_noise(format: BlockFormat) -> Noise:
         format.scale.factor * subs * (format.codes.peak if format.codes else format.arithmetic.magnifier),
     )
     if format.codes is None:
-        relative = _CODEBOOK_EXCESS * 2.0 ** -(8 * format.bytes / format.elements)
-        return Noise(relative / _TYPICAL_PEAK, floor=floor, block=block, is_codebook=True)
+        bits = 8 * format.bytes / format.elements
+        relative = _CODEBOOK_EXCESS * 2.0**-bits
+        return Noise(relative / _TYPICAL_PEAK, floor=floor, block=block, is_codebook=True, has_signs=bits >= 2)
     of_peak, step = _plain_rounding(format, RUN if format.sub_scales else block)
     group = RUN if format.sub_scales else block
     return Noise(
@@ -92,11 +128,10 @@ def _tensor_noise(format: TensorFormat, columns: int) -> Noise:
     if format.has_wide_codes:  # a float of eight bits, which rounds each value by its own size
         return Noise(2.0**-17, 0.04 if may_clip else 0.027, floor, group=shared, may_clip=may_clip)
     of_peak, step = _plain_rounding(format, min(group, 128))
-    slope = _TYPICAL_PEAK if format.params["bits"] == 1 else 1.0  # every value becomes its group's least or greatest
     if kind.mantissa_bits:  # the stored scale is rounded too, perhaps after the codes were chosen
         of_peak = math.hypot(of_peak, 2.0**-kind.mantissa_bits / (3 if BIAS in format.operands else 8))
     far = 2.0**-9 if OUTER_OFFSET in format.operands else 2.0**-16 if has_outer else 0.0
-    return Noise(of_peak, 0.0, floor, far, shared, step=step, slope=slope, may_clip=may_clip)
+    return Noise(of_peak, 0.0, floor, far, shared, step=step, may_clip=may_clip, is_extremes=format.params["bits"] == 1)
 
 
 def _plain_rounding(format: AnyFormat, group: int) -> tuple[float, float]:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from ..reports.pages import template
-from .parts import HOLDS
+from .findings import Status
 from .report import OUTCOMES, Report, Row, groups, summary_lines
 
 _SHADES = (0.001, 0.02, 0.12, 0.3)  # the upper end of each but the last, as a relative error
@@ -49,6 +49,6 @@ def _cell(rows: list[Row], anchors: dict[int, int]) -> _Cell:
     error, side = row["error"], row["converted"] or row["source"]
     text = "–" if error is None else f"{100 * error:.1f}" if error < 0.9995 else f"{min(100 * error, 999):.0f}"
     title = f"{row['label']} ({side['type']}): {row['message'] or 'within rounding'}"
-    if row["status"] != HOLDS:
+    if row["status"] != Status.HOLDS:
         return _Cell(row["status"], text, title, anchors[id(row)])
     return _Cell("absent" if error is None else f"shade{bisect_left(_SHADES, error)}", text, title, None)

@@ -1,26 +1,20 @@
-"""A matrix or vector of a model, and what can be found about one."""
+"""A tensor of a model, or a piece of one, as it is stored or as it is meant to become."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from contract_fixtures.arrays import Array, Shape
 from contract_fixtures.spec.contract import AnyFormat
 
-from .views import Columns, Rows, Values
+from ..checkpoints.tensors import Tensor
+from .findings import Finding
+from .views import Dims, View
 
-HOLDS, FAULT, UNJUDGED = "holds", "fault", "unjudged"
-
-
-@dataclass(frozen=True)
-class Finding:
-    status: str
-    relation: str  # of the converted values to the source's; docs/compare.md lists them
-    message: str = ""
-    # What is particular to one tensor, so that findings with one message can be shown together.
-    detail: str = ""
-    description: str = ""  # the message without what should be, if it says that
+Arithmetic = Callable[[Array, Array], Array]  # takes some rows' values and their numbers, and returns new values
+_LEAST_EXPERT = 16  # rows and columns. A tensor of three smaller axes, such as a convolution's, is one matrix.
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,28 +23,43 @@ class Part:
 
     name: str
     type: str
-    values: Values | None  # None if they cannot be read
+    view: View | None  # None if its values cannot be read
     format: AnyFormat | None = None
-    is_vector: bool = False
+    problem: Finding | None = None  # with the way that it is stored, whatever its values are
+    module: Mapping[str, Tensor] | None = None  # in a format of several tensors
+    group_order: Array | None = None  # the columns, group by group, if groups are not runs of columns
     expert: int | None = None  # in a stack
     piece: str = ""
-    group_order: Array | None = None  # the columns, group by group, if groups are not runs of columns
-    problem: Finding | None = None  # with the way that it is stored, whatever its values are
-    # The same bytes in the other formats that they fit.
-    other_readings: Callable[[], Iterable["Part"]] = field(default=tuple)
+    arithmetic: tuple[Arithmetic, ...] = ()
 
     @property
-    def matrix(self) -> Values:
-        assert self.values is not None
-        return self.values
+    def values(self) -> View:
+        assert self.view is not None
+        return self.view
+
+    @property
+    def dims(self) -> Dims:
+        """Without leading axes of one element, which GGUF does not keep."""
+        dims = self.view.dims if self.view else ()
+        while len(dims) > 1 and dims[0] == 1:
+            dims = dims[1:]
+        return dims or (1,)
 
     @property
     def shape(self) -> Shape:
-        return self.values.shape if self.values else (0, 0)
+        return self.view.shape if self.view else (0, 0)
 
     @property
-    def outputs(self) -> int:
-        return self.shape[1] if self.is_vector else self.shape[0]
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_vector(self) -> bool:
+        return self.shape[0] == 1
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.format is not None and not self.format.is_float
 
     @property
     def label(self) -> str:
@@ -58,32 +67,33 @@ class Part:
         within += [self.piece] if self.piece else []
         return f"{self.name} ({', '.join(within)})" if within else self.name
 
-    def cut(self, span: range, along_columns: bool, piece: str = "") -> "Part":
-        def others() -> Iterable[Part]:
-            return (each.cut(span, along_columns, piece) for each in self.other_readings() if each.shape == self.shape)
+    def take(self, rows: Array) -> Array:
+        """Returns a new array of some rows."""
+        values = self.values.take(rows)
+        with np.errstate(all="ignore"):
+            for function in self.arithmetic:
+                values = function(values, rows)
+        return values
 
-        values = Columns(self.matrix, np.asarray(span)) if along_columns else Rows(self.matrix, span)
-        group_order = None if along_columns else self.group_order
-        return replace(self, values=values, piece=piece, group_order=group_order, other_readings=others)
-
-
-@dataclass(frozen=True, eq=False)
-class Outcome:
-    """Of one pair, or of a part that only one side has."""
-
-    name: str  # in GGUF, as far as that is known
-    source: Part | None
-    converted: Part | None
-    finding: Finding
-    expected: str | None = None
-    paired_by: str | None = None
-    error: float | None = None  # against what is expected, over its size
-    excess: float | None = None  # the same, over the format's noise
-    rows_read: int = 0
+    def floats(self, rows: Array) -> Array:
+        """Returns some rows as float32, with zeros for what is not finite."""
+        with np.errstate(all="ignore"):
+            return np.nan_to_num(self.take(rows).astype(np.float32, copy=False), posinf=0, neginf=0)
 
     @property
-    def part(self) -> Part:
-        """The one that it goes by."""
-        part = self.converted or self.source
-        assert part is not None
-        return part
+    def is_stack(self) -> bool:
+        return len(self.dims) == 3 and min(self.dims[1:]) >= _LEAST_EXPERT
+
+    def entry(self, expert: int) -> "Part":
+        return replace(self, view=self.values.reshaped(self.dims).entry(expert), expert=expert)
+
+    def entries(self) -> "list[Part]":
+        """Returns the experts of a stack, or else the part itself."""
+        return [self.entry(expert) for expert in range(self.dims[0])] if self.is_stack else [self]
+
+    def outputs(self, span: range, piece: str = "") -> "Part":
+        """Returns some rows of a matrix, or some elements of a vector."""
+        return replace(self, view=self.values.reshaped(self.dims).cut(0, span), piece=piece or self.piece)
+
+    def then(self, function: Arithmetic) -> "Part":
+        return replace(self, arithmetic=(*self.arithmetic, function))

@@ -1,21 +1,21 @@
-"""Name an error that is in most rows, by fitting a few rows to each kind of mistake."""
+"""Name an error that is in most rows, by fitting a few rows to each kind of mistake.
 
+The part has already failed. The numbers here only choose its name.
+"""
+
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from contract_fixtures.arrays import Array
 
-from .changes import SCALED, SHIFTED
-from .likeness import nearest_rows
-from .measuring import measure_arrays
-from .noise import Noise
-from .parts import FAULT, UNJUDGED, Finding
-from .views import Held, bands, spread_rows
+from .findings import Finding, Relation, fault
+from .likeness import Index, sketched, unit
+from .noise import RUN, Noise
 
-COLUMN_SCALED = "column-scaled"
-ROWS_ARE_SCALED = "each row is scaled by its own factor, as when scales are wrong or not applied"
+_ROWS_ARE_SCALED = "each row is scaled by its own factor, as when scales are wrong or not applied"
 _BLOCKS_ARE_SCALED = "each block is scaled by its own factor: the scales are wrong, misplaced or not applied"
 _SHORTEST_GROUP = 16
 _LEAST_ROWS = 16  # to fit anything to a column
@@ -43,17 +43,19 @@ def _groups(values: Array) -> Array | None:
 
 def _shifted(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
     offset = (found - wanted).mean()
-    return _Fit(wanted + offset, Finding(FAULT, SHIFTED, "its values are shifted by a constant", f"by {offset:.4g}"))
+    finding = fault(Relation.SHIFTED, "its values are shifted by a constant", f"by {offset:.4g}")
+    return _Fit(wanted + offset, replace(finding, amount=float(offset)))
 
 
 def _scaled(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
     factor = slopes(wanted, found, None).item()
-    return _Fit(wanted * factor, Finding(FAULT, SCALED, "its values are scaled by a constant", f"by {factor:.3g}"))
+    finding = fault(Relation.SCALED, "its values are scaled by a constant", f"by {factor:.3g}")
+    return _Fit(wanted * factor, replace(finding, amount=factor))
 
 
 def _row_scaled(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
     factors = slopes(wanted, found, 1)
-    return _Fit(wanted * factors, Finding(FAULT, SCALED, ROWS_ARE_SCALED, _span(factors)))
+    return _Fit(wanted * factors, fault(Relation.SCALED, _ROWS_ARE_SCALED, _span(factors)))
 
 
 def _groups_shifted(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
@@ -61,14 +63,14 @@ def _groups_shifted(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
         return None
     offsets = np.broadcast_to(errors.mean(axis=1, keepdims=True), errors.shape).reshape(wanted.shape)
     message = "each block is shifted by its own amount: its zero point, min or bias is wrong"
-    return _Fit(wanted + offsets, Finding(FAULT, SHIFTED, message))
+    return _Fit(wanted + offsets, fault(Relation.SHIFTED, message))
 
 
 def _groups_scaled(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
     if (groups := _groups(wanted)) is None:
         return None
     factors = slopes(groups, found.reshape(groups.shape), 1)
-    return _Fit((groups * factors).reshape(wanted.shape), Finding(FAULT, SCALED, _BLOCKS_ARE_SCALED, _span(factors)))
+    return _Fit((groups * factors).reshape(wanted.shape), fault(Relation.SCALED, _BLOCKS_ARE_SCALED, _span(factors)))
 
 
 def _groups_scaled_and_shifted(wanted: Array, found: Array, noise: Noise) -> _Fit | None:
@@ -94,29 +96,23 @@ def _column_scaled(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
     left = np.square(found - wanted * of_rows * factors).sum(axis=0)
     if ((left > 10 * np.median(left)) & (left > 0.5 * np.square(found).sum(axis=0))).any():
         return None
-    message = "each column is scaled by its own factor, as when AWQ or SmoothQuant folds scales into its neighbours"
-    return _Fit(wanted * of_rows * factors, Finding(UNJUDGED, COLUMN_SCALED, message, _span(factors)))
+    message = "each column is scaled by its own factor, which no neighbour cancels"
+    return _Fit(wanted * of_rows * factors, fault(Relation.COLUMN_SCALED, message, _span(factors)))
 
 
 def _columns_reordered(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
     if len(wanted) < _LEAST_ROWS:
         return None
-    columns, among = np.ascontiguousarray(found.T, np.float32), Held(np.ascontiguousarray(wanted.T, np.float32))
-    few = spread_rows(len(columns), _SHORTEST_GROUP)
-    nearest, second = (nearest_rows(sign * columns[few], among) for sign in (1, -1))
-    # The search is long. It is worth it if some columns moved, and match better than their negatives do by chance.
-    apart, by_chance = (
-        np.square(columns[few] - sign * among.take(at)).sum() for sign, at in ((1, nearest), (-1, second))
-    )
-    if (nearest == few).all() or apart > 0.8 * by_chance:
+    sought, among = (unit(sketched(values.T)) for values in (found, wanted))
+    order, cosines = Index(among).nearest(sought, 1.0, most_misses=len(sought))
+    if np.median(cosines) < 0.55:
         return None
-    order = np.concatenate([nearest_rows(columns[band], among) for band in bands(np.arange(len(columns)), 1 << 10)])
     moved = np.flatnonzero(order != np.arange(len(order)))
     if not moved.size or len(set(order.tolist())) < 0.9 * len(order):
         return None
     detail = ", ".join(f"column {at} holds column {order[at]}" for at in moved[:2])
     message = "its columns are in another order, as when codes are packed in the wrong order"
-    return _Fit(wanted[:, order], Finding(FAULT, "reordered", message, detail))
+    return _Fit(wanted[:, order], replace(fault(Relation.REORDERED, message, detail), columns=tuple(moved.tolist())))
 
 
 # The simplest first.
@@ -128,33 +124,40 @@ _FITS: tuple[Callable[[Array, Array, Noise], _Fit | None], ...] = (
 
 def pattern_of(wanted: Array, found: Array, noise: Noise) -> Finding | None:
     """The simplest mistake that leaves hardly more error than the best one does, if that is little."""
-    wanted, found = wanted.astype(float), found.astype(float)
-    if not found.any():
-        return Finding(FAULT, SCALED, "its values are all zero")
-    errors, tried, least = np.square(found - wanted).sum(axis=1), [], np.inf
+    wanted = wanted.astype(float)
+    found = found.astype(float)
+    errors = np.square(found - wanted).sum(axis=1)
+    tried = []
+    least = np.inf
     for fit in filter(None, (each(wanted, found, noise) for each in _FITS)):
-        left = measure_arrays(fit.predicted, found, noise)
-        if left.cosine < 0.55:
+        left = np.square(found - fit.predicted).sum(axis=1)
+        energy = np.square(fit.predicted).sum()
+        if not (fit.predicted * found).sum() > 0.55 * np.sqrt(energy * np.square(found).sum()):
             continue
-        rest = max(left.sums.dd.sum(), 1e-9 * errors.sum())
+        rest = max(left.sum(), 1e-9 * errors.sum())
         # The converted side may be bare codes, which have the rounding of the format that they were meant for.
-        allowed = max(6 * left.sums.uu.sum(), 0.03 * min(errors.sum(), left.energy))
-        if np.mean(left.sums.dd < 0.85 * errors) > 0.4:
+        allowed = max(6 * _noise_energy(fit.predicted, noise), 0.03 * min(errors.sum(), energy))
+        if np.mean(left < 0.85 * errors) > 0.4:
             tried.append((rest, fit.finding))
             least = min(least, rest) if rest < allowed else least
     near_enough = least * (1.5 + min(noise.relative, 0.4))  # a fit of many numbers also explains some of the rounding
-    of_columns = next((rest for rest, each in tried if each.relation == COLUMN_SCALED), np.inf)
+    of_columns = next((rest for rest, each in tried if each.relation == Relation.COLUMN_SCALED), np.inf)
     # A few scaled columns look much like scaled blocks, and must not be taken for that fault.
     tried = [(rest, each) for rest, each in tried if each.message != _BLOCKS_ARE_SCALED or rest < 1.05 * of_columns]
     finding = next((each for rest, each in tried if rest < near_enough < np.inf), None)
-    return _by_steps(finding, wanted, found, noise) if finding and finding.relation == SHIFTED else finding
+    return _by_steps(finding, wanted, found, noise) if finding and finding.relation == Relation.SHIFTED else finding
+
+
+def _noise_energy(values: Array, noise: Noise) -> float:
+    run = math.gcd(values.shape[1], RUN)
+    return float(noise.energies(np.ascontiguousarray(values, np.float32), run).sum(dtype=float))
 
 
 def _by_steps(finding: Finding, wanted: Array, found: Array, noise: Noise) -> Finding:
     """A shift that is one step of the codes, in whichever direction each block's scale points."""
     if noise.step and (errors := _groups(found - wanted)) is not None:
-        step = noise.step * np.sqrt(measure_arrays(wanted, found, noise).sums.uu.sum() / wanted.size)
+        step = noise.step * np.sqrt(_noise_energy(wanted, noise) / wanted.size)
         sizes = np.abs(errors.mean(axis=1))
         if 0.6 < np.sqrt(np.square(sizes).mean()) / step < 1.4 and np.quantile(sizes, 0.1) > 0.25 * step:
-            return Finding(FAULT, "shifted-by-step", "its values are off by one step of the codes, as by a zero point")
+            return fault(Relation.SHIFTED_BY_STEP, "its values are off by one step of the codes, as by a zero point")
     return finding

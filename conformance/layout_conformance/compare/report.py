@@ -1,45 +1,81 @@
 """A comparison as data, which schemas/compare.schema.json describes, and as a few lines of text."""
 
-import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from .intent import Intent
+from contract_fixtures.errors import listed
+
+from .findings import Status
 from .judging import Judgement
+from .limits import Method
+from .model import Model
 from .names import layer_of, without_layer
-from .pairing import BY_VALUE
-from .parts import FAULT, HOLDS, UNJUDGED, Outcome, Part
+from .pairs import Outcome
+from .parts import Part
+from .steps import spelling
 
 REPORT_VERSION = 1
-OUTCOMES = {FAULT: "violation", UNJUDGED: "incomplete", HOLDS: "holds"}  # the worst first
+OUTCOMES = {Status.FAULT: "violation", Status.UNJUDGED: "incomplete", Status.HOLDS: "holds"}  # the worst first
 Report = dict[str, Any]
 Row = dict[str, Any]
 
-_GROUPS_SHOWN, _TENSORS_SHOWN = 12, 3
+_GROUPS_SHOWN = 12
+_TENSORS_SHOWN = 3
+_FILES_SHOWN = 4
+_PLACES_SHOWN = 64
+_METHOD_WORDS = {
+    Method.WEIGHTED: "had an importance matrix, so a scale that fits its block badly may be unseen.",
+    Method.CLIPPED: "may clip, as AWQ does, so a wrong value at the end of its group's range may be unseen.",
+    Method.COMPENSATED: "moves errors about, as GPTQ does, so a few wrong values may be unseen.",
+}
 
 
-def make_report(intent: Intent, judgement: Judgement, is_sample: bool) -> Report:
-    outcomes = judgement.outcomes
+def make_report(judgements: Sequence[Judgement], is_sample: bool) -> Report:
+    intents = [judgement.intent for judgement in judgements]
+    outcomes = _merged(judgements)
     rows = sorted(map(_row, outcomes), key=lambda row: _natural(row["label"]))
     counts = Counter(row["status"] for row in rows)
-    compared = [each for each in outcomes if each.rows_read]
-    outcome = next(OUTCOMES[status] for status in OUTCOMES if counts[status])
+    compared = [(each.part, each.reading) for each in outcomes if each.reading]
+    is_known = all(intent.is_known for intent in intents)
+    status = next(status for status in Status if counts[status])
+    if status == Status.HOLDS and not (compared and is_known):
+        status = Status.UNJUDGED
+    method = next((intent.method for intent in intents if intent.method != Method.NEAREST), Method.NEAREST)
     return {
         "compare_version": REPORT_VERSION,
-        "source": str(intent.source.path),
-        "converted": str(intent.converted.path),
-        "architecture": intent.name,
-        "is_intent_known": intent.is_known,
-        "outcome": OUTCOMES[UNJUDGED] if outcome == OUTCOMES[HOLDS] and not compared else outcome,
-        "counts": {status: counts[status] for status in OUTCOMES},
-        "is_calibrated": judgement.is_calibrated,
+        "source": str(intents[0].source.path),
+        "converted": str(intents[0].converted.path),
+        "source_files": _files([intents[0].source]),
+        "converted_files": _files([intent.converted for intent in intents]),
+        "architecture": intents[0].architecture,
+        "recipes": [f"{recipe.target}.{recipe.name}" for intent in intents if (recipe := intent.own_recipe)],
+        "is_intent_known": is_known,
+        "outcome": OUTCOMES[status],
+        "counts": {status: counts[status] for status in Status},
+        "method": method,
+        "is_calibrated": method != Method.NEAREST,
         "is_sample": is_sample,
-        "values": sum(math.prod(each.part.shape) for each in compared),
-        "values_read": sum(each.rows_read * each.part.shape[1] for each in compared),
+        "values": sum(part.size for part, _ in compared),
+        "values_read": sum(reading.rows_read * part.shape[1] for part, reading in compared),
         "tensors": rows,
     }
+
+
+def _files(models: Sequence[Model]) -> list[str]:
+    return [str(path) for model in models for path in model.files]
+
+
+def _merged(judgements: Sequence[Judgement]) -> list[Outcome]:
+    """Returns all the outcomes, without one file's note that it lacks a tensor of which another has more to say."""
+    outcomes = [outcome for judgement in judgements for outcome in judgement.outcomes]
+    absent = {outcome for outcome in outcomes if not outcome.converted and outcome.finding.status == Status.HOLDS}
+    judged = {outcome.source.name for outcome in outcomes if outcome.source and outcome not in absent}
+    notes = {outcome.part.label: outcome for outcome in reversed(outcomes) if outcome in absent}
+    kept = [outcome for outcome in notes.values() if outcome.part.name not in judged]
+    return [outcome for outcome in outcomes if outcome not in absent] + kept
 
 
 def _natural(text: str) -> list[str]:
@@ -49,30 +85,37 @@ def _natural(text: str) -> list[str]:
 def _side(part: Part | None) -> Row | None:
     if part is None:
         return None
-    shape = list(part.shape[1:] if part.is_vector else part.shape) if part.values else None
+    shape = list(part.dims) if part.view else None
     return {"name": part.name, "type": part.type, "shape": shape, "expert": part.expert, "piece": part.piece or None}
 
 
 def _number(value: float | None) -> float | None:
-    return float(f"{value:.4g}") if value is not None and value < 1e30 else None
+    return float(f"{value:.4g}") if value is not None and abs(value) < 1e30 else None
 
 
 def _row(outcome: Outcome) -> Row:
+    finding = outcome.finding
+    pair = outcome.pair
+    reading = outcome.reading
     return {
         "label": outcome.part.label,
         "layer": layer_of(outcome.name),
         "kind": without_layer(outcome.name),
         "source": _side(outcome.source),
         "converted": _side(outcome.converted),
-        "paired_by": outcome.paired_by,
-        "status": outcome.finding.status,
-        "relation": outcome.finding.relation,
-        "expected": outcome.expected,
-        "message": outcome.finding.message,
-        "detail": outcome.finding.detail,
-        "error": _number(outcome.error),
-        "excess": _number(outcome.excess),
-        "rows_read": outcome.rows_read,
+        "paired_by": pair and pair.paired_by,
+        "status": finding.status,
+        "relation": finding.relation,
+        "expected": pair and spelling(pair.cuts + pair.steps),
+        "message": finding.message,
+        "detail": finding.detail,
+        "wrong_rows": list(finding.rows[:_PLACES_SHOWN]),
+        "wrong_columns": list(finding.columns[:_PLACES_SHOWN]),
+        "other": finding.other,
+        "amount": _number(finding.amount),
+        "error": _number(reading.error) if reading else None,
+        "excess": _number(reading.excess) if reading else None,
+        "rows_read": reading.rows_read if reading else 0,
     }
 
 
@@ -107,7 +150,7 @@ def text_lines(report: Report, is_verbose: bool) -> Iterator[str]:
     shown = found if is_verbose else found[:_GROUPS_SHOWN]
     for rows in shown:
         status, relation, message = (rows[0][key] for key in ("status", "relation", "message"))
-        yield f"{'note' if status == HOLDS else status} [{relation}]: {message}"
+        yield f"{'note' if status == Status.HOLDS else status} [{relation}]: {message}"
         yield from (f"    {line}" for line in _members(rows, is_verbose))
     if len(shown) < len(found):
         yield f"and {len(found) - len(shown)} more kinds of finding; --verbose lists them"
@@ -118,10 +161,11 @@ def text_lines(report: Report, is_verbose: bool) -> Iterator[str]:
 
 
 def summary_lines(report: Report) -> Iterator[str]:
-    counts, rows = report["counts"], report["tensors"]
-    compared = [row for row in rows if row["status"] == HOLDS and row["rows_read"]]
-    parts = [f"{_counted(counts[FAULT])} wrong"] if counts[FAULT] else []
-    parts += [f"{_counted(counts[UNJUDGED])} not judged"] if counts[UNJUDGED] else []
+    counts = report["counts"]
+    rows = report["tensors"]
+    compared = [row for row in rows if row["status"] == Status.HOLDS and row["rows_read"]]
+    parts = [f"{_counted(counts[Status.FAULT])} wrong"] if counts[Status.FAULT] else []
+    parts += [f"{_counted(counts[Status.UNJUDGED])} not judged"] if counts[Status.UNJUDGED] else []
     held = f"{_counted(len(compared))} within rounding"
     meant = Counter(row["relation"] for row in compared if row["expected"] != "same" and not row["message"])
     if meant:
@@ -130,14 +174,27 @@ def summary_lines(report: Report) -> Iterator[str]:
     if worst := max(compared, key=lambda row: row["error"] or 0, default=None):
         where = f"{worst['label']} ({worst['converted']['type']})"
         yield f"The largest error within rounding is {worst['error'] or 0:.2%}, in {where}."
-    if by_value := sum(row["paired_by"] == BY_VALUE for row in rows):
-        yield f"Names did not pair {_counted(by_value)}, so values did. Nothing shows that those names are right."
-    if report["is_calibrated"]:
-        yield "The quantizer was calibrated, so the limits are wider, and a slightly wrong block may be unseen."
+    source, converted = (_named(report[key]) for key in ("source_files", "converted_files"))
+    recipes = f", by the recipe {' and '.join(report['recipes'])}" if report["recipes"] else ""
+    yield f"Compared {source} with {converted}{recipes}."
+    if report["method"] != Method.NEAREST:
+        yield f"The quantizer {_METHOD_WORDS[report['method']]}"
     if report["is_sample"]:
         unread = report["values"] - report["values_read"]
         yield f"--sample did not read {unread:,} of {report['values']:,} values, so a wrong row or block may be unseen."
     if not report["is_intent_known"]:
-        yield "The architecture is not in the kit's table, so a change that it needs may be lacking."
-    if any(row["status"] == UNJUDGED for row in rows):
+        yield (
+            f"There is no recipe for this conversion ({report['architecture'] or 'no architecture is stated'}), so a "
+            "change that it needs may be lacking. Write what was seen with --write-recipe FILE, check that against "
+            "what the loader expects, and give it with --recipe FILE."
+        )
+    elif any(row["status"] == Status.UNJUDGED for row in rows):
         yield "To say what is meant, use --expect PATTERN=RELATION, as in '*.attn_q.*=permuted' or 'mtp.*=ignored'."
+
+
+def _named(files: list[str]) -> str:
+    """Returns the first file's path, and the names of the others that are beside it."""
+    folder = Path(files[0]).parent
+    return listed(
+        [files[0], *(Path(each).name if Path(each).parent == folder else each for each in files[1:])], _FILES_SHOWN
+    )

@@ -1,20 +1,27 @@
 """The values of a weight that stays in its file: one tensor of blocks or numbers, or a format's several tensors."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
-from contract_fixtures.arrays import DATA, Array, Arrays, Shape, dtype_named, round_up
+from contract_fixtures.arrays import Array, Arrays, Shape, dtype_named, round_up
+from contract_fixtures.formats.blocks import codec
 from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.formats.layout import Layout
 from contract_fixtures.formats.tensors.format import TensorFormat
+from contract_fixtures.formats.tensors.grids import Grids
+from contract_fixtures.formats.tensors.operands import BIAS, CODE, SCALE
+from contract_fixtures.suite.quantizer_inputs import code_ladder
 
-from ..checkpoints.matrices import Matrix
+from ..checkpoints.matrices import expert_of
 from ..checkpoints.tensors import CheckpointError, Tensor
-from .views import BAND_ELEMENTS
+
+BAND_ELEMENTS = 1 << 20  # read at once
 
 # safetensors' and GGUF's names for the types of NumPy and ml_dtypes.
 DTYPES = {
@@ -24,9 +31,11 @@ DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
     "F8_E8M0": "float8_e8m0fnu",
 }
 _GAP_ELEMENTS = 1 << 14  # reading over so many is quicker than starting again after them
+_SKIPPED_ELEMENTS = 1 << 11  # in each row: from so many on, it is quicker to read only the columns that are wanted
 
 
 def read_array(tensor: Tensor, dtype: str, start: int, count: int, lines: int = 1, pitch: int = 0) -> Array:
@@ -40,20 +49,20 @@ def read_array(tensor: Tensor, dtype: str, start: int, count: int, lines: int = 
     return array
 
 
-def _gathered(read: Callable[[int, int], Array], rows: Array, shape: Shape, tile: int = 1) -> Array:
-    """Any rows, from a function that reads a range of whole tiles of them."""
-    first, stop = int(rows[0]), int(rows[-1]) + 1
-    if stop - first == len(rows) and (rows[1:] > rows[:-1]).all():
-        start = first - first % tile
-        return read(start, min(round_up(stop, tile), shape[0]))[first - start : stop - start]
-    values, order = np.empty((len(rows), shape[1]), np.float32), np.argsort(rows)
+def _gathered(read: Callable[[int, int], list[Array]], rows: Array, shape: Shape, tile: int = 1) -> list[Array]:
+    """Returns any rows of some arrays, from a function that reads a range of whole tiles of rows."""
+    order = np.argsort(rows, kind="stable")
     wanted = rows[order]
     is_far = np.diff(wanted // tile) > 1 + _GAP_ELEMENTS // (shape[1] * tile)
-    is_next_band = np.diff(wanted // round_up(math.ceil(BAND_ELEMENTS / shape[1]), tile)) > 0
+    is_next_band = np.diff((wanted - wanted[0]) // round_up(math.ceil(2 * BAND_ELEMENTS / shape[1]), tile)) > 0
+    pieces = []
     for begin, end in pairwise([0, *(np.flatnonzero(is_far | is_next_band) + 1).tolist(), len(rows)]):
-        start, stop = int(wanted[begin]) // tile * tile, min(round_up(int(wanted[end - 1]) + 1, tile), shape[0])
-        values[order[begin:end]] = read(start, stop)[wanted[begin:end] - start]
-    return values
+        start = int(wanted[begin]) // tile * tile
+        stop = min(round_up(int(wanted[end - 1]) + 1, tile), shape[0])
+        if np.array_equal(rows, np.arange(start, stop)):
+            return read(start, stop)
+        pieces.append([array[wanted[begin:end] - start] for array in read(start, stop)])
+    return [np.concatenate(arrays)[order.argsort()] for arrays in zip(*pieces, strict=True)]
 
 
 def _widened_f16(patterns: Array) -> Array:
@@ -69,82 +78,168 @@ def _widened_f16(patterns: Array) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Numbers:
-    """The matrix with this index in a tensor of plain numbers."""
+class Levels:
+    """Rows of a quantized matrix, with what each value could have been instead. Each run of a row has one scale."""
 
-    tensor: Tensor
+    values: Array  # float32 [rows, columns]
+    codes: Array  # uint8 [rows, columns]
+    scales: Array  # [rows, runs]
+    offsets: Array | None  # [rows, runs]: a min or a bias, which is rounded as a scale is
+    meanings: Array  # the number that each code stands for
+    ladder: Array  # those that any quantizer may use, from the least
+
+    def in_groups(self, order: Array, group: int) -> "Levels":
+        """Returns them with the columns in this order, which puts those of each group together."""
+        firsts = order[:: math.gcd(group, len(order))]
+        offsets = None if self.offsets is None else self.offsets[:, firsts]
+        values = self.values.take(order, axis=1)
+        return Levels(
+            values, self.codes.take(order, axis=1), self.scales[:, firsts], offsets, self.meanings, self.ladder
+        )
+
+
+class Stored(ABC):
+    """A tensor as one matrix. The experts of a stack follow one another."""
+
     shape: Shape
-    index: int = 0
 
+    @abstractmethod
     def take(self, rows: Array) -> Array:
-        return _gathered(self._read, rows, self.shape)
+        """Returns a new array `[len(rows), columns]`: float32, unless that cannot hold the stored type."""
 
-    def _read(self, start: int, stop: int) -> Array:
-        (out, in_), kind = self.shape, self.tensor.type
-        dtype = "uint16" if kind in ("F16", "BF16") else DTYPES[kind]
-        stored = read_array(self.tensor, dtype, (self.index * out + start) * in_, (stop - start) * in_).reshape(-1, in_)
-        if kind == "F16":
-            return _widened_f16(stored)
-        if kind == "BF16":
-            return np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
-        return stored.astype(np.float32, copy=False)
+    def window(self, rows: Array, columns: range) -> Array:
+        return self.take(rows)[:, columns.start : columns.stop]
+
+    def levels(self, rows: Array) -> Levels:
+        raise TypeError("it has no scalar codes")
 
 
 @dataclass(frozen=True, eq=False)
-class Blocks:
+class Numbers(Stored):
+    tensor: Tensor
+    shape: Shape
+
+    def take(self, rows: Array) -> Array:
+        return self.window(rows, range(self.shape[1]))
+
+    def window(self, rows: Array, columns: range) -> Array:
+        width = self.shape[1]
+        dtype = "uint16" if self.tensor.type in ("F16", "BF16") else DTYPES[self.tensor.type]
+
+        def read(start: int, stop: int) -> list[Array]:
+            if width - len(columns) > _SKIPPED_ELEMENTS:
+                return [
+                    read_array(self.tensor, dtype, start * width + columns.start, len(columns), stop - start, width)
+                ]
+            whole = read_array(self.tensor, dtype, start * width, (stop - start) * width).reshape(-1, width)
+            return [whole[:, columns.start : columns.stop]]
+
+        (stored,) = _gathered(read, rows, self.shape)
+        if self.tensor.type == "F16":
+            return _widened_f16(stored)
+        if self.tensor.type == "BF16":
+            return np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
+        return stored.astype(np.float32) if self.tensor.type.startswith("F8") else stored
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks(Stored):
     tensor: Tensor
     format: BlockFormat
     layout: Layout
-    canonical: Layout
     shape: Shape
-    index: int = 0
 
     def take(self, rows: Array) -> Array:
-        if self.layout.is_canonical:  # decoding has a cost for each call, so scattered rows are decoded together
-            return self._decoded(self._rows_of_bytes(rows))
-        return _gathered(self._read_moved, rows, self.shape, self.layout.group)
+        return codec.decode(self.format, self._blocks(rows)).reshape(len(rows), -1)
 
-    def _rows_of_bytes(self, rows: Array) -> Array:
-        pitch, first = self.format.size((1, self.shape[1])), self.index * self.shape[0]
-        runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
-        pieces = [read_array(self.tensor, "uint8", (first + int(run[0])) * pitch, len(run) * pitch) for run in runs]
-        return (pieces[0] if len(pieces) == 1 else np.hstack(pieces)).reshape(len(rows), pitch)
+    def levels(self, rows: Array) -> Levels:
+        integers = self.format.codes
+        assert integers is not None
+        blocks = self._blocks(rows)
+        scales, numbers, offsets = codec.terms(self.format, blocks)
+        values = numbers.astype(np.float32).reshape(scales.size, -1)
+        values *= scales.reshape(-1, 1)
+        if offsets is not None:
+            values += offsets.reshape(-1, 1)
+            offsets = offsets.reshape(len(rows), -1)
+        if numbers.dtype == np.int8:  # these can serve as the codes, which then need not be unpacked again
+            codes = numbers.view(np.uint8)
+            meanings = np.arange(256, dtype=np.uint8).view(np.int8)
+        else:
+            codes = integers.packing.read(blocks)
+            meanings = integers.meanings
+        by_row = (len(rows), -1)
+        ladder = code_ladder(integers)
+        return Levels(values.reshape(by_row), codes.reshape(by_row), scales.reshape(by_row), offsets, meanings, ladder)
 
-    def _read_moved(self, start: int, stop: int) -> Array:
-        offset = self.tensor.offset + self.index * self.format.size(self.shape)
+    def _blocks(self, rows: Array) -> Array:
+        """Returns the bytes of some rows, `[blocks, bytes]`. Decoding has a cost for each call, so it comes after."""
+        if self.layout.is_canonical:
+            (data,) = _gathered(self._read, rows, self.shape)
+        else:
+            data = _by_expert(self._read_moved, rows, self.tensor.matrix_shape, self.layout.group)[0]
+        return data.reshape(-1, self.format.bytes)
+
+    def _read(self, start: int, stop: int) -> list[Array]:
+        pitch = self.format.size((1, self.shape[1]))
+        return [read_array(self.tensor, "uint8", start * pitch, (stop - start) * pitch).reshape(-1, pitch)]
+
+    def _read_moved(self, expert: int, start: int, stop: int) -> list[Array]:
         with self.tensor.path.open("rb", buffering=0) as file:
-            matrix = Matrix(file, offset, self.format, self.layout, self.shape)
+            matrix = expert_of(self.tensor, file, self.layout, expert)
             data = matrix.read((range(start, stop), range(self.shape[1] // self.format.elements)))
-        return self._decoded(data.reshape(stop - start, -1))
+        return [data.reshape(stop - start, -1)]
 
-    def _decoded(self, rows: Array) -> Array:
-        return self.format.decode({DATA: rows.reshape(-1)}, (len(rows), self.shape[1]), self.canonical)
+
+def _by_expert(read: Callable[[int, int, int], list[Array]], rows: Array, shape: Shape, tile: int) -> list[Array]:
+    """Returns any rows of a stack whose experts, each of this shape, must be read apart."""
+    experts, within = np.divmod(rows, shape[0])
+    bounds = [0, *(np.flatnonzero(np.diff(experts)) + 1).tolist(), len(rows)]
+    pieces = [
+        _gathered(partial(read, int(experts[begin])), within[begin:end], shape, tile) for begin, end in pairwise(bounds)
+    ]
+    return pieces[0] if len(pieces) == 1 else [np.concatenate(arrays) for arrays in zip(*pieces, strict=True)]
 
 
 @dataclass(frozen=True, eq=False)
-class Packed:
-    """A weight of several tensors, or the one with this index in a stack of them."""
+class Packed(Stored):
+    """A weight of several tensors, or a stack of them."""
 
     format: TensorFormat
     tensors: Mapping[str, Tensor]
     given: Arrays  # what no tensor of the file holds
-    shape: Shape
-    index: int = 0
+    each_shape: Shape
+    stack: int | None = None  # how many weights its tensors hold, if they have an axis for that
 
-    def take(self, rows: Array) -> Array:
-        return _gathered(self._read, rows, self.shape, self.tile)
+    @property
+    def shape(self) -> Shape:  # type: ignore[override]
+        return (self.stack or 1) * self.each_shape[0], self.each_shape[1]
 
     @property
     def tile(self) -> int:
         return self.format.separable_rows(self.shape[1])
 
-    def _read(self, start: int, stop: int) -> Array:
-        return self.format.unpack(self.arrays(start, stop), (stop - start, self.shape[1])).decode()
+    def take(self, rows: Array) -> Array:
+        return _by_expert(lambda *span: [self.grids(*span).decode()], rows, self.each_shape, self.tile)[0]
 
-    def arrays(self, start: int, stop: int) -> Arrays:
-        """Some rows, as a weight of their own. Each tensor is cut along the axis that grows with the rows."""
+    def levels(self, rows: Array) -> Levels:
+        """Where groups are not runs of columns, each run is one column."""
+        values, codes, scales, *biases = _by_expert(self._read_levels, rows, self.each_shape, self.tile)
+        code = self.format.operands[CODE]
+        return Levels(values, codes, scales, next(iter(biases), None), code.meanings, code.ladder)
+
+    def _read_levels(self, expert: int, start: int, stop: int) -> list[Array]:
+        grids = self.grids(expert, start, stop)
+        by_run = [grids.spread(SCALE, grids.scales, run=grids.run)]
+        if BIAS in self.format.operands:
+            by_run.append(grids.spread(BIAS, grids.numbers(BIAS), run=grids.run))
+        runs = (stop - start, self.shape[1] // grids.run)
+        return [grids.decode(), grids[CODE].reshape(grids.shape), *(np.broadcast_to(each, runs) for each in by_run)]
+
+    def grids(self, expert: int, start: int, stop: int) -> Grids:
+        """Returns some rows as a weight of their own. Each tensor is cut along the axis that grows with the rows."""
         whole, before, wanted = (
-            self.format.storage((rows, self.shape[1])) for rows in (self.shape[0], start or stop, stop - start)
+            self.format.storage((rows, self.shape[1])) for rows in (self.each_shape[0], start or stop, stop - start)
         )
         arrays = {}
         for full, skipped, part in zip(whole.tensors, before.tensors, wanted.tensors, strict=True):
@@ -153,7 +248,7 @@ class Packed:
                 arrays[name] = self.given[name] if name in self.given else wanted.known[name]
                 continue
             tensor = self.tensors[name]
-            first = self.index * size if tensor.size > full.bytes else 0  # a stack may share one tensor
+            first = expert * size if tensor.size > full.bytes else 0  # a stack may share one tensor
             axis = next((at for at, length in enumerate(full.shape) if length != part.shape[at]), None)
             if axis is None:
                 stored = read_array(tensor, full.dtype, first, size)
@@ -162,4 +257,4 @@ class Packed:
                 first += skipped.shape[axis] * inner if start else 0
                 stored = read_array(tensor, full.dtype, first, part.shape[axis] * inner, lines, size // lines)
             arrays[name] = stored.reshape(part.shape)
-        return arrays
+        return self.format.unpack(arrays, (stop - start, self.shape[1]))

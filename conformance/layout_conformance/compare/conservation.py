@@ -1,0 +1,174 @@
+"""Without a recipe: whether a layer's converted values are the source's, and use the source up.
+
+This cannot see order, so it can prove a violation, and never that a model holds.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from contract_fixtures.arrays import Array, dtype_named
+
+from . import limits
+from .likeness import SKETCH, Index, sketched, unit
+from .noise import noise_of
+from .parts import Part
+from .stored import BAND_ELEMENTS, DTYPES
+from .views import bands, spread_rows
+
+ROWS = 0
+COLUMNS = 1
+_SHORTEST_LINE = 16  # a shorter one has a like anywhere
+_PROBED_LINES = 32
+_SKETCH_ERROR = 0.05  # a cosine of sketches in half precision is right to 0.001
+_UNSEEN = 1.5  # a line with so much error, over its size, is no more like its source than others are
+_FUNCTIONS: tuple[Callable[[Array], Array], ...] = (np.positive, lambda x: x + 1, lambda x: x - 1, lambda x: -np.exp(x))
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """What is left of one layer on both sides, expert by expert."""
+
+    sources: Sequence[Part]
+    converted: Sequence[Part]
+
+
+@dataclass
+class Losses:
+    """By their numbers in the pool, the parts with values that the other side lacks, and in words the first place."""
+
+    sources: dict[int, str] = field(default_factory=dict)
+    converted: dict[int, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class _Lines:
+    sketches: Array
+    sizes: Array  # of each, over that of the usual one
+
+
+def _lines_of(part: Part) -> dict[int, _Lines]:
+    """Returns its rows and its columns, each if they are long enough to be told apart."""
+    rows, columns = part.shape
+    of_rows = []
+    of_columns = np.zeros((columns if rows >= _SHORTEST_LINE else 0, SKETCH), np.float32)
+    for band in bands(range(rows), max(columns, SKETCH)):
+        values = part.floats(band)
+        if columns >= _SHORTEST_LINE:
+            of_rows.append(_sized(sketched(values)))
+        if len(of_columns):
+            of_columns += sketched(values.T, int(band[0]))
+    found = {ROWS: of_rows, COLUMNS: [_sized(of_columns)] if len(of_columns) else []}
+    lines = {}
+    for axis, pieces in found.items():
+        if pieces:
+            sketches, sizes = (np.concatenate(each) for each in zip(*pieces, strict=True))
+            lines[axis] = _Lines(sketches, sizes / max(np.sqrt(np.square(sizes).mean()), 1e-300))
+    return lines
+
+
+def _sized(sketches: Array) -> tuple[Array, Array]:
+    return unit(sketches), np.sqrt(np.einsum("ij,ij->i", sketches, sketches, dtype=float))
+
+
+def _index_of(all_lines: Sequence[dict[int, _Lines]]) -> Index | None:
+    sketches = [lines.sketches for by_axis in all_lines for lines in by_axis.values()]
+    return Index(np.concatenate(sketches)) if sketches else None
+
+
+def _first_lost(
+    by_axis: dict[int, _Lines], index: Index | None, noise: float, spare: dict[int, float]
+) -> tuple[int, str]:
+    """Returns the axis along which a part's lines are found, and in words the first that is not, if there is one."""
+    if index is None or not by_axis:
+        return ROWS, "its values"
+    needed = {}
+    shares = {}
+    for axis, lines in by_axis.items():
+        # A small line has the error of its larger neighbours, and a line that is next to nothing is not sought.
+        error = (limits.FOUND_LINE * noise + _SKETCH_ERROR) / np.clip(lines.sizes, 1e-9, 1)
+        is_seen = error < max(_UNSEEN, 2 * limits.FOUND_LINE * noise)
+        needed[axis] = np.where(is_seen, 1 / np.hypot(1, error), -np.inf)
+        probed = np.flatnonzero(is_seen)[spread_rows(int(is_seen.sum()), _PROBED_LINES)]
+        cosines = index.nearest(lines.sketches[probed], needed[axis][probed], _PROBED_LINES)[1]
+        shares[axis] = float(np.mean(cosines >= needed[axis][probed])) if len(probed) else 0.0
+    # One wrong row hardly changes a column, so rows go first.
+    axis = next((each for each, share in shares.items() if share >= 0.5), max(shares, key=shares.__getitem__))
+    allowed = spare[axis] * len(needed[axis])
+    cosines = index.nearest(by_axis[axis].sketches, needed[axis], allowed)[1]
+    lost = np.flatnonzero(cosines < needed[axis])
+    if shares[axis] < 0.5:
+        return axis, "its values"
+    return axis, f"its {'column' if axis else 'row'} {lost[0]}" if len(lost) > allowed else ""
+
+
+def _all_values(part: Part) -> Array | None:
+    is_held = part.size <= BAND_ELEMENTS and not part.is_quantized
+    return part.floats(np.arange(part.shape[0])).reshape(-1) if is_held else None
+
+
+def _shared_values(source: Array, converted: Array, type_name: str) -> Iterator[int]:
+    """Returns, for each function that converters apply, how many values the two have in common in any order."""
+    found, found_counts = np.unique(converted, return_counts=True)
+    for function in _FUNCTIONS:
+        images = function(source).astype(dtype_named(DTYPES[type_name])).astype(np.float32)
+        known, counts = np.unique(images, return_counts=True)
+        reach = np.abs(found) * limits.FLOAT32_ARITHMETIC
+        at = np.minimum(known.searchsorted(found - reach), len(known) - 1)
+        is_known = np.abs(known[at] - found) <= reach
+        yield int(np.minimum(np.bincount(at[is_known], found_counts[is_known], len(known)), counts).sum())
+
+
+def _is_function_of(source: Array, converted: Array) -> bool:
+    """Whether one rises, or falls, wherever the other rises. A constant is no such function."""
+    if source.size != converted.size or (source.size > 1 and np.ptp(converted) == 0 < np.ptp(source)):
+        return False
+    steps = np.diff(converted[source.argsort(kind="stable")])
+    return bool((steps >= 0).all() or (steps <= 0).all())
+
+
+def _match_small(pool: Pool, losses: Losses) -> None:
+    """Vectors and convolutions are found by their values, as a piece of one source or as several joined."""
+    sources = {at: values for at in losses.sources if (values := _all_values(pool.sources[at])) is not None}
+    used = dict.fromkeys(sources, 0)
+    for at, part in enumerate(pool.converted):
+        values = _all_values(part) if at in losses.converted else None
+        if values is None:
+            continue
+        covered = 0
+        for number, source in sources.items():
+            whole = min(source.size, values.size)
+            if _is_function_of(source, values) or whole in _shared_values(source, values, part.type):
+                used[number] += whole
+                covered += whole
+        if covered >= values.size:
+            del losses.converted[at]
+    for number, source in sources.items():
+        if used[number] >= source.size:
+            del losses.sources[number]
+
+
+def conserve(pool: Pool) -> Losses:
+    """Returns what each side has that the other has not."""
+    losses = Losses()
+    with np.errstate(all="ignore"):
+        sources = [_lines_of(part) for part in pool.sources]
+        converted = [_lines_of(part) for part in pool.converted]
+        index = _index_of(sources)
+        spare = 0.0
+        for at, part in enumerate(pool.converted):
+            drowned = limits.DROWNED_COLUMNS if part.is_quantized else 0.0
+            axis, where = _first_lost(converted[at], index, noise_of(part).relative, {ROWS: 0, COLUMNS: drowned})
+            spare = max(spare, drowned if axis == COLUMNS and not where else 0)
+            if where:
+                losses.converted[at] = where
+            else:  # along the other axis, a lost line would be one wrong value in each of many
+                converted[at] = {axis: converted[at][axis]}
+        index = _index_of(converted)
+        noise = max((noise_of(part).relative for part in pool.converted), default=0)
+        for at, lines in enumerate(sources):
+            if where := _first_lost(lines, index, noise, {ROWS: spare, COLUMNS: spare})[1]:
+                losses.sources[at] = where
+        _match_small(pool, losses)
+    return losses

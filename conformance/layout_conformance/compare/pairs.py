@@ -1,0 +1,83 @@
+"""A converted part with the source's that it is meant to hold, and what was found of the two."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from .findings import Finding
+from .intent import Intent
+from .names import gguf_name, own_key
+from .parts import Part
+from .reading import Reading
+from .steps import Steps, applied
+from .views import ShapeError
+
+BY_NAME = "name"
+BY_VALUE = "value"
+TIED = "tie"
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    source: Part
+    converted: Part
+    name: str  # in GGUF, as far as that is known
+    steps: Steps = ()
+    cuts: Steps = ()  # the steps before those, by which `source` was taken from its tensor
+    paired_by: str = BY_NAME
+    problem: Finding | None = None  # why the two cannot be compared
+    is_folded: bool = False  # the source has been given its layer's factors, so no step fits it any more
+
+    def derived(self, steps: Steps) -> Part | None:
+        """Returns the source after these steps, if it then has the converted part's shape."""
+        if self.problem or not (self.source.view and self.converted.view):
+            return None
+        try:
+            part = applied(self.source, steps)
+        except ShapeError:
+            return None
+        return part if part.dims == self.converted.dims else None
+
+    @cached_property
+    def wanted(self) -> Part | None:
+        return self.derived(self.steps)
+
+
+@dataclass(frozen=True, eq=False)
+class Unpaired:
+    """A part that was planned, and is not there."""
+
+    part: Part
+    steps: Steps = ()
+    name: str | None = None  # that it should have
+
+
+@dataclass
+class Pairing:
+    intent: Intent
+    pairs: list[Pair] = field(default_factory=list)
+    sources: list[Unpaired] = field(default_factory=list)
+    converted: list[Part] = field(default_factory=list)
+
+    def usual_name(self, part: Part) -> str:
+        """Returns its name in GGUF, if that is known."""
+        name = own_key(part.name)[0]
+        return gguf_name(name, self.intent.architecture) or gguf_name(name, None) or name
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """Of one pair, or of a part that only one side has."""
+
+    name: str  # in GGUF, as far as that is known
+    source: Part | None
+    converted: Part | None
+    finding: Finding
+    pair: Pair | None = None
+    reading: Reading | None = None
+
+    @property
+    def part(self) -> Part:
+        """The one that it goes by."""
+        part = self.converted or self.source
+        assert part is not None
+        return part
