@@ -148,6 +148,12 @@ def test_the_smallest_faults_are_seen_in_every_format(source, model, format, fau
     assert row["wrong_columns"] == [3, 4] if fault == "two columns" else row["wrong_rows"] == [9]
 
 
+@pytest.mark.parametrize(("format", "factor"), [("Q4_1", 1.012), ("MXFP4", 1.04), ("TQ2_0", 1.1)])
+def test_a_factor_that_no_single_code_shows_is_a_fault(source, model, format, factor):
+    tensors = gguf_tensors(SOURCE)
+    assert list(findings(source, write_gguf(model, tensors | {UP: tensors[UP] * factor}, format))) == [UP]
+
+
 def test_scales_that_are_too_large_are_a_fault_though_every_code_is_the_nearest(source, model):
     groups = SOURCE["model.layers.1.mlp.up_proj.weight"].reshape(-1, 32)
     for factor, expected in ((1, []), (1.5, [UP])):

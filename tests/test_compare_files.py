@@ -3,13 +3,24 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 from safetensors.numpy import save_file
 
-from compare_models import CONFIG, findings, gguf_tensors, report_of, run, source_tensors, write_folder, write_gguf
+from compare_models import (
+    CONFIG,
+    findings,
+    gaussian,
+    gguf_tensors,
+    report_of,
+    run,
+    source_tensors,
+    write_folder,
+    write_gguf,
+)
 from layout_conformance.cli import main
 
 SOURCE = source_tensors()
@@ -61,6 +72,93 @@ def test_a_config_as_windows_saves_it(source, model, encoding):
     assert findings(source, model) == {UP: "fault wrong-rows"}
 
 
+def test_the_output_names_the_files_that_were_read(source, model):
+    shard(source)
+    write_folder(source, source_tensors(seed=1))  # left from an earlier save
+    named = source / "model-00001-of-00002.safetensors"
+    report = report_of(named, model)
+    assert report["counts"]["fault"] == 1
+    assert sorted(report["source_files"]) == sorted(
+        str(path) for path in source.iterdir() if path.name != "model.safetensors"
+    )
+    assert f"Compared {named}, model-00002-of-00002.safetensors, " in run(named, model).stdout
+
+
+def test_a_model_is_not_compared_with_itself_or_with_a_guess(source, model, tmp_path):
+    (tmp_path / "link").symlink_to(source)
+    for other in (source, source / "model.safetensors", tmp_path / "link"):
+        assert "are one model" in run(source, other).output
+    inside = Path(shutil.copy(model, source))
+    assert findings(source, inside) == {UP: "fault wrong-rows"}
+    assert "name one of model.safetensors, model.gguf" in run(source, source).output
+    assert "only a text model and its mmproj" in run(source, model, inside).output
+    (tmp_path / "pytorch_model.bin").write_bytes(b"PK")
+    assert "save_pretrained" in run(source, tmp_path / "pytorch_model.bin").output
+
+
+TOWER = {
+    "model.vision_model.encoder.layers.0.self_attn.q_proj.weight": "v.blk.0.attn_q.weight",
+    "model.vision_model.encoder.layers.1.self_attn.q_proj.weight": "v.blk.1.attn_q.weight",
+    "model.connector.modality_projection.proj.weight": "mm.model.fc.weight",
+}
+SEEING = SOURCE | {name: gaussian((64, 64), seed) for seed, name in enumerate(TOWER)}
+SEEING_CONFIG = {"model_type": "smolvlm", "text_config": CONFIG, "vision_config": {"hidden_size": 64}}
+
+
+def test_a_text_model_and_its_mmproj(source, tmp_path):
+    write_folder(source, SEEING, SEEING_CONFIG)
+    text = write_gguf(tmp_path / "text.gguf", gguf_tensors(SOURCE))
+    tower = {ours: SEEING[theirs] for theirs, ours in TOWER.items()}
+    mmproj = write_gguf(tmp_path / "mmproj.gguf", tower, architecture="clip")
+    for files in ([text], [mmproj], [mmproj, text]):
+        report = report_of(source, *files)
+        assert (report["outcome"], len(report["tensors"])) == ("holds", len(SEEING))
+    assert report["values_read"] == sum(values.size for values in SEEING.values())
+    del tower["v.blk.1.attn_q.weight"]
+    assert findings(source, text, write_gguf(mmproj, tower, architecture="clip")) == {list(TOWER)[1]: "fault missing"}
+
+
+def test_a_tower_that_the_config_still_declares_must_be_there(source, tmp_path):
+    write_folder(source, SEEING, SEEING_CONFIG)
+    assert findings(source, write_folder(tmp_path / "out", SOURCE)) == {}
+    assert findings(source, write_folder(tmp_path / "out", SOURCE, SEEING_CONFIG)) == dict.fromkeys(
+        TOWER, "fault missing"
+    )
+
+
+def test_faults_come_before_what_is_only_described(source, tmp_path):
+    tensors = gguf_tensors(SOURCE) | {"a.weight": gaussian((8, 32), 1), "a.inv_freq": gaussian((8,), 1)}
+    tensors[UP][40] = 0
+    result = run(source, write_gguf(tmp_path / "model.gguf", tensors), "--html", tmp_path / "page.html")
+    for text in (result.stdout, (tmp_path / "page.html").read_text("utf-8")):
+        assert re.findall(r"(fault|unjudged|note) \[", text) == ["fault", "unjudged", "note"]
+
+
+def test_processes_find_what_one_does(source, model, monkeypatch):
+    monkeypatch.setattr("layout_conformance.compare.workers._BATCH_VALUES", 1 << 18)
+    assert report_of(source, model, "--jobs", 3) == report_of(source, model, "--jobs", 1)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64", "int32"])
+def test_integers_must_be_equal(tmp_path, dtype):
+    numbers = np.iinfo(dtype).max - np.arange(1, 100, dtype=dtype)
+    for name, each in {"source": numbers, "same": numbers.copy(), "off": numbers + (np.arange(99) == 7)}.items():
+        save_file({"ids": each, "w": SOURCE["model.norm.weight"]}, tmp_path / name)
+    assert findings(tmp_path / "source", tmp_path / "same") == {}
+    assert findings(tmp_path / "source", tmp_path / "off") == {"ids": "fault wrong-rows"}
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3, 1, 4), (2, 131101), (262147,), (40, 24, 3, 3)])
+def test_one_wrong_value_is_seen_in_any_shape(tmp_path, shape):
+    values = np.asarray(np.random.default_rng(0).standard_normal(shape), np.float32)
+    wrong = values.copy()
+    wrong.flat[-1] += 0.3
+    for name, each in {"source": values, "same": values.copy(), "off": wrong}.items():
+        save_file({"w": each, "norm": SOURCE["model.norm.weight"]}, tmp_path / name)
+    assert findings(tmp_path / "source", tmp_path / "same") == {}
+    assert list(findings(tmp_path / "source", tmp_path / "off")) == ["w"]
+
+
 def cut(path):
     path.write_bytes(path.read_bytes()[:-100])
 
@@ -73,6 +171,12 @@ BAD = {
     "config.json: not valid JSON": lambda source, model: (source / "config.json").write_text("{"),
     "pytorch_model.bin is not read": lambda s, model: (s / "model.safetensors").rename(s / "pytorch_model.bin"),
     "00002.safetensors: there is no": lambda s, model: (shard(s), (s / "model-00002-of-00002.safetensors").unlink()),
+    "ONNX graphs are not read": lambda s, model: (s / "model.safetensors").rename(s / "model.onnx"),
+    "diffusers pipeline; give the folder of one of its models: unet": lambda s, model: (
+        write_folder(s / "unet", SOURCE),
+        (s / "model_index.json").write_text("{}"),
+    ),
+    "name one of model.safetensors, model.safetensors.index.json": lambda s, model: (shard(s), write_folder(s, SOURCE)),
     "several models": lambda s, model: shutil.copy(
         (s / "model.safetensors").rename(s / "a.safetensors"), s / "b.safetensors"
     ),

@@ -2,6 +2,7 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -113,15 +114,85 @@ def test_a_right_folder_holds_in_the_format_that_it_declares(source, converted, 
     assert {row["converted"]["type"] for row in report["tensors"]} == {"BF16", format}
 
 
-def test_gptqs_own_rounding_holds_and_hides_no_wrong_row(source, converted):
-    def calibrated(values):
-        return gptq(values, rounding=with_feedback)
+def calibrated(values):
+    return gptq(values, rounding=with_feedback)
 
+
+def test_gptqs_own_rounding_holds_and_hides_no_wrong_row(source, converted):
     report = report_of(source, converted(calibrated, GPTQ))
     assert report["outcome"] == "holds"
     assert max(row["excess"] for row in report["tensors"]) > 1.4
     folder = converted(calibrated, GPTQ, lambda w: calibrated(np.vstack([w[:-1], w[:1]])))
     assert findings(source, folder) == {f"{UP}.weight": "fault wrong-rows"}
+
+
+def nibbles_of(tensors):
+    """Returns GPTQ's codes as `[out, in]`."""
+    packed = tensors["qweight"].view(np.uint32).T
+    return (packed[..., None] >> np.arange(0, 32, 4, dtype=np.uint32) & 15).reshape(len(packed), -1)
+
+
+def with_codes(where, new):
+    def change(tensors):
+        codes = nibbles_of(tensors)
+        codes[where] = new(codes)
+        return tensors | {"qweight": words(codes).T.view(np.int32)}
+
+    return change
+
+
+PACKER_FAULTS = {
+    "the last group lost": with_codes(np.s_[:, -GROUP:], lambda codes: 8),
+    "one column lost": with_codes(np.s_[:, 77], lambda codes: 8),
+    "two columns swapped": with_codes(np.s_[:, [8, 9]], lambda codes: codes[:, [9, 8]]),
+    "one row is another's": with_codes(5, lambda codes: codes[6]),
+    "one group saturated": with_codes(np.s_[5, -GROUP:], lambda codes: 15),
+    "every code off by a step": with_codes(..., lambda codes: (codes + 1).clip(0, 15)),
+    "a neighbour's scales": lambda tensors: tensors | {"scales": np.roll(tensors["scales"], 1, axis=0)},
+    "scales a tenth too large": lambda tensors: tensors | {"scales": tensors["scales"] * np.float16(1.1)},
+}
+
+
+@pytest.mark.parametrize("fault", PACKER_FAULTS)
+def test_a_packers_fault_in_every_tensor_is_not_taken_for_calibration(source, converted, fault):
+    folder = converted(lambda values: PACKER_FAULTS[fault](calibrated(values)), GPTQ)
+    assert [finding.split()[0] for finding in findings(source, folder).values()] == ["fault"] * len(LINEAR)
+
+
+def test_moved_errors_hold_only_where_a_method_is_named(source, converted):
+    def as_mlx(values):
+        return mlx(values) | {"weight": words(with_feedback(values, *grid(values)))}
+
+    folder = converted(as_mlx, MLX)
+    assert set(findings(source, folder).values()) == {"unjudged differs"}
+    assert findings(source, folder, "--calibrated") == {}
+    assert report_of(source, converted(mlx, MLX, as_mlx))["counts"]["fault"] == 1
+
+
+def test_awq_may_clip_a_group_but_not_take_another_scale(source, converted):
+    def clipped(values):
+        groups = values.reshape(-1, GROUP)
+        most = np.abs(groups).max(axis=1, keepdims=True) * np.random.default_rng(0).uniform(0.6, 1, (len(groups), 1))
+        return awq(groups.clip(-most, most).reshape(values.shape))
+
+    assert findings(source, converted(clipped, AWQ)) == {}
+
+    def one_scale_wrong(values):
+        tensors = clipped(values)
+        tensors["scales"][1, 7] *= 1.25
+        return tensors
+
+    assert findings(source, converted(clipped, AWQ, one_scale_wrong)) == {f"{UP}.weight": "fault wrong-blocks"}
+
+
+def test_fp8_that_was_copied_without_its_scales(source, converted):
+    def cast(factor):
+        return lambda values: {"weight": (values * factor(values)).astype(ml_dtypes.float8_e4m3fn)}
+
+    assert findings(source, converted(cast(lambda values: 1), {})) == {}
+    assert set(findings(source, converted(cast(lambda values: 448 / np.abs(values).max()), {})).values()) == {
+        "fault scaled"
+    }
 
 
 MISLABELLED = {

@@ -17,7 +17,7 @@ from .parts import Part
 from .reading import Reading, Standard, Test, few_columns
 from .rounding import Slack, not_nearest, out_of_order
 from .slopes import Statistics
-from .stored import Levels
+from .stored import CACHED_ELEMENTS, Levels
 from .views import spread_rows
 
 _PROBED_ROWS = 8
@@ -32,7 +32,9 @@ class Codes:
         self._run = math.gcd(converted.shape[1], RUN, self._noise.group or RUN)
         has_levels = converted.values.has_whole_rows and not converted.arithmetic
         method = standard.method if has_levels or self._noise.is_codebook else Method.COMPENSATED
-        sample = wanted.floats(spread_rows(wanted.shape[0], max(1, min(_PROBED_ROWS, (1 << 18) // wanted.shape[1]))))
+        sample = wanted.floats(
+            spread_rows(wanted.shape[0], max(1, min(_PROBED_ROWS, CACHED_ELEMENTS // wanted.shape[1])))
+        )
         self._far_peak = float(np.abs(sample).max())
         self._has_few_values = _has_few_values(sample)
         if self._has_few_values and self._noise.is_codebook:
@@ -42,6 +44,7 @@ class Codes:
         self._statistics = Statistics(self._noise, method, converted.shape[1], self._run)
         self._by_column = np.zeros(converted.shape[1], np.int64)
         self._shared = 0.0  # the sum of error times source
+        self._drift = 0
         self._refitted = 0  # values that are not the nearest, but in order
         self._largest_lost = (0.0, 0)  # the energy of a row that became zeros, and its number
         format = converted.format
@@ -58,9 +61,14 @@ class Codes:
         )
 
     def read(self, rows: Array, wanted: Array) -> None:
-        wanted = np.ascontiguousarray(wanted, np.float32)
         levels = self._converted.values.levels(rows) if self._is_exact else None
         found = levels.values if levels else self._converted.take(rows)
+        count = max(1, CACHED_ELEMENTS // found.shape[1])
+        for piece in (slice(start, start + count) for start in range(0, len(rows), count)):
+            own = np.ascontiguousarray(wanted[piece], np.float32)
+            self._judge(rows[piece], own, found[piece], levels and levels.of_rows(piece))
+
+    def _judge(self, rows: Array, wanted: Array, found: Array, levels: Levels | None) -> None:
         if (order := self._converted.group_order) is not None:
             wanted = wanted.take(order, axis=1)
             found = found.take(order, axis=1)
@@ -106,11 +114,16 @@ class Codes:
         return is_lost.reshape(error.shape)
 
     def _is_scaled(self, count: int) -> bool:
-        """Whether the whole has a factor, as where every value is clipped, and so has its nearest code."""
+        """Whether the whole has a factor, too small for single codes to show, or hidden by clipping."""
         reading = self.reading
         source = reading.source_energy
         if source <= count * (limits.FLOORS * self._noise.floor) ** 2:
             return False
+        # A factor of 1 + x moves about x / (√12 · noise) of the values past the middle.
+        rounded = (self._slack.of_value + self._slack.of_scale) / (limits.WHOLE_STEP * self._noise.relative)
+        is_even = not (self._is_refitted or self._has_few_values)  # those go all one way honestly
+        if is_even and abs(self._drift) > (limits.DRIFT + rounded) * count + RUN:
+            return True
         limit = limits.common_slope(self._noise) * (2 if self._standard.method == Method.CLIPPED else 1)
         if self._has_few_values or self._noise.may_clip:
             limit = max(limit, limits.rounded_one_way(self._noise))
@@ -127,7 +140,8 @@ class Codes:
 
     def _not_nearest(self, wanted: Array, errors: Array, levels: Levels) -> Array:
         """Returns which runs have a value whose code is not the nearest, and that the method does not excuse."""
-        at = not_nearest(wanted, errors, levels, self._slack, self._standard.method == Method.CLIPPED)
+        at, drift = not_nearest(wanted, errors, levels, self._slack, self._standard.method == Method.CLIPPED)
+        self._drift += drift
         if self._is_refitted and len(at):
             size = wanted.size // levels.scales.size
             groups, of_value = np.unique(at // size, return_inverse=True)
@@ -147,7 +161,7 @@ class Codes:
         reading = self.reading
         count = reading.rows_read * self._converted.shape[1]
         columns = self._statistics.wrong_columns()
-        if len(columns) or self._statistics.has_common_slopes():
+        if len(columns) or self._statistics.has_common_error():
             reading.failed.add(Test.UNRELATED)
             self._by_column[columns] = reading.rows_read
         order = self._converted.group_order

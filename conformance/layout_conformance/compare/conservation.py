@@ -30,22 +30,34 @@ _FUNCTIONS: tuple[Callable[[Array], Array], ...] = (np.positive, lambda x: x + 1
 class Pool:
     """What is left of one layer on both sides, expert by expert."""
 
-    sources: Sequence[Part]
-    converted: Sequence[Part]
+    sources: list[Part]
+    converted: list[Part]
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The first row or column of a part that the other side lacks. Without a line, it lacks most of them."""
+
+    axis: int = ROWS
+    line: int | None = None
+
+    def __str__(self) -> str:
+        return "its values" if self.line is None else f"its {'column' if self.axis == COLUMNS else 'row'} {self.line}"
 
 
 @dataclass
 class Losses:
-    """By their numbers in the pool, the parts with values that the other side lacks, and in words the first place."""
+    """By the numbers of the parts in the pool."""
 
-    sources: dict[int, str] = field(default_factory=dict)
-    converted: dict[int, str] = field(default_factory=dict)
+    sources: dict[int, Loss] = field(default_factory=dict)
+    converted: dict[int, Loss] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
 class _Lines:
     sketches: Array
     sizes: Array  # of each, over that of the usual one
+    may_drown: bool  # in the errors of larger neighbours, as a quantized matrix's columns do
 
 
 def _lines_of(part: Part) -> dict[int, _Lines]:
@@ -64,7 +76,8 @@ def _lines_of(part: Part) -> dict[int, _Lines]:
     for axis, pieces in found.items():
         if pieces:
             sketches, sizes = (np.concatenate(each) for each in zip(*pieces, strict=True))
-            lines[axis] = _Lines(sketches, sizes / max(np.sqrt(np.square(sizes).mean()), 1e-300))
+            usual = max(np.sqrt(np.square(sizes).mean()), 1e-300)
+            lines[axis] = _Lines(sketches, sizes / usual, axis == COLUMNS and part.is_quantized)
     return lines
 
 
@@ -72,35 +85,31 @@ def _sized(sketches: Array) -> tuple[Array, Array]:
     return unit(sketches), np.sqrt(np.einsum("ij,ij->i", sketches, sketches, dtype=float))
 
 
-def _index_of(all_lines: Sequence[dict[int, _Lines]]) -> Index | None:
-    sketches = [lines.sketches for by_axis in all_lines for lines in by_axis.values()]
-    return Index(np.concatenate(sketches)) if sketches else None
+class _Side:
+    """The lines of one side, among which the other's are sought."""
 
+    def __init__(self, lines: Sequence[_Lines]) -> None:
+        self._index = Index(np.concatenate([each.sketches for each in lines])) if lines else None
+        self._may_drown = np.repeat([each.may_drown for each in lines], [len(each.sizes) for each in lines])
 
-def _first_lost(
-    by_axis: dict[int, _Lines], index: Index | None, noise: float, spare: dict[int, float]
-) -> tuple[int, str]:
-    """Returns the axis along which a part's lines are found, and in words the first that is not, if there is one."""
-    if index is None or not by_axis:
-        return ROWS, "its values"
-    needed = {}
-    shares = {}
-    for axis, lines in by_axis.items():
-        # A small line has the error of its larger neighbours, and a line that is next to nothing is not sought.
-        error = (limits.FOUND_LINE * noise + _SKETCH_ERROR) / np.clip(lines.sizes, 1e-9, 1)
-        is_seen = error < max(_UNSEEN, 2 * limits.FOUND_LINE * noise)
-        needed[axis] = np.where(is_seen, 1 / np.hypot(1, error), -np.inf)
-        probed = np.flatnonzero(is_seen)[spread_rows(int(is_seen.sum()), _PROBED_LINES)]
-        cosines = index.nearest(lines.sketches[probed], needed[axis][probed], _PROBED_LINES)[1]
-        shares[axis] = float(np.mean(cosines >= needed[axis][probed])) if len(probed) else 0.0
-    # One wrong row hardly changes a column, so rows go first.
-    axis = next((each for each, share in shares.items() if share >= 0.5), max(shares, key=shares.__getitem__))
-    allowed = spare[axis] * len(needed[axis])
-    cosines = index.nearest(by_axis[axis].sketches, needed[axis], allowed)[1]
-    lost = np.flatnonzero(cosines < needed[axis])
-    if shares[axis] < 0.5:
-        return axis, "its values"
-    return axis, f"its {'column' if axis else 'row'} {lost[0]}" if len(lost) > allowed else ""
+    def search(self, by_axis: dict[int, _Lines], noise: float) -> tuple[int, Loss | None]:
+        """Returns the axis along which a part's lines are found, and the first that is not."""
+        for axis, lines in by_axis.items() if self._index else ():  # rows first: one wrong row hardly changes a column
+            assert self._index is not None
+            # A small line has the error of its larger neighbours, and a line that is next to nothing is not sought.
+            error = (limits.FOUND_LINE * noise + _SKETCH_ERROR) / np.clip(lines.sizes, 1e-9, 1)
+            seen = np.flatnonzero(error < max(_UNSEEN, 2 * limits.FOUND_LINE * noise))
+            needed = 1 / np.hypot(1, error[seen])
+            probed = spread_rows(len(seen), _PROBED_LINES)
+            likes, cosines = self._index.nearest(lines.sketches[seen[probed]], needed[probed], _PROBED_LINES)
+            is_found = cosines >= needed[probed]
+            if 2 * is_found.sum() <= len(probed):
+                continue
+            may_drown = lines.may_drown or self._may_drown[likes[is_found]].any()
+            allowed = limits.DROWNED_COLUMNS * len(seen) if may_drown else 0
+            lost = seen[self._index.nearest(lines.sketches[seen], needed, allowed)[1] < needed]
+            return axis, Loss(axis, int(lost[0])) if len(lost) > allowed else None
+        return ROWS, Loss()
 
 
 def _all_values(part: Part) -> Array | None:
@@ -155,20 +164,18 @@ def conserve(pool: Pool) -> Losses:
     with np.errstate(all="ignore"):
         sources = [_lines_of(part) for part in pool.sources]
         converted = [_lines_of(part) for part in pool.converted]
-        index = _index_of(sources)
-        spare = 0.0
+        among_sources = _Side([lines for by_axis in sources for lines in by_axis.values()])
+        found: list[_Lines] = []
         for at, part in enumerate(pool.converted):
-            drowned = limits.DROWNED_COLUMNS if part.is_quantized else 0.0
-            axis, where = _first_lost(converted[at], index, noise_of(part).relative, {ROWS: 0, COLUMNS: drowned})
-            spare = max(spare, drowned if axis == COLUMNS and not where else 0)
-            if where:
-                losses.converted[at] = where
-            else:  # along the other axis, a lost line would be one wrong value in each of many
-                converted[at] = {axis: converted[at][axis]}
-        index = _index_of(converted)
+            axis, loss = among_sources.search(converted[at], noise_of(part).relative)
+            # Along the other axis, a lost line would be one wrong value in each of many.
+            found += converted[at].values() if loss == Loss() else [converted[at][axis]]
+            if loss:
+                losses.converted[at] = loss
+        among_converted = _Side(found)
         noise = max((noise_of(part).relative for part in pool.converted), default=0)
-        for at, lines in enumerate(sources):
-            if where := _first_lost(lines, index, noise, {ROWS: spare, COLUMNS: spare})[1]:
-                losses.sources[at] = where
+        for at, by_axis in enumerate(sources):
+            if loss := among_converted.search(by_axis, noise)[1]:
+                losses.sources[at] = loss
         _match_small(pool, losses)
     return losses

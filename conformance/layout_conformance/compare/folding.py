@@ -12,12 +12,12 @@ from contract_fixtures.arrays import Array
 from . import limits
 from .guessing import Probe
 from .measuring import measure
-from .names import own_key
 from .noise import noise_of
 from .pairs import Pair
 from .parts import Part
 from .patterns import slopes
 from .reading import Reading, Standard
+from .stored import CACHED_ELEMENTS
 from .views import bands
 
 _ATTENTION = ("attn_q", "attn_k", "attn_v", "attn_qkv")
@@ -80,8 +80,7 @@ class _Unfolding:
         self._by_name: dict[tuple[str, str, int | None], int] = {}
         for at in self.wanted:
             pair = layer.pairs[at]
-            expert = pair.source.expert if pair.source.expert is not None else own_key(pair.source.name)[1]
-            self._by_name[role_of(pair), pair.name.rpartition(".")[2], expert] = at
+            self._by_name[role_of(pair), pair.name.rpartition(".")[2], pair.source.expert_number] = at
 
     def _change(self, at: int, function: partial[Array], doubt: float) -> None:
         self.wanted[at] = self.wanted[at].then(function)
@@ -166,7 +165,7 @@ def _as_unfolded(meant: Array, found: Array, _values: Array, _rows: Array) -> Ar
 def _row_factors(wanted: Part, converted: Part) -> Array:
     """Returns by how much each row was scaled. Values far from a first fit may be clipped, and are left out."""
     factors = []
-    for band in bands(range(wanted.shape[0]), wanted.shape[1]):
+    for band in bands(range(wanted.shape[0]), wanted.shape[1], 2 * CACHED_ELEMENTS):
         source = wanted.floats(band)
         found = converted.floats(band)
         rest = np.abs(found - source * slopes(source, found, 1))

@@ -27,7 +27,7 @@ from .steps import (
 from .views import ShapeError, spread_rows
 
 PROBE_ROWS = 16
-_PROBED_ELEMENTS = 1 << 20
+_PROBED_ELEMENTS = 1 << 19
 _MOST_HEADS = 256
 _MOST_PIECES = 16  # of a fused tensor
 _TWICE_ROUNDED = 3  # times the noise

@@ -40,20 +40,21 @@ def _firsts(parts: Iterable[Part]) -> dict[int | None, list[Part]]:
     """Returns by layer the parts that can be read, and of experts only the first."""
     by_layer = defaultdict(list)
     for part in parts:
-        if part.view and not part.expert and not own_key(part.name)[1]:
+        if part.view and not part.expert_number:
             by_layer[block_of(part.name)].append(part)
     return by_layer
 
 
-def _in_fractions(steps: Steps, length: int) -> Steps:
-    """Returns them with a cut's ends in terms of the axis, where they are its half or its whole."""
-    words = {str(length): "size", f"{length / 2:g}": "size//2"}
-    return tuple(
-        Step(CUT, (each.arguments[0], *(words.get(text, text) for text in each.arguments[1:3]), *each.arguments[3:]))
-        if each.kind == CUT
-        else each
-        for each in steps
-    )
+def _in_fractions(steps: Steps, source: Part) -> Iterator[Step]:
+    """Returns them with a cut's ends in terms of its axis, where they are its half or its whole."""
+    for at, each in enumerate(steps):
+        if each.kind == CUT:
+            axis, start, stop, *stride = each.arguments
+            length = applied(source, steps[:at]).dims[int(axis)]
+            words = {str(length): "size", f"{length / 2:g}": "size//2"}
+            yield Step(CUT, (axis, words.get(start, start), words.get(stop, stop), *stride))
+        else:
+            yield each
 
 
 class _Guesses:
@@ -81,13 +82,13 @@ class _Guesses:
         after = converted.entries()[0]
         steps = guess_steps(before, after, is_thorough and not _has_experts(converted))
         if steps is not None:
-            self.steps[patterns] = split + _in_fractions(steps, max(set(before.dims) - set(after.dims), default=0))
+            self.steps[patterns] = (*split, *_in_fractions(steps, before))
             self.shares[patterns] = after.size / before.size
         return steps is not None
 
 
 def _has_experts(part: Part) -> bool:
-    return part.is_stack or part.expert is not None or own_key(part.name)[1] is not None
+    return part.is_stack or part.expert_number is not None
 
 
 def seen_rules(pairing: Pairing) -> tuple[Rule, ...]:

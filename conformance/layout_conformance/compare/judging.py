@@ -200,11 +200,8 @@ class Judge:
     def _allow_for_unnamed_method(self, outcomes: list[Outcome]) -> None:
         """If most of the model is as GPTQ would leave it, the user is asked. It never holds for that."""
         quantized = [at for at, reading in self._readings.items() if reading and self._pairs[at].converted.is_quantized]
-        suspects = [
-            at
-            for at in quantized
-            if outcomes[at].finding.relation in _LIKE_CALIBRATION and not self._pairs[at].is_folded
-        ]
+        failed = {at for at in self._failed() if not (self._pairs[at].is_folded or self._pairs[at].converted.problem)}
+        suspects = [at for at in quantized if outcomes[at].finding.status == Status.FAULT and at in failed]
         if self._standard.method == Method.COMPENSATED or 2 * len(suspects) <= len(quantized):
             return
         again = self._read_all(
@@ -219,7 +216,6 @@ class Judge:
 
 
 _OF_ANY_VALUES = (Relation.NOT_FINITE, Relation.ZEROS, Relation.DIALECT, Relation.MALFORMED)
-_LIKE_CALIBRATION = (Relation.DIFFERS, Relation.WRONG_ROWS, Relation.WRONG_BLOCKS)
 
 
 def _held(pair: Pair, reading: Reading) -> Finding:

@@ -18,8 +18,12 @@ class Method(StrEnum):
     COMPENSATED = "compensated"  # as by GPTQ: each value's error is moved into others
 
 
-# No other code may be nearer than the stored one by more than this share of the gap between them. It allows for ties.
+# No other code may be nearer than the stored one by more than this share of the gap between them.
 NEARER = 0.2
+TIE = 2.0**-7  # nearer than this to the middle, a value may go either way by its quantizer's rule for ties
+# Ties and rounded scales push as many values outwards as inwards, and a small factor pushes all one way. This is the
+# share of a tensor that may be past the middle in one direction, beyond those that are so in the other.
+DRIFT = 0.015
 # A value may have been rounded to BF16 on its way, and PyTorch divides it by its scale in that type.
 BF16_ROUNDING = 2.0**-8
 # A scale that is subnormal is rounded after the codes are chosen. That moves a value by at most so many noise floors.
@@ -46,6 +50,9 @@ LOUD_RUNS = 0.75  # nor does it give up most runs of a row
 OPPOSED_SIGNS = 0.33
 # GPTQ's errors may be of any size, but are unrelated to the source. Where the source is lost their slope on it is −1.
 SLOPE = 0.6
+# Inputs that rise and fall together can shift a group by a step or two. A zero point that wraps shifts it by many.
+SHIFT = 14  # times the noise: four steps
+COMMON_SHIFT = 0.5  # the same for a whole tensor, in which those shifts cancel
 # A model has a billion groups. At four bits one in 100,000 has as much error as size, and at two bits one in 100.
 CHANCE = 1e-7
 COARSE_CHANCE = 1e-11

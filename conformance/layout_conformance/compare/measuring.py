@@ -12,11 +12,10 @@ from .noise import noise_of
 from .parts import Part
 from .reading import KEPT_ROWS, Reading, Standard, Test, few_columns
 from .rounding import far_floats, is_rounded_to
-from .stored import BAND_ELEMENTS
+from .stored import BAND_ELEMENTS, CACHED_ELEMENTS
 from .views import bands, spread_rows
 
 SAMPLE_ROWS = 8
-_CACHED_ELEMENTS = 1 << 17  # the arrays of so many stay in the CPU's cache
 
 
 def rows_to_read(part: Part, is_sample: bool) -> Array | range:
@@ -30,7 +29,7 @@ def measure(wanted: Part, converted: Part, standard: Standard) -> Reading:
     # Where a row's values do not lie together in its file, each band costs a pass.
     is_scattered = any(not part.values.has_whole_rows or part.module for part in (wanted, converted))
     with np.errstate(all="ignore"):
-        for band in bands(rows, converted.shape[1], BAND_ELEMENTS if is_scattered else _CACHED_ELEMENTS):
+        for band in bands(rows, converted.shape[1], BAND_ELEMENTS if is_scattered else CACHED_ELEMENTS):
             judge.read(band, wanted.take(band))
         judge.reading.rows_read = len(rows)
         judge.conclude()

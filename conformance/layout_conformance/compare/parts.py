@@ -11,6 +11,7 @@ from contract_fixtures.spec.contract import AnyFormat
 
 from ..checkpoints.tensors import Tensor
 from .findings import Finding
+from .names import own_key
 from .views import Dims, View
 
 Arithmetic = Callable[[Array, Array], Array]  # takes some rows' values and their numbers, and returns new values
@@ -60,6 +61,11 @@ class Part:
     @property
     def is_quantized(self) -> bool:
         return self.format is not None and not self.format.is_float
+
+    @property
+    def expert_number(self) -> int | None:
+        """In its stack, or by its name."""
+        return self.expert if self.expert is not None else own_key(self.name)[1]
 
     @property
     def label(self) -> str:

@@ -14,10 +14,12 @@ from contract_fixtures.arrays import Array
 from .findings import Finding, Relation, fault
 from .likeness import Index, sketched, unit
 from .noise import RUN, Noise
+from .views import spread_rows
 
 _ROWS_ARE_SCALED = "each row is scaled by its own factor, as when scales are wrong or not applied"
 _BLOCKS_ARE_SCALED = "each block is scaled by its own factor: the scales are wrong, misplaced or not applied"
 _SHORTEST_GROUP = 16
+_LIKE_COLUMN = 0.55  # the cosine of two that are one, even in ternary codes
 _LEAST_ROWS = 16  # to fit anything to a column
 
 
@@ -104,9 +106,15 @@ def _columns_reordered(wanted: Array, found: Array, _noise: Noise) -> _Fit | Non
     if len(wanted) < _LEAST_ROWS:
         return None
     sought, among = (unit(sketched(values.T)) for values in (found, wanted))
-    order, cosines = Index(among).nearest(sought, 1.0, most_misses=len(sought))
-    if np.median(cosines) < 0.55:
+    index = Index(among)
+    order = np.arange(len(sought))
+    in_place = np.einsum("ij,ij->i", sought, among, dtype=np.float32)
+    # The search is long, so it is only for the columns that are unlike their own, once a few have been found elsewhere.
+    strays = np.flatnonzero(in_place < _LIKE_COLUMN)
+    few = strays[spread_rows(len(strays), _LEAST_ROWS)]
+    if not len(few) or np.median(index.nearest(sought[few], 1.0, most_misses=len(few))[1]) < _LIKE_COLUMN:
         return None
+    order[strays] = index.nearest(sought[strays], 1.0, most_misses=len(strays))[0]
     moved = np.flatnonzero(order != np.arange(len(order)))
     if not moved.size or len(set(order.tolist())) < 0.9 * len(order):
         return None

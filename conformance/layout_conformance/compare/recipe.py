@@ -160,6 +160,9 @@ def _rule(table: Mapping[str, Any], where: str) -> Rule:
     where = f"{where}: {name}"
     if "from" in table and name.count("*") != table["from"].count("*"):
         raise ContractError(f"{where}: `name` and `from` must have the same number of `*`")
+    if "numbers" in table and "*" not in table.get("from", ""):
+        raise ContractError(f"{where}: `numbers` needs a `*` in `from`")
+    _check_size(table.get("numbers", "1"), where)
     steps = table.get("steps", "same")
     pieces = tuple(parse_steps(text, where) for text in ([steps] if isinstance(steps, str) else steps))
     when = _check_size(table.get("when", "1"), where)

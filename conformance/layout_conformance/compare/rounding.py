@@ -20,7 +20,7 @@ def far_floats(wanted: Array, found: Array, type_name: str, doubt: float) -> Arr
     if found.dtype == np.float64 == wanted.dtype:
         return np.asarray(np.abs(found - wanted) > np.abs(wanted) * doubt)
     binades = (wanted.astype(np.float32, copy=False).view(np.int32) & _EXPONENT_BITS).view(np.float32)
-    gaps = np.maximum(binades, np.float32(2.0**least_exponent)) * np.float32(2.0 ** -min(mantissa, 23))
+    gaps = np.maximum(binades, np.float32(2.0**least_exponent)) * np.float32(2.0**-mantissa)
     return np.asarray((np.abs(found - wanted) >= gaps + np.abs(wanted) * np.float32(doubt)) & (found != wanted))
 
 
@@ -40,19 +40,21 @@ class Slack:
 
 
 @lru_cache(maxsize=64)
-def _reaches(meanings: bytes, ladder: bytes) -> tuple[Array, Array, float]:
-    """Returns how far below and above each code a value may lie, and the least of those. The ends reach for ever."""
+def _half_gaps(meanings: bytes, ladder: bytes) -> tuple[Array, Array, float]:
+    """Returns how far each code is from the middle below and above, and the least of those. The ends have none."""
     numbers = np.frombuffer(meanings)
     rungs = np.frombuffer(ladder)
-    share = (1 + limits.NEARER) / 2
     below = np.append(-np.inf, rungs)[np.searchsorted(rungs, numbers, "left")]
     above = np.append(rungs, np.inf)[np.searchsorted(rungs, numbers, "right")]
-    return share * (numbers - below), share * (above - numbers), share * float(np.diff(rungs).min())
+    return (numbers - below) / 2, (above - numbers) / 2, float(np.diff(rungs).min()) / 2
 
 
-def not_nearest(wanted: Array, errors: Array, levels: Levels, slack: Slack, may_clip: bool) -> Array:
-    """Returns the flat positions of the values for which another code is nearer under the stored scale."""
-    below, above, least = _reaches(levels.meanings.astype(float).tobytes(), levels.ladder.tobytes())
+def not_nearest(wanted: Array, errors: Array, levels: Levels, slack: Slack, may_clip: bool) -> tuple[Array, int]:
+    """Returns the flat positions of the values for which another code is clearly nearer under the stored scale.
+
+    It also returns how many more values are past the middle away from zero than towards it, however slightly.
+    """
+    below, above, least = _half_gaps(levels.meanings.astype(float).tobytes(), levels.ladder.tobytes())
     scales = levels.scales.reshape(-1)
     run = errors.size // scales.size
     # Under a scale of zero all codes are alike, and whether that scale fits is another question.
@@ -62,19 +64,20 @@ def not_nearest(wanted: Array, errors: Array, levels: Levels, slack: Slack, may_
     scales = scales[at // run]
     error = errors.reshape(-1)[at]
     is_above = (error < 0) != (scales < 0)  # the value meant lies towards the higher codes
-    spare = np.abs(error) - np.where(is_above, above[codes], below[codes]) * np.abs(scales)
-    at, spare = at[spare > 0], spare[spare > 0]
+    half_gaps = np.where(is_above, above[codes], below[codes]) * np.abs(scales)
+    is_past = np.abs(error) > half_gaps * (1 + limits.TIE)
+    if may_clip:
+        groups = levels.values.reshape(-1, run)
+        ends = np.where(error < 0, groups.max(axis=1)[at // run], groups.min(axis=1)[at // run])
+        is_past &= levels.values.reshape(-1)[at] != ends
+    at, error, half_gaps = (each[is_past] for each in (at, error, half_gaps))
     values = wanted.reshape(-1)[at]
     terms = np.abs(values)
     if levels.offsets is not None:
         terms += 2 * np.abs(levels.offsets.reshape(-1)[at // run])
-    at = at[spare > slack.of_value * np.abs(values) + slack.of_scale * terms + slack.floor]
-    if may_clip and len(at):
-        groups = levels.values.reshape(-1, run)
-        found = levels.values.reshape(-1)[at]
-        is_cut_down = errors.reshape(-1)[at] < 0
-        at = at[found != np.where(is_cut_down, groups.max(axis=1)[at // run], groups.min(axis=1)[at // run])]
-    return np.asarray(at)
+    allowed = half_gaps * (1 + limits.NEARER) + slack.of_value * np.abs(values) + slack.of_scale * terms + slack.floor
+    is_sure = np.abs(error) > half_gaps + slack.floor
+    return at[np.abs(error) > allowed], int((np.sign(error) * np.sign(values))[is_sure].sum())
 
 
 def out_of_order(wanted: Array, found: Array, doubt: float) -> Array:

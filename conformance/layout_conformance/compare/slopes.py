@@ -12,6 +12,7 @@ from .limits import Method
 from .noise import RUN, Noise
 
 _SIGNED_RUN = 8  # a codebook of two bits or more stores the signs of so many values, or all but one and their parity
+_LONGEST_GROUP = 128  # a longer one is taken in pieces, so that one of them can be wrong
 _LEAST_RUNS = 8  # of a row, for most of them to mean anything
 
 
@@ -47,8 +48,11 @@ class Sums:
 
     def is_sloped(self, slope: float, chance: float) -> Array:
         """Returns which sets have a greater slope, and one that unrelated errors give less often than this."""
-        unexplained = np.clip(1 - self.shared * self.slopes / self.error, 0, 1)
-        return np.asarray((np.abs(self.slopes) > slope) & (unexplained ** ((self.count - 1) / 2) < chance))
+        return np.asarray((np.abs(self.slopes) > slope) & self.is_beyond_chance(self.shared * self.slopes, chance))
+
+    def is_beyond_chance(self, explained: Array, chance: float) -> Array:
+        """Returns where one term explains so much of the squared error less often than this, by Student's t."""
+        return np.asarray(np.clip(1 - explained / self.error, 0, 1) ** ((self.count - 1) / 2) < chance)
 
     def is_loud(self) -> Array:
         return np.asarray(
@@ -68,10 +72,13 @@ class Statistics:
         self._method = method
         self._run = run
         self._is_compensated = method == Method.COMPENSATED and not noise.is_codebook
-        group = (noise.group or run) if self._is_compensated else max(noise.block, noise.group or run)
+        group = (
+            min(noise.group or run, _LONGEST_GROUP) if self._is_compensated else max(noise.block, noise.group or run)
+        )
         self._runs_in_group = math.gcd(columns, max(group, run)) // run
         self._chance = limits.CHANCE if noise.relative < limits.COARSE else limits.COARSE_CHANCE
         self._columns: Sums | None = None
+        self._total_error = 0.0
         self._common = np.zeros(4)  # over groups: their count, their slopes, their common parts and those squared
 
     def read(self, wanted: Array, errors: Array, error: Array, noise: Array) -> Array:
@@ -82,6 +89,12 @@ class Statistics:
         if self._is_compensated:
             is_wrong = groups.is_loud() & groups.is_sloped(limits.SLOPE, self._chance)
             is_wrong |= rows.is_loud() & rows.is_sloped(limits.SLOPE, self._chance)
+            totals = np.einsum("ijk->ij", errors.reshape(*groups.error.shape, -1))
+            of_mean = np.square(totals) / groups.count
+            is_shifted = of_mean > np.maximum(limits.SHIFT**2 * groups.noise, groups.source)
+            is_shifted &= self._noise.relative < limits.COARSE  # a coarser grid has too few steps for that
+            is_wrong |= is_shifted & groups.is_beyond_chance(of_mean, self._chance)
+            self._total_error += float(totals.sum(dtype=float))
             self._add_common_slopes(wanted, errors, groups)
         else:
             is_lost = groups.found < limits.NOTHING_LEFT * groups.source
@@ -129,12 +142,15 @@ class Statistics:
             is_wrong |= is_seen & (columns.found < limits.NOTHING_LEFT * columns.source) & (columns.count > RUN)
         return np.flatnonzero(is_wrong)
 
-    def has_common_slopes(self) -> bool:
-        """Whether each group, or most columns, have a factor of their own."""
+    def has_common_error(self) -> bool:
+        """Whether the whole is shifted, or each group or most columns have a factor of their own."""
         columns = self._columns
         if columns is None or self._common[0] < _LEAST_RUNS:
             return False
         limit = limits.common_slope(self._noise)
+        values = columns.count * columns.source.size
+        if self._total_error**2 > (limits.COMMON_SHIFT**2 * values + limits.STANDARD_ERRORS**2) * columns.noise.sum():
+            return True
         count = self._common[0]
         slope, common, square = (self._common[1:] / count).tolist()
         if common - slope**2 - limits.STANDARD_ERRORS * math.sqrt(square / count) > limit**2:

@@ -22,6 +22,7 @@ from ..checkpoints.matrices import expert_of
 from ..checkpoints.tensors import CheckpointError, Tensor
 
 BAND_ELEMENTS = 1 << 20  # read at once
+CACHED_ELEMENTS = 1 << 17  # the arrays of so many stay in the CPU's cache
 
 # safetensors' and GGUF's names for the types of NumPy and ml_dtypes.
 DTYPES = {
@@ -51,16 +52,18 @@ def read_array(tensor: Tensor, dtype: str, start: int, count: int, lines: int = 
 
 def _gathered(read: Callable[[int, int], list[Array]], rows: Array, shape: Shape, tile: int = 1) -> list[Array]:
     """Returns any rows of some arrays, from a function that reads a range of whole tiles of rows."""
+    first = int(rows[0])
+    stop = first + len(rows)
+    if first % tile == 0 and (stop % tile == 0 or stop == shape[0]) and (np.diff(rows) == 1).all():
+        return read(first, stop)
     order = np.argsort(rows, kind="stable")
     wanted = rows[order]
     is_far = np.diff(wanted // tile) > 1 + _GAP_ELEMENTS // (shape[1] * tile)
-    is_next_band = np.diff((wanted - wanted[0]) // round_up(math.ceil(2 * BAND_ELEMENTS / shape[1]), tile)) > 0
+    is_next_band = np.diff((wanted - wanted[0]) // round_up(math.ceil(BAND_ELEMENTS / shape[1]), tile)) > 0
     pieces = []
     for begin, end in pairwise([0, *(np.flatnonzero(is_far | is_next_band) + 1).tolist(), len(rows)]):
         start = int(wanted[begin]) // tile * tile
         stop = min(round_up(int(wanted[end - 1]) + 1, tile), shape[0])
-        if np.array_equal(rows, np.arange(start, stop)):
-            return read(start, stop)
         pieces.append([array[wanted[begin:end] - start] for array in read(start, stop)])
     return [np.concatenate(arrays)[order.argsort()] for arrays in zip(*pieces, strict=True)]
 
@@ -87,6 +90,10 @@ class Levels:
     offsets: Array | None  # [rows, runs]: a min or a bias, which is rounded as a scale is
     meanings: Array  # the number that each code stands for
     ladder: Array  # those that any quantizer may use, from the least
+
+    def of_rows(self, rows: slice) -> "Levels":
+        offsets = None if self.offsets is None else self.offsets[rows]
+        return Levels(self.values[rows], self.codes[rows], self.scales[rows], offsets, self.meanings, self.ladder)
 
     def in_groups(self, order: Array, group: int) -> "Levels":
         """Returns them with the columns in this order, which puts those of each group together."""

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from .conservation import Losses, Pool, conserve
+from .conservation import Loss, Pool, conserve
 from .findings import Finding, Relation, Status, fault, unjudged
 from .intent import Intent
 from .names import block_of, layer_of, own_key
@@ -18,29 +18,28 @@ _NEVER_MEANT = (
     *(Relation.WRONG_BLOCKS, Relation.WRONG_COLUMNS, Relation.DIALECT, Relation.MALFORMED),
 )
 _STRAY_ROWS = 1 / 16  # nor to so few rows. With more, it may be treating one piece of a fused tensor.
+_FEW_EXPERTS = 4
 _NOT_KNOWN = "no recipe says what is meant"
 
 
 def without_recipe(intent: Intent, outcomes: list[Outcome], workers: Workers) -> list[Outcome]:
     """Returns the outcomes with each difference only described, unless values were lost."""
     result = [_described(intent, outcome) for outcome in outcomes]
+    open_ones = {at: outcome for at, outcome in enumerate(result) if _is_open(intent, outcome)}
     has_layers = any(outcome.converted and block_of(outcome.converted.name) is not None for outcome in outcomes)
-    by_layer = defaultdict(list)
-    for at, outcome in enumerate(result):
-        if _is_open(intent, outcome):
-            by_layer[block_of(outcome.part.name) if has_layers else None].append(at)
-    owners = [_pool([(at, result[at]) for at in numbers]) for numbers in by_layer.values()]
-    pools = [Pool(list(sources), list(converted)) for sources, converted in owners]
+    pools, owners = _pools(open_ones, has_layers)
     sizes = [sum(part.size for part in (*pool.sources, *pool.converted)) for pool in pools]
+    lost: dict[int, Loss] = {}
+    new: dict[int, Loss] = {}
+    beside_losses = set()
+    for pool, losses in zip(pools, workers.map(conserve, pools, sizes), strict=True):
+        lost |= {owners[pool.sources[at]]: where for at, where in losses.sources.items()}
+        new |= {owners[pool.converted[at]]: where for at, where in losses.converted.items()}
+        beside_losses |= {owners[part] for part in pool.converted if losses.sources}
     has_unreadable = any(outcome.converted and not outcome.converted.view for outcome in outcomes)
-    for numbers, (sources, converted), losses in zip(
-        by_layer.values(), owners, workers.map(conserve, pools, sizes), strict=True
-    ):
-        lost = {list(sources.values())[number]: where for number, where in reversed(losses.sources.items())}
-        new = {list(converted.values())[number]: where for number, where in reversed(losses.converted.items())}
-        for at in numbers:
-            finding = _after_search(result[at], lost.get(at), new.get(at), losses, has_unreadable)
-            result[at] = replace(result[at], finding=finding)
+    for at, outcome in open_ones.items():
+        finding = _after_search(outcome, lost.get(at), new.get(at), at in beside_losses, has_unreadable)
+        result[at] = replace(outcome, finding=finding)
     return result
 
 
@@ -83,14 +82,35 @@ def _is_open(intent: Intent, outcome: Outcome) -> bool:
     return True
 
 
-def _pool(outcomes: list[tuple[int, Outcome]]) -> tuple[dict[Part, int], dict[Part, int]]:
-    """Returns each side's parts, with the number of the outcome that each belongs to."""
-    sources = {part: at for at, outcome in outcomes if outcome.source for part in outcome.source.entries()}
-    converted = {part: at for at, outcome in outcomes if outcome.converted for part in outcome.converted.entries()}
-    return sources, converted
+def _pools(outcomes: dict[int, Outcome], has_layers: bool) -> tuple[list[Pool], dict[Part, int]]:
+    """Returns the parts among which values are sought, and the number of each part's outcome.
+
+    That is a layer's, but each expert that both sides have is searched alone, since a layer may have hundreds.
+    """
+    owners = {}
+    layers: dict[int | None, tuple[list[Part], list[Part]]] = defaultdict(lambda: ([], []))
+    for at, outcome in outcomes.items():
+        sides = layers[block_of(outcome.part.name) if has_layers else None]
+        for side, whole in zip(sides, (outcome.source, outcome.converted), strict=True):
+            for part in whole.entries() if whole else ():
+                side.append(replace(part))  # a tied tensor is in two outcomes
+                owners[side[-1]] = at
+    pools: list[Pool] = []
+    for sources, converted in layers.values():
+        experts = [{part.expert_number for part in side} - {None} for side in (sources, converted)]
+        is_apart = experts[0] == experts[1] and len(experts[0]) > _FEW_EXPERTS
+        by_expert: dict[int | None, Pool] = defaultdict(lambda: Pool([], []))
+        for part in sources:
+            by_expert[part.expert_number if is_apart else None].sources.append(part)
+        for part in converted:
+            by_expert[part.expert_number if is_apart else None].converted.append(part)
+        pools += by_expert.values()
+    return pools, owners
 
 
-def _after_search(outcome: Outcome, lost: str | None, new: str | None, losses: Losses, has_unreadable: bool) -> Finding:
+def _after_search(
+    outcome: Outcome, lost: Loss | None, new: Loss | None, is_beside_loss: bool, has_unreadable: bool
+) -> Finding:
     """`lost` and `new` say which values of its source and of its converted part the other side lacks."""
     finding = outcome.finding
     if outcome.source and outcome.converted:
@@ -98,7 +118,7 @@ def _after_search(outcome: Outcome, lost: str | None, new: str | None, losses: L
             return finding
         return unjudged(_described_relation(finding), f"its values are the source's, in another form; {_NOT_KNOWN}")
     if outcome.converted:
-        if new and losses.sources:
+        if new and (is_beside_loss or new.line is not None):
             return fault(Relation.DIFFERS, "it has values that its layer in the source lacks", f"{new} cannot be found")
         return (
             finding

@@ -17,6 +17,7 @@ Dims = tuple[int, ...]
 Axis = tuple[tuple[int, int], ...]
 
 _SHORTEST_ROW = 32  # a convolution's last axes are joined up to this, so that a row is worth reading
+_LONGEST_ROW = 1 << 17
 
 
 class ShapeError(ContractError):
@@ -47,8 +48,8 @@ def matrix_shape(dims: Dims) -> Shape:
     columns = lengths.pop()
     while columns < _SHORTEST_ROW and len(lengths) > 1:
         columns *= lengths.pop()
-    if columns > BAND_ELEMENTS:
-        widths = np.arange(1, BAND_ELEMENTS + 1)
+    if columns > _LONGEST_ROW:
+        widths = np.arange(1, _LONGEST_ROW + 1)
         columns = int(widths[columns % widths == 0][-1])
     return math.prod(dims) // columns, columns
 
