@@ -8,6 +8,7 @@ from pathlib import Path
 
 TESTS = Path(__file__).parent
 MODELS = {"smol": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
+MODELS |= {"minilm": "sentence-transformers/all-MiniLM-L6-v2", "t5": "google-t5/t5-small"}
 GPTQ_SETTINGS = {
     "gptq2": {"bits": 2, "group_size": 32, "sym": False},
     "gptq3": {"bits": 3, "group_size": 32},

@@ -8,8 +8,8 @@ from mlx_lm import convert
 
 
 def download(name, target):
-    wanted = ["*.json", "model.safetensors", "merges.txt"]
-    snapshot_download(name, local_dir=target, allow_patterns=wanted, ignore_patterns=["*/*"])
+    wanted = ["*.json", "model.safetensors", "merges.txt", "spiece.model"]
+    snapshot_download(name, local_dir=target, allow_patterns=wanted, ignore_patterns=["onnx/*", "openvino/*"])
 
 
 def quantize(source, target, settings):

@@ -103,6 +103,26 @@ def test_a_fold_is_not_judged_where_something_unknown_may_read_the_norm(paths):
     assert set(findings(*paths(folded(1) | further, source=SOURCE | further)).values()) == {"unjudged folded"}
 
 
+def renamed(tensors):
+    return {
+        name.replace("layernorm", "gain").replace("self_attn", "mixer").replace("mlp", "rest"): each
+        for name, each in tensors.items()
+    }
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_folds_under_unknown_names_are_no_faults_unless_they_are_wrong(paths, shift):
+    novel = SETTINGS | {"model_type": "novel"}
+    right = paths(renamed(folded(0.5, shift=shift)), source=renamed(SOURCE), config=novel)
+    assert list(findings(*right).values()) == ["unjudged folded"] * 9
+    wrong = paths(renamed(folded(0.5, "gated", (1, 2), shift)), source=renamed(SOURCE), config=novel)
+    assert report_of(*wrong)["outcome"] == "violation"
+
+
+def test_a_feed_forwards_norm_may_be_named_for_the_attention(paths):
+    assert findings(*paths(folded(0.5), config=SETTINGS | {"model_type": "seed_oss"})) == {}
+
+
 def test_a_rotation_is_a_fault_unless_it_is_declared(paths):
     name = f"{LAYER}.mlp.up_proj.weight"
     rotated = SOURCE[name] @ np.linalg.qr(gaussian((WIDTH, WIDTH), 1))[0]

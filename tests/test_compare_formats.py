@@ -1,6 +1,7 @@
 """`compare` on folders of formats of several tensors. The quantizers and packers here are written by hand."""
 
 import json
+from functools import cache
 
 import ml_dtypes
 import numpy as np
@@ -35,19 +36,27 @@ def nearest(values, scales, zeros):
     return (np.rint(values / scales.repeat(GROUP, 1)) + zeros.repeat(GROUP, 1)).clip(0, 15)
 
 
-def with_feedback(values, scales, zeros):
-    """GPTQ itself: later columns make up for each column's error, under correlated inputs."""
-    random, values, codes = np.random.default_rng(0), values.astype(float), np.empty(values.shape)
-    inputs = random.standard_normal((len(values.T), len(values.T) + 32))
+@cache
+def spread_for(columns):
+    """How GPTQ shares each column's error out among the later ones, under correlated inputs."""
+    inputs = np.random.default_rng(0).standard_normal((columns, columns + 32))
     inputs[3] = 300 * inputs[4:].mean(axis=0)  # a column of huge activations, as real models have
     hessian = inputs @ inputs.T
-    spread = np.linalg.cholesky(np.linalg.inv(hessian + 0.01 * hessian.trace() / len(hessian) * np.eye(len(hessian)))).T
-    for column in range(len(values.T)):
-        scale, zero = scales[:, column // GROUP], zeros[:, column // GROUP]
-        codes[:, column] = (np.rint(values[:, column] / scale) + zero).clip(0, 15)
-        error = (values[:, column] - (codes[:, column] - zero) * scale) / spread[column, column]
-        values[:, column:] -= np.outer(error, spread[column, column:])
-    return codes
+    return np.linalg.cholesky(np.linalg.inv(hessian + 0.01 * hessian.trace() / columns * np.eye(columns))).T
+
+
+def with_feedback(values, scales, zeros):
+    """GPTQ itself: later columns make up for each column's error."""
+    spread = spread_for(len(values.T))
+    codes = np.empty(values.T.shape)
+    errors = np.empty(values.T.shape)
+    for column, original in enumerate(values.T):
+        scale = scales[:, column // GROUP]
+        zero = zeros[:, column // GROUP]
+        moved = original - spread[:column, column] @ errors[:column]
+        codes[column] = (np.rint(moved / scale) + zero).clip(0, 15)
+        errors[column] = (moved - (codes[column] - zero) * scale) / spread[column, column]
+    return codes.T
 
 
 def gptq(values, stored_zero=-1, is_shuffled=False, rounding=nearest):

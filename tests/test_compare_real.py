@@ -46,6 +46,11 @@ def test_a_right_conversion_holds(name):
     assert findings(source_of(name), made(name), "--sample") == {}
 
 
+@pytest.mark.parametrize("name", ["minilm-F16.gguf", "minilm-Q8_0.gguf", "t5-F16.gguf", "t5-Q4_K_M.gguf"])
+def test_real_encoders_hold(name):
+    assert findings(source_of(name), made(name)) == {}
+
+
 def test_a_split_by_llama_cpp_holds(tmp_path):
     run(tool("llama/bin/llama-gguf-split"), "--split-max-tensors", 100, made("smol-iQ4_0.gguf"), tmp_path / "m")
     assert findings(made("smol-F16.gguf"), tmp_path / "m-00002-of-00003.gguf") == {}

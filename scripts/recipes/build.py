@@ -55,6 +55,24 @@ def stack_experts(tensors):
         tensors[f"{stem}.down_proj"] = stacks["down"]
 
 
+def add_further_layer(tensors, config, style):
+    """The layer that predicts a further token, which transformers does not build. It is shaped like the last."""
+    settings = config.get("text_config", config)
+    count = settings["num_hidden_layers"]
+    width = settings["hidden_size"]
+    if style == "qwen":
+        layer = "mtp.layers.0."
+        own = ["mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
+    else:
+        layer = f"model.layers.{count}."
+        own = [layer + name for name in ("eh_proj", "enorm", "hnorm", "shared_head.norm")]
+    last = f".layers.{count - 1}."
+    shapes = {layer + key.partition(last)[2]: tensor.shape for key, tensor in tensors.items() if last in key}
+    shapes |= {f"{name}.weight": (width,) for name in own} | {f"{own[0]}.weight": (width, 2 * width)}
+    tensors |= {key: (0.05 * torch.randn(shape)).to(torch.bfloat16) for key, shape in shapes.items()}
+    settings |= {"mtp_num_hidden_layers": 1, "num_nextn_predict_layers": 1}
+
+
 def pack_experts(tensors, config):
     """gpt-oss is published with its experts in MXFP4. Any codes and scales will do."""
     for name in [name for name in tensors if name.endswith("_proj")]:
@@ -77,6 +95,8 @@ def save_as_published(name, entry, folder):
     tensors = load_file(folder / "model.safetensors")
     for old, new in entry.get("renamed", {}).items():
         tensors = {key.replace(old, new): tensor for key, tensor in tensors.items()}
+    if "further" in entry:
+        add_further_layer(tensors, config, entry["further"])
     if name == "qwen3_5_moe":
         stack_experts(tensors)
     if name == "qwen3_vl_moe":  # published as [experts, in, out]

@@ -1,6 +1,7 @@
 """Factors that AWQ or SmoothQuant moved from a norm, or from a matrix's rows, into the columns that those feed."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,17 +21,32 @@ from .reading import Reading, Standard
 from .stored import CACHED_ELEMENTS
 from .views import bands
 
-_ATTENTION = ("attn_q", "attn_k", "attn_v", "attn_qkv")
+_ATTENTION: tuple[str, ...] = ("attn_q", "attn_k", "attn_v", "attn_qkv", "attn_gate", "attn_q_a", "attn_kv_a_mqa")
+_ATTENTION += ("ssm_in", "ssm_ba", "ssm_alpha", "ssm_beta")
 _FEED_FORWARD = tuple(f"ffn_{role}{kind}" for role in ("gate", "up", "gate_up") for kind in ("", "_exps", "_shexp"))
 _FEED_FORWARD += ("ffn_gate_inp", "ffn_gate_inp_shexp")
-# By GGUF's names: what reads each norm. In a layer with one norm, attention and feed-forward both read that.
+# By GGUF's names: what reads each norm.
 _READS_NORM = {"attn_norm": _ATTENTION, "ffn_norm": _FEED_FORWARD}
+_READS_NORM |= {"attn_q_a_norm": ("attn_q_b",), "attn_kv_a_norm": ("attn_kv_b",)}
 # The matrix that reads the last rows of another, with nothing between them that a factor would not pass through.
 _READS_ROWS = {"attn_v": "attn_output", "attn_qkv": "attn_output"}
 _READS_ROWS |= {f"ffn_up{kind}": f"ffn_down{kind}" for kind in ("", "_exps", "_shexp")}
 # What a layer may have besides, without a path from those norms that the tables lack.
-_BYSTANDERS = ("attn_q_norm", "attn_k_norm", "post_attention_norm", "post_ffw_norm", "exp_probs_b", "attn_sinks")
-_KNOWN = {*_READS_NORM, *_ATTENTION, *_FEED_FORWARD, *_READS_ROWS.values(), *_BYSTANDERS}
+_BYSTANDERS: tuple[str, ...] = (
+    "attn_q_norm",
+    "attn_k_norm",
+    "post_attention_norm",
+    "post_ffw_norm",
+    "exp_probs_b",
+    "attn_sinks",
+)
+_BYSTANDERS += ("ssm_a", "ssm_dt", "ssm_conv1d", "ssm_norm", "ssm_out")
+_KNOWN = {
+    *_READS_NORM,
+    *(role for roles in _READS_NORM.values() for role in roles),
+    *_READS_ROWS.values(),
+    *_BYSTANDERS,
+}
 _EVIDENCE_ROWS = 128
 
 
@@ -38,7 +54,7 @@ _EVIDENCE_ROWS = 128
 class Layer:
     pairs: Sequence[Pair]
     standard: Standard
-    norm_shift: float  # what the model adds to its norms' stored weights
+    norm_shift: float | None  # what the model adds to its norms' stored weights, if that is known
     head_size: int | None
 
 
@@ -55,10 +71,6 @@ def role_of(pair: Pair) -> str:
     return pair.name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]
 
 
-def may_be_folded(pair: Pair) -> bool:
-    return role_of(pair) in _KNOWN
-
-
 def _times_columns(factors: Array, values: Array, _rows: Array) -> Array:
     return np.asarray(values * factors)
 
@@ -72,19 +84,39 @@ def _usable(factors: Array) -> Array:
 
 
 class _Unfolding:
+    """In a layer that the tables describe, they say what reads what. In any other, the columns themselves do."""
+
     def __init__(self, layer: Layer) -> None:
         self._layer = layer
         self.wanted = {at: pair.wanted for at, pair in enumerate(layer.pairs) if pair.wanted}
         self.doubts: dict[int, float] = {}
-        self.is_certain = all(role_of(pair) in _KNOWN for pair in layer.pairs)
-        self._by_name: dict[tuple[str, str, int | None], int] = {}
-        for at in self.wanted:
-            pair = layer.pairs[at]
-            self._by_name[role_of(pair), pair.name.rpartition(".")[2], pair.source.expert_number] = at
+        self._roles = {at: role_of(pair) for at, pair in enumerate(layer.pairs)}
+        present = set(self._roles.values())
+        self._is_known = present <= _KNOWN and layer.norm_shift is not None
+        self.is_certain = self._is_known
+        self._reads_norm = dict(_READS_NORM)
+        if not present & {"ffn_norm", "post_ffw_norm"}:  # it has another name, or one norm serves both halves
+            norm = "post_attention_norm" if "post_attention_norm" in present else "attn_norm"
+            self._reads_norm[norm] = self._reads_norm.get(norm, ()) + _FEED_FORWARD
+        self._by_name = {(layer.pairs[at].name, self._expert(at)): at for at in self.wanted}
+        weights = [at for at in self.wanted if not layer.pairs[at].name.endswith(".bias")]
+        self.norms = [at for at in weights if self.wanted[at].is_vector and self._roles[at] not in _FEED_FORWARD]
+        self.matrices = [at for at in weights if at not in self.norms and len(self.wanted[at].dims) <= 2]
+        self._by_expert = defaultdict(list)
+        for at in self.matrices:
+            self._by_expert[self._expert(at)].append(at)
+
+    def _expert(self, at: int) -> int | None:
+        return self._layer.pairs[at].source.expert_number
 
     def _change(self, at: int, function: partial[Array], doubt: float) -> None:
         self.wanted[at] = self.wanted[at].then(function)
         self.doubts[at] = self.doubts.get(at, 0) + doubt
+
+    def _change_bias(self, at: int, factors: Array, doubt: float) -> None:
+        bias = self._by_name.get((self._layer.pairs[at].name.removesuffix(".weight") + ".bias", self._expert(at)))
+        if bias is not None and self.wanted[bias].dims == factors.shape:
+            self._change(bias, partial(_times_columns, factors), doubt)
 
     def _is_evident(self, readers: list[int], factors: Array) -> bool:
         """Whether these matrices' columns follow the factors. Their rows may have factors of their own."""
@@ -94,55 +126,54 @@ class _Unfolding:
             plain = self.wanted[at].floats(probe.rows)
             for which, wanted in enumerate((plain, plain * factors)):
                 rest = probe.found - wanted * slopes(wanted, probe.found, 1)
-                errors[which] += np.square(rest, dtype=float).sum() / max(
-                    np.square(probe.found, dtype=float).sum(), 1e-300
+                errors[which] += np.nan_to_num(
+                    np.square(rest).sum(dtype=float) / np.square(probe.found).sum(dtype=float)
                 )
         return bool(errors[1] < (1 - limits.FOLD_EVIDENCE) * errors[0])
 
-    def from_norm(self, norm: str) -> None:
-        at = self._by_name.get((norm, "weight", None))
-        if at is None or not self.wanted[at].is_vector:
-            return
-        roles = _READS_NORM[norm]
-        if not any(role == "ffn_norm" for role, _, _ in self._by_name):
-            roles += _FEED_FORWARD
-        readers = [each for (role, kind, _), each in self._by_name.items() if role in roles and kind == "weight"]
+    def from_norm(self, at: int, shift: float) -> None:
         row = np.zeros(1, int)
-        converted = self._layer.pairs[at].converted
-        before, after = (part.floats(row)[0] + self._layer.norm_shift for part in (self.wanted[at], converted))
+        before = self.wanted[at].floats(row)[0] + shift
+        after = self._layer.pairs[at].converted.floats(row)[0] + shift
         factors = _usable(before / after)
-        if any(self.wanted[each].shape[1] != len(factors) for each in readers) or not self._is_evident(
-            readers, factors
-        ):
+        if at in self.doubts or np.allclose(factors, 1, rtol=0, atol=limits.BF16_ROUNDING):
             return
-        shift = np.float32(self._layer.norm_shift)
-        self._change(at, partial(_as_unfolded, before / factors - shift, converted.floats(row)), limits.FOLD_ROUNDING)
-        if (bias := self._by_name.get((norm, "bias", None))) is not None and self.wanted[bias].size == len(factors):
-            self._change(bias, partial(_times_columns, 1 / factors), limits.FOLD_ROUNDING)
+        readers = [each for each in self.matrices if self.wanted[each].shape[1] == len(factors)]
+        if self._is_known:
+            readers = [each for each in readers if self._roles[each] in self._reads_norm.get(self._roles[at], ())]
+        else:
+            readers = [each for each in readers if self._is_evident([each], factors)]
+        if not self._is_evident(readers, factors):
+            return
+        self._change(at, partial(_as_unfolded, before / factors - shift, after - shift), limits.FOLD_ROUNDING)
+        self._change_bias(at, 1 / factors, limits.FOLD_ROUNDING)
         # A norm that is stored less one keeps few digits of a small weight.
         magnifier = float(np.clip(np.abs((after - shift) / after).max(), 1, 8)) if shift else 1.0
         for each in readers:
             self._change(each, partial(_times_columns, factors), magnifier * limits.FOLD_ROUNDING)
 
-    def from_rows(self, role: str, expert: int | None) -> None:
-        at = self._by_name[role, "weight", expert]
-        reader = self._by_name.get((_READS_ROWS[role], "weight", expert))
-        if reader is None:
-            return
+    def from_rows(self, at: int) -> None:
         converted = self._layer.pairs[at].converted
-        inputs = self.wanted[reader].shape[1]
-        factors = _row_factors(self.wanted[at], converted)
-        factors[: max(0, len(factors) - inputs)] = 1  # a fused tensor's earlier pieces
-        columns = self._by_input(1 / factors[-inputs:], inputs)
-        if columns is None or not self._is_evident([reader], columns):
+        role = self._roles[at]
+        readers = [each for each in self._by_expert[self._expert(at)] if each != at]
+        if self._is_known:
+            readers = [each for each in readers if self._roles[each] == _READS_ROWS.get(role)]
+        chance = limits.STANDARD_ERRORS * noise_of(converted).relative / math.sqrt(converted.shape[1])
+        factors = _row_factors(self.wanted[at], converted) if readers else np.ones(1)
+        if np.allclose(factors, 1, rtol=0, atol=chance / 2):
             return
-        is_gated = len(factors) == 2 * inputs or (role.replace("up", "gate"), "weight", expert) in self._by_name
-        self.is_certain &= is_gated or role.startswith("attn")
-        doubt = limits.FOLD_ROUNDING + limits.CHANCE * noise_of(converted).relative / math.sqrt(converted.shape[1])
-        self._change(at, partial(_times_rows, factors), doubt)
-        self._change(reader, partial(_times_columns, columns), doubt)
-        if (bias := self._by_name.get((role, "bias", expert))) is not None and self.wanted[bias].size == len(factors):
-            self._change(bias, partial(_times_columns, factors), doubt)
+        for reader in readers:
+            inputs = self.wanted[reader].shape[1]
+            columns = self._by_input(1 / factors[-inputs:], inputs)
+            if columns is None or not self._is_evident([reader], columns):
+                continue
+            factors[: max(0, len(factors) - inputs)] = 1  # a fused tensor's earlier pieces
+            is_gated = len(factors) == 2 * inputs or role.replace("up", "gate") in self._roles.values()
+            self.is_certain &= is_gated or role.startswith("attn")
+            self._change(at, partial(_times_rows, factors), limits.FOLD_ROUNDING + chance)
+            self._change(reader, partial(_times_columns, columns), limits.FOLD_ROUNDING + chance)
+            self._change_bias(at, factors, limits.FOLD_ROUNDING + chance)
+            return
 
     def _by_input(self, factors: Array, inputs: int) -> Array | None:
         """Returns a factor for each input of the reader. Several heads may read one head's values."""
@@ -153,13 +184,10 @@ class _Unfolding:
             return None
         return np.repeat(factors.reshape(-1, size), inputs // len(factors), axis=0).reshape(-1)
 
-    def producers(self) -> list[tuple[str, int | None]]:
-        return [(role, expert) for role, kind, expert in self._by_name if role in _READS_ROWS and kind == "weight"]
-
 
 def _as_unfolded(meant: Array, found: Array, _values: Array, _rows: Array) -> Array:
     """The factors come from the norm, so it is right by definition wherever they could be taken."""
-    return np.where(np.isclose(meant, found, rtol=1e-3, atol=1e-6), found, meant)
+    return np.where(np.isclose(meant, found, rtol=1e-3, atol=1e-6), found, meant)[None]
 
 
 def _row_factors(wanted: Part, converted: Part) -> Array:
@@ -178,15 +206,16 @@ def unfold(layer: Layer) -> Folded:
     """Returns the pairs that a fold touches, for each fold that the columns it feeds bear out."""
     with np.errstate(all="ignore"):
         unfolding = _Unfolding(layer)
-        for norm in _READS_NORM:
-            unfolding.from_norm(norm)
-        for role, expert in unfolding.producers():
-            unfolding.from_rows(role, expert)
+        for at in unfolding.norms:
+            for shift in (0, 1) if layer.norm_shift is None else (layer.norm_shift,):
+                unfolding.from_norm(at, shift)
+        for at in unfolding.matrices:
+            unfolding.from_rows(at)
     folded = Folded(is_certain=unfolding.is_certain)
     for at, doubt in unfolding.doubts.items():
         pair = layer.pairs[at]
         folded.pairs[at] = replace(
-            pair, source=unfolding.wanted[at], steps=(), cuts=pair.cuts + pair.steps, is_folded=True
+            pair, source=unfolding.wanted[at], steps=(), cuts=pair.cuts + pair.steps, fold_doubt=doubt
         )
         folded.readings[at] = measure(unfolding.wanted[at], pair.converted, replace(layer.standard, doubt=doubt))
     return folded

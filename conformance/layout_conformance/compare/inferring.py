@@ -8,10 +8,9 @@ from collections.abc import Iterable, Iterator
 from .findings import Status
 from .guessing import guess_steps
 from .intent import Intent
-from .names import block_of, own_key
+from .names import block_of, key_name, own_key
 from .pairs import BY_NAME, BY_VALUE, Outcome, Pairing
 from .parts import Part
-from .planning import key_name
 from .recipe import ANY, GGUF, Rule
 from .steps import CUT, Step, Steps, applied, spelling, step
 
@@ -29,7 +28,7 @@ Patterns = tuple[str, str]  # a rule's `name` and `from`
 def _patterns(intent: Intent, source: Part, converted: Part) -> Patterns:
     """Returns a rule's `name` and `from` for these two, with `*` for a layer that they share."""
     name = converted.name if intent.target.convention == GGUF else own_key(converted.name)[0]
-    origin = key_name(source, intent.recipe)
+    origin = key_name(source.name, intent.recipe.respelt)
     layer = block_of(origin)
     if layer is None or f".{layer}." not in name:
         return name, origin

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .limits import Method
 from .model import Model, read_config, section
-from .names import matches, unwrapped
+from .names import block_of, key_name, matches, unwrapped
 from .parts import Part
 from .recipe import ANY, GGUF, MLX, TRANSFORMERS, Recipe, Recipes, Rule
 from .sizes import Sizes
@@ -84,7 +84,16 @@ class Intent:
             return Recipe(general.target, ANY, not_weights=general.not_weights, sizes=general.sizes)
         if self.own_recipe is None and self.target.checkpoint.architecture == "clip":
             general = self.recipes.named(GGUF, "clip")
-        return self.own_recipe or replace(general, rules=(*self.seen, *general.rules))
+        recipe = self.own_recipe or replace(general, rules=(*self.seen, *general.rules))
+        sizes = Sizes(recipe.sizes, self.origin.settings)
+        return replace(recipe, respelt={theirs: sizes.filled(ours) for theirs, ours in recipe.respelt.items()})
+
+    def excuses(self, part: Part) -> list[tuple[str, str]]:
+        """Returns the entries of the recipe by which a conversion may leave out this part of the source."""
+        name = key_name(part.name, self.recipe.respelt)
+        sizes = Sizes(self.recipe.sizes, self.source.settings)
+        fitting = (entry for entry in self.recipe.left_out if matches(entry[:1], name))
+        return [entry for entry in fitting if sizes.given(layer=block_of(name)).optional(entry[1])]
 
     @property
     def has_recipe(self) -> bool:

@@ -12,7 +12,7 @@ from contract_fixtures.spec.contract import Contract
 from . import limits
 from .explaining import Lookalikes, Mismatch, explain, right_as
 from .findings import Finding, Relation, Status, fault, note, unjudged, worst
-from .folding import Layer, may_be_folded, unfold
+from .folding import Layer, unfold
 from .guessing import Probe, guess_steps
 from .inferring import seen_rules
 from .intent import Intent
@@ -95,6 +95,8 @@ class Judge:
         return dict(zip(numbers, workers.map(_read, tasks, sizes), strict=True))
 
     def _doubt(self, pair: Pair) -> float:
+        if pair.is_folded:
+            return pair.fold_doubt
         if any(each.kind == SCALED for each in pair.steps) and self._intent.target.convention != GGUF:
             return limits.NARROW_PRODUCT
         return limits.FLOAT32_ARITHMETIC if pair.wanted and pair.wanted.arithmetic else 0.0
@@ -105,7 +107,7 @@ class Judge:
     def _undo_folds(self) -> None:
         """Reads again, with their folds, the layers in which a tensor that a fold could touch has failed."""
         intent = self._intent
-        suspects = {block_of(self._pairs[at].name) for at in self._failed() if may_be_folded(self._pairs[at])} - {None}
+        suspects = {block_of(self._pairs[at].name) for at in self._failed()} - {None}
         by_layer = defaultdict(list)
         for at in self._readings:
             if (layer := block_of(self._pairs[at].name)) in suspects and not intent.tower_of(self._pairs[at].source):
@@ -115,14 +117,14 @@ class Judge:
         shift = intent.norm_shift
         head_size = intent.sizes.optional("head_size")
         layers = [
-            Layer([self._pairs[at] for at in each], self._standard, shift or 0, head_size) for each in by_layer.values()
+            Layer([self._pairs[at] for at in each], self._standard, shift, head_size) for each in by_layer.values()
         ]
         sizes = [sum(pair.converted.size for pair in layer.pairs) for layer in layers]
         for numbers, folded in zip(
             by_layer.values(), Workers(self._workers.jobs).map(unfold, layers, sizes), strict=True
         ):
             finding = note(Relation.FOLDED, "it holds the source with factors that a neighbour cancels")
-            if not folded.is_certain or shift is None:
+            if not folded.is_certain:
                 finding = unjudged(
                     Relation.FOLDED, "a neighbour cancels its factors, but the kit does not know what else they reach"
                 )
@@ -200,7 +202,7 @@ class Judge:
     def _allow_for_unnamed_method(self, outcomes: list[Outcome]) -> None:
         """If most of the model is as GPTQ would leave it, the user is asked. It never holds for that."""
         quantized = [at for at, reading in self._readings.items() if reading and self._pairs[at].converted.is_quantized]
-        failed = {at for at in self._failed() if not (self._pairs[at].is_folded or self._pairs[at].converted.problem)}
+        failed = {at for at in self._failed() if not self._pairs[at].converted.problem}
         suspects = [at for at in quantized if outcomes[at].finding.status == Status.FAULT and at in failed]
         if self._standard.method == Method.COMPENSATED or 2 * len(suspects) <= len(quantized):
             return

@@ -5,10 +5,9 @@ from dataclasses import replace
 
 from .findings import Finding, Relation, fault, note, unjudged
 from .intent import Intent
-from .names import EMBEDDING, HEAD, block_of, matches, unwrapped
+from .names import EMBEDDING, HEAD, matches, unwrapped
 from .pairs import Outcome, Pair, Pairing
 from .parts import Part
-from .planning import key_name
 from .recipe import GGUF
 from .steps import applied
 from .views import bands
@@ -53,22 +52,17 @@ class _Absences:
     def __init__(self, pairing: Pairing) -> None:
         self._intent = pairing.intent
         present = {pair.source.name: pair.source for pair in pairing.pairs} if pairing.sources else {}
-        self._begun = {reason for part in present.values() for reason in self._reasons(part)}
+        self._begun = {reason for part in present.values() for reason in self._intent.excuses(part)}
         extra = [unwrapped(part.name).split(".") for part in pairing.converted if pairing.intent.converted.config]
         self._modules = {".".join(words[:length]) for words in extra for length in (-1, -2)}
         self._towers = {self._intent.tower_of(part) for part in present.values()}
-
-    def _reasons(self, part: Part) -> list[tuple[str, str]]:
-        name = key_name(part, self._intent.recipe)
-        fitting = (each for each in self._intent.recipe.left_out if matches(each[:1], name))
-        return [each for each in fitting if self._intent.sizes.given(layer=block_of(name)).optional(each[1])]
 
     def finding(self, part: Part) -> Finding | None:
         """Returns None if nothing explains why the converted model lacks this part."""
         intent = self._intent
         if intent.recipe.only and not matches(intent.recipe.only, unwrapped(part.name)):
             return note(Relation.MISSING, "it is no part of the tower, which is all that an mmproj file holds")
-        if set(self._reasons(part)) - self._begun:
+        if set(self._intent.excuses(part)) - self._begun:
             return note(Relation.MISSING, "the converter leaves it out on purpose")
         module, _, last = unwrapped(part.name).rpartition(".")
         if last == "weight" and module in self._modules and not part.is_vector and _is_quantized(intent):

@@ -43,7 +43,7 @@ DEAD_ROW = 1 / 32
 # is so many times the noise, or as large as itself.
 LOUD = 2
 # An importance matrix or a clip may give up most of a block, but leaves something of it, and does not overshoot it.
-NOTHING_LEFT = 1e-4  # of its energy. The least that was seen is 0.02.
+NOTHING_LEFT = 1e-4  # of its energy
 OVERSHOOT = 2.5  # the most that was seen is 1.3
 LOUD_RUNS = 0.75  # nor does it give up most runs of a row
 # A codebook of under two bits gives a fifth of the values the other sign. Another block's bytes give it to half.
@@ -109,7 +109,7 @@ FITS = {
     "codebook": Fit(2.5, None),
     Method.WEIGHTED: Fit(2.5, None),
     Method.CLIPPED: Fit(2.5, None),
-    # Columns whose inputs are small take up the errors of the others. The most that was seen is 1.4.
+    # Columns whose inputs are small take up the errors of the others. The most that was seen is 1.8.
     Method.COMPENSATED: Fit(3, None),
 }
 

@@ -1,7 +1,7 @@
 """What a tensor's name says: its layer, its expert, and what GGUF calls it by the map of the package `gguf`."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 
 EMBEDDING = "token_embd.weight"
@@ -67,6 +67,14 @@ def own_key(name: str) -> tuple[str, int | None]:
     name = unwrapped(name)
     found = _EXPERT.search(name)
     return (_EXPERT.sub("", name, count=1), int(found[1])) if found else (name, None)
+
+
+def key_name(name: str, respelt: Mapping[str, str]) -> str:
+    """Returns the name by which a recipe knows a tensor."""
+    name = own_key(name)[0]
+    for theirs, ours in respelt.items():
+        name = name.replace(theirs, ours)
+    return name
 
 
 @cache

@@ -20,11 +20,11 @@ from .steps import SCALED, applied, step
 
 def pair_up(intent: Intent, contract: Contract) -> Pairing:
     recipe = intent.recipe
-    origins = grouped(intent.origin.parts, recipe)
+    origins = grouped(intent.origin.parts, recipe.respelt)
     if intent.target.convention == GGUF:
         targets: dict[str, Group] = {part.name: {None: part} for part in intent.target.parts}
     else:
-        targets = grouped(intent.target.parts, recipe if intent.keeps_convention else None)
+        targets = grouped(intent.target.parts, recipe.respelt if intent.keeps_convention else {})
     if intent.origin.convention == GGUF:
         origins = {part.name: {None: part} for part in intent.origin.parts}
     linker = Linker(Pairing(intent), contract, targets)
@@ -84,7 +84,7 @@ def _pair_by_value(pairing: Pairing) -> None:
         is_weight = not matches(intent.recipe.not_weights, unwrapped(part.name))
         return part.view is not None and is_weight and not intent.is_ignored(part)
 
-    sources = [each for each in pairing.sources if is_sought(each.part)]
+    sources = [each for each in pairing.sources if is_sought(each.part) and not intent.excuses(each.part)]
     wholes = [part for part in pairing.converted if is_sought(part)]
     if not (sources and wholes):
         return
@@ -110,7 +110,8 @@ def _check_wrappers(pairing: Pairing) -> None:
         return part.name.removesuffix(unwrapped(part.name))
 
     def family(pair: Pair) -> tuple[str, str]:
-        return prefix(pair.source), unwrapped(pair.source.name).partition(".")[0]
+        is_apart = not prefix(pair.source) or pairing.intent.tower_of(pair.source) or pair.name == HEAD
+        return prefix(pair.source), unwrapped(pair.source.name).partition(".")[0] if is_apart else ""
 
     counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for pair in pairing.pairs:

@@ -25,7 +25,11 @@ class Pair:
     cuts: Steps = ()  # the steps before those, by which `source` was taken from its tensor
     paired_by: str = BY_NAME
     problem: Finding | None = None  # why the two cannot be compared
-    is_folded: bool = False  # the source has been given its layer's factors, so no step fits it any more
+    fold_doubt: float = 0.0  # of the factors of its layer's folds, if the source has been given any
+
+    @property
+    def is_folded(self) -> bool:
+        return self.fold_doubt > 0
 
     def derived(self, steps: Steps) -> Part | None:
         """Returns the source after these steps, if it then has the converted part's shape."""

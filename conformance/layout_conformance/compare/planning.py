@@ -1,13 +1,13 @@
 """What a recipe makes of each tensor: the name that it gets, and the steps on the way."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from .intent import Intent
-from .names import block_of, filled, gguf_name, matches, own_key, stars_of
+from .names import block_of, filled, gguf_name, key_name, matches, own_key, stars_of
 from .parts import Part
-from .recipe import GGUF, Recipe, Rule
+from .recipe import GGUF, Rule
 from .sizes import UnknownSizeError
 from .steps import Steps
 
@@ -22,17 +22,9 @@ class Plan:
     pieces: tuple[tuple[Group, Steps], ...]  # which are joined along the outputs
 
 
-def key_name(part: Part, recipe: Recipe | None) -> str:
-    """Returns the name by which a recipe knows it."""
-    name = own_key(part.name)[0]
-    for theirs, ours in recipe.respelt.items() if recipe else ():
-        name = name.replace(theirs, ours)
-    return name
-
-
-def grouped(parts: Iterable[Part], recipe: Recipe | None = None) -> dict[str, Group]:
-    """Returns them by their names without wrappers, as the recipe respells those. Two that would clash keep theirs."""
-    keys = {part: (key_name(part, recipe), own_key(part.name)[1]) for part in parts}
+def grouped(parts: Iterable[Part], respelt: Mapping[str, str]) -> dict[str, Group]:
+    """Returns them by their names without wrappers, as they are respelt. Two that would clash keep theirs."""
+    keys = {part: (key_name(part.name, respelt), own_key(part.name)[1]) for part in parts}
     counts = Counter(keys.values())
     groups: dict[str, Group] = defaultdict(dict)
     for part, key in keys.items():

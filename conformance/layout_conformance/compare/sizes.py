@@ -2,6 +2,7 @@
 
 import ast
 import operator
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -58,6 +59,10 @@ class Sizes:
             return int(self.number(text))
         except UnknownSizeError:
             return None
+
+    def filled(self, text: str) -> str:
+        """Returns the text with the number for each expression in braces."""
+        return re.sub(r"\{(.*?)\}", lambda found: str(self.optional(found[1])), text)
 
     def _value(self, node: ast.expr) -> Any:
         match node:
