@@ -118,6 +118,19 @@ def test_assert_conforms_judges_int8_activations_under_the_first_revision():
     assert_conforms(kernel, WEIGHT, X, suite=1, int8=True)
 
 
+@pytest.mark.parametrize(("unit", "loses"), [(32, False), (128, True)])
+def test_a_cut_that_the_layouts_kernel_would_refuse_is_judged_by_what_it_loses(unit, loses):
+    def shard(weight, axis, rank, world):
+        in_ = weight.shape[1]
+        length = in_ // unit // world * unit
+        cuts = {name: len(tensor) * length // in_ for name, tensor in weight.tensors.items()}
+        return {name: weight.tensors[name][rank * rows : (rank + 1) * rows] for name, rows in cuts.items()}
+
+    suite = suite_of("shard", shard, "AWQ_B4_G32", level="quick", layout="MARLIN")
+    messages = [verdict.diagnosis.message for verdict in failing(suite, "rest-in")]
+    assert messages == (["takes a cut of in = 384 into 2, and loses the last 128 columns"] if loses else [])
+
+
 def nvfp4(tensor_scale):
     """A quantizer to MODELOPT_NVFP4, from its description."""
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
-from contract_fixtures import ContractError
 from contract_fixtures.arrays import DATA, Array, Arrays, Shape, joined
+from contract_fixtures.formats.tensors.layout import TensorLayout
 from contract_fixtures.suite.operations import Operation
 from contract_fixtures.weight import AXES
 
@@ -15,6 +16,7 @@ from ..subjects.connection import TimedOut
 from ..trial.bench import Bench
 from ..trial.case import PASSED, Diagnosis, Verdict
 from ..trial.operations import answering, make_work
+from ..trial.packed import Target
 
 
 def check_uneven_cut(bench: Bench, operation: Operation) -> Verdict:
@@ -52,16 +54,26 @@ def _lines(values: Array, axis: int) -> Array:
 def _readings(bench: Bench, part: Arrays, whole: Shape, axis: int) -> Iterator[Array]:
     """The part's values, at each size along the axis that its bytes would fit."""
     step = (bench.format.rows_multiple, bench.format.elements)[axis]
+    target = _at_any_length(bench.target)
     for size in range(0, whole[axis] + 1, step):
         shape = (size, whole[1]) if axis == 0 else (whole[0], size)
         if size == 0:
             if not part or any(array.size == 0 for array in part.values()):
                 yield np.zeros(shape)
             continue
-        with suppress(ContractError, Violation, KeyError):
-            packed = bench.target.packed(shape)
+        with suppress(ValueError, Violation, KeyError):
+            packed = target.packed(shape)
             # A C function is not asked to write the tensors that the shape decides.
             arrays = (
                 part if DATA in part else {each.name: {**packed.known, **part}[each.name] for each in packed.tensors}
             )
-            yield bench.target.weight(joined(arrays), shape).decode()
+            yield target.weight(joined(arrays), shape).decode()
+
+
+def _at_any_length(target: Target) -> Target:
+    """A layout's `in_multiple` may be only its kernel's need. A part of another length can still hold every value."""
+    if not isinstance(target.layout, TensorLayout) or target.layout.in_multiple == 1:
+        return target
+    layout = replace(target.layout, in_multiple=1)
+    contract = replace(target.contract, tensor_layouts={**target.contract.tensor_layouts, layout.name: layout})
+    return replace(target, layout=layout, contract=contract)

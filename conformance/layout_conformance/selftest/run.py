@@ -13,7 +13,7 @@ import numpy as np
 from contract_fixtures import load_contract
 from contract_fixtures.suite.scope import Limits
 
-from ..config.model import Config
+from ..config.model import Config, Options
 from ..runner import Suite
 from ..subjects.spec import SubjectSpec
 from . import (
@@ -155,6 +155,5 @@ def _suite(specimen: Specimen, format: str, level: str) -> Suite:
                 yield SubjectSpec(name, each.role, (read,), feeds=feeds, limits=limits, **declares), each
 
     subjects = {spec.name: each.open(spec) for spec, each in members()}
-    return Suite(
-        Config(Path(), contract, {name: each.spec for name, each in subjects.items()}, level), subjects=subjects
-    )
+    config = Config(Path(), contract, {name: each.spec for name, each in subjects.items()}, level)
+    return Suite(config, Options(progress=lambda _: None), subjects)
