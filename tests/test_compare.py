@@ -263,6 +263,14 @@ def test_without_a_head_count_a_permutation_is_not_judged(tmp_path, model):
     assert findings(bare, write_gguf(model, gguf_tensors(SOURCE) | {Q: RAW_Q}, keys=counts)) == {Q: "fault same"}
 
 
+def test_a_shift_that_is_undone_has_lost_the_digits_of_small_weights(tmp_path, model):
+    tensors = {name: values.copy() for name, values in SOURCE.items() if name != "lm_head.weight"}
+    tensors["model.norm.weight"][3] = 2.0**-30
+    gemma = write_folder(tmp_path / "gemma", tensors, CONFIG | {"model_type": "gemma"})
+    shifted = {name: values + ("norm" in name) for name, values in gguf_tensors(tensors, permutes=False).items()}
+    assert findings(write_gguf(model, shifted, "BF16", "gemma"), gemma) == {}
+
+
 def test_gguf_as_the_source(source, tmp_path, model):
     exact = write_gguf(tmp_path / "exact.gguf", gguf_tensors(SOURCE), "BF16")
     assert findings(exact, source) == {}

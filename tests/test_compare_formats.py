@@ -178,6 +178,15 @@ def test_moved_errors_hold_only_where_a_method_is_named(source, converted):
     assert report_of(source, converted(mlx, MLX, as_mlx))["counts"]["fault"] == 1
 
 
+def test_one_wrong_block_in_every_tensor_is_no_unnamed_method(source, converted):
+    def with_one_word_wrong(values):
+        tensors = mlx(values)
+        tensors["weight"][3, 0] ^= 0x11111111
+        return tensors
+
+    assert report_of(source, converted(with_one_word_wrong, MLX))["counts"]["fault"] == len(LINEAR)
+
+
 def test_awq_may_clip_a_group_but_not_take_another_scale(source, converted):
     def clipped(values):
         groups = values.reshape(-1, GROUP)

@@ -23,7 +23,9 @@ _SHORTEST_LINE = 16  # a shorter one has a like anywhere
 _PROBED_LINES = 32
 _SKETCH_ERROR = 0.05  # a cosine of sketches in half precision is right to 0.001
 _UNSEEN = 1.5  # a line with so much error, over its size, is no more like its source than others are
-_FUNCTIONS: tuple[Callable[[Array], Array], ...] = (np.positive, lambda x: x + 1, lambda x: x - 1, lambda x: -np.exp(x))
+# What converters do to each value of a small tensor, on the way out or back.
+_FUNCTIONS: list[Callable[[Array], Array]] = [np.positive, lambda x: x + 1, lambda x: x - 1]
+_FUNCTIONS += [lambda x: -np.exp(x), lambda x: np.log(-x)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,14 +32,7 @@ _READS_NORM |= {"attn_q_a_norm": ("attn_q_b",), "attn_kv_a_norm": ("attn_kv_b",)
 _READS_ROWS = {"attn_v": "attn_output", "attn_qkv": "attn_output"}
 _READS_ROWS |= {f"ffn_up{kind}": f"ffn_down{kind}" for kind in ("", "_exps", "_shexp")}
 # What a layer may have besides, without a path from those norms that the tables lack.
-_BYSTANDERS: tuple[str, ...] = (
-    "attn_q_norm",
-    "attn_k_norm",
-    "post_attention_norm",
-    "post_ffw_norm",
-    "exp_probs_b",
-    "attn_sinks",
-)
+_BYSTANDERS: tuple[str, ...] = ("attn_q_norm", "attn_k_norm", "post_attention_norm", "post_ffw_norm", "exp_probs_b")
 _BYSTANDERS += ("ssm_a", "ssm_dt", "ssm_conv1d", "ssm_norm", "ssm_out")
 _KNOWN = {
     *_READS_NORM,
@@ -80,7 +73,7 @@ def _times_rows(factors: Array, values: Array, rows: Array) -> Array:
 
 
 def _usable(factors: Array) -> Array:
-    return np.where(np.isfinite(factors) & (factors != 0), factors, 1).astype(np.float32)
+    return np.where(np.isfinite(factors) & (factors > 0), factors, 1).astype(np.float32)
 
 
 class _Unfolding:

@@ -24,13 +24,20 @@ from .pairing import pair_up
 from .pairs import BY_VALUE, TIED, Outcome, Pair, Pairing
 from .reading import Reading, Standard
 from .recipe import GGUF, TRANSFORMERS
-from .steps import SCALED, applied, relation_of
+from .steps import SCALED, SHIFTED, applied, relation_of
 from .unknown import without_recipe
 from .views import spread_rows
 from .workers import Workers
 
 _PROBED_PAIRS = 24
 _RELATED = 0.6  # the least correlation of two tensors that are one
+_OF_ANY_VALUES = (Relation.NOT_FINITE, Relation.ZEROS, Relation.DIALECT, Relation.MALFORMED)  # rotated or not
+_FOLDED = note(Relation.FOLDED, "it holds the source with factors that a neighbour cancels")
+_FOLDED_SOMEHOW = unjudged(Relation.FOLDED, "a neighbour cancels its factors, but what else they reach is not known")
+_ROTATED = unjudged(Relation.ROTATED, "the config declares a rotation (`transform_config`), which is not undone")
+_UNNAMED_METHOD = unjudged(
+    Relation.DIFFERS, "its codes are not the nearest, as after GPTQ, but no such method is named; see --calibrated"
+)
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,7 @@ class Judge:
         self._intent = pairing.intent
         self._contract = contract
         self._workers = workers
+        self._unwatched = Workers(workers.jobs)  # for second readings, which the progress bar has not counted
         self._standard = Standard(self._intent.method, is_sample=is_sample)
         trimmed = [without_padding(pair, self._intent) for pair in pairing.pairs]
         self._pairs = [pair for pair, _ in trimmed]
@@ -87,25 +95,28 @@ class Judge:
         outcomes = [self._outcome(at, lookalikes) for at in range(len(self._pairs))]
         self._allow_for_unnamed_method(outcomes)
         outcomes += unpaired(self._pairing)
-        return Judgement(intent, without_recipe(intent, outcomes, Workers(self._workers.jobs)))
+        return Judgement(intent, without_recipe(intent, outcomes, self._unwatched))
 
     def _read_all(self, numbers: Sequence[int], standard: Standard, workers: Workers) -> dict[int, Reading | None]:
-        tasks = [(self._pairs[at], replace(standard, doubt=self._doubt(self._pairs[at]))) for at in numbers]
+        tasks = [(self._pairs[at], self._standard_for(self._pairs[at], standard)) for at in numbers]
         sizes = [values_to_read(pair, standard.is_sample) for pair, _ in tasks]
         return dict(zip(numbers, workers.map(_read, tasks, sizes), strict=True))
 
-    def _doubt(self, pair: Pair) -> float:
+    def _standard_for(self, pair: Pair, standard: Standard) -> Standard:
         if pair.is_folded:
-            return pair.fold_doubt
+            return replace(standard, doubt=pair.fold_doubt)
         if any(each.kind == SCALED for each in pair.steps) and self._intent.target.convention != GGUF:
-            return limits.NARROW_PRODUCT
-        return limits.FLOAT32_ARITHMETIC if pair.wanted and pair.wanted.arithmetic else 0.0
+            return replace(standard, doubt=limits.NARROW_PRODUCT)
+        if not (pair.wanted and pair.wanted.arithmetic):
+            return standard
+        shift = sum(abs(each.numbers[0]) for each in pair.steps if each.kind == SHIFTED)
+        return replace(standard, doubt=limits.FLOAT32_ARITHMETIC, floor=shift * limits.FLOAT32_ARITHMETIC)
 
     def _failed(self) -> list[int]:
         return [at for at, reading in self._readings.items() if reading and reading.failed]
 
     def _undo_folds(self) -> None:
-        """Reads again, with their folds, the layers in which a tensor that a fold could touch has failed."""
+        """Reads again, with their folds, the layers in which a tensor has failed."""
         intent = self._intent
         suspects = {block_of(self._pairs[at].name) for at in self._failed()} - {None}
         by_layer = defaultdict(list)
@@ -120,18 +131,13 @@ class Judge:
             Layer([self._pairs[at] for at in each], self._standard, shift, head_size) for each in by_layer.values()
         ]
         sizes = [sum(pair.converted.size for pair in layer.pairs) for layer in layers]
-        for numbers, folded in zip(
-            by_layer.values(), Workers(self._workers.jobs).map(unfold, layers, sizes), strict=True
-        ):
-            finding = note(Relation.FOLDED, "it holds the source with factors that a neighbour cancels")
-            if not folded.is_certain:
-                finding = unjudged(
-                    Relation.FOLDED, "a neighbour cancels its factors, but the kit does not know what else they reach"
-                )
+        for numbers, folded in zip(by_layer.values(), self._unwatched.map(unfold, layers, sizes), strict=True):
             for number, pair in folded.pairs.items():
+                if folded.readings[number].failed and not intent.has_recipe:
+                    continue  # what looked like a fold may be a change that is meant
                 self._pairs[numbers[number]] = pair
                 self._readings[numbers[number]] = folded.readings[number]
-                self._folds[numbers[number]] = finding
+                self._folds[numbers[number]] = _FOLDED if folded.is_certain else _FOLDED_SOMEHOW
 
     def _lookalikes(self) -> Lookalikes:
         if all(reading and not reading.failed for reading in self._readings.values()):
@@ -181,9 +187,7 @@ class Judge:
         if finding.status != Status.FAULT or finding.relation in _OF_ANY_VALUES:
             return finding
         if intent.is_rotated:
-            return unjudged(
-                Relation.ROTATED, "the config declares a rotation (`transform_config`), which is not undone"
-            )
+            return _ROTATED
         if pair.is_folded:
             return replace(finding, message=f"with its layer's fold undone, {finding.message}")
         is_own_head = pair.paired_by == TIED and self._pairing.usual_name(pair.source) == HEAD
@@ -201,23 +205,23 @@ class Judge:
 
     def _allow_for_unnamed_method(self, outcomes: list[Outcome]) -> None:
         """If most of the model is as GPTQ would leave it, the user is asked. It never holds for that."""
-        quantized = [at for at, reading in self._readings.items() if reading and self._pairs[at].converted.is_quantized]
-        failed = {at for at in self._failed() if not self._pairs[at].converted.problem}
-        suspects = [at for at in quantized if outcomes[at].finding.status == Status.FAULT and at in failed]
-        if self._standard.method == Method.COMPENSATED or 2 * len(suspects) <= len(quantized):
+        packed = sum(pair.converted.module is not None for pair in self._pairs)
+        suspects = [at for at in self._failed() if _may_be_calibrated(outcomes[at])]
+        if self._standard.method == Method.COMPENSATED or 2 * len(suspects) <= packed:
             return
-        again = self._read_all(
-            suspects, replace(self._standard, method=Method.COMPENSATED), Workers(self._workers.jobs)
-        )
+        again = self._read_all(suspects, replace(self._standard, method=Method.COMPENSATED), self._unwatched)
         passing = [at for at, reading in again.items() if reading and not reading.failed]
-        message = (
-            "its codes are not the nearest, as after GPTQ, but the checkpoint names no such method; see --calibrated"
-        )
-        for at in passing if 2 * len(passing) > len(quantized) else ():
-            outcomes[at] = replace(outcomes[at], finding=unjudged(Relation.DIFFERS, message))
+        for at in passing if 2 * len(passing) > packed else ():
+            outcomes[at] = replace(outcomes[at], finding=_UNNAMED_METHOD)
 
 
-_OF_ANY_VALUES = (Relation.NOT_FINITE, Relation.ZEROS, Relation.DIALECT, Relation.MALFORMED)
+def _may_be_calibrated(outcome: Outcome) -> bool:
+    part = outcome.part
+    reading = outcome.reading
+    if reading is None or part.module is None or part.problem or outcome.finding.amount is not None:
+        return False
+    is_widespread = reading.wrong_values > limits.MOVED_RUNS * reading.rows_read * part.shape[1]
+    return is_widespread and outcome.finding.status == Status.FAULT
 
 
 def _held(pair: Pair, reading: Reading) -> Finding:

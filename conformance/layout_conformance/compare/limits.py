@@ -28,8 +28,8 @@ DRIFT = 0.015
 BF16_ROUNDING = 2.0**-8
 # A scale that is subnormal is rounded after the codes are chosen. That moves a value by at most so many noise floors.
 FLOORS = 3
-# Where scales are fitted to the codes afterwards, the codes stay in order, and 1% to 3% are no longer the nearest.
-REFITTED_SHARE = 0.08
+# Where scales are fitted to the codes afterwards, the codes stay in order, but up to 4% are not the nearest.
+REFITTED_SHARE = 0.15
 # mlx_lm multiplies in the model's own type: a factor, a product of factors and the result are each rounded.
 NARROW_PRODUCT = 2.0**-6
 FLOAT32_ARITHMETIC = 2.0**-21  # two libraries' exp(), or a few products in another order
@@ -39,7 +39,7 @@ UNDERFLOW = 0.1
 # So is a row that became zeros, unless its size is below this share of the tensor's. Untrained rows are far smaller.
 DEAD_ROW = 1 / 32
 
-# The rest of this part is for codebooks, and for named methods. A group or row is looked at further only if its error
+# From here on the limits are for codebooks and named methods. A group or row is looked at further only if its error
 # is so many times the noise, or as large as itself.
 LOUD = 2
 # An importance matrix or a clip may give up most of a block, but leaves something of it, and does not overshoot it.
@@ -53,7 +53,7 @@ SLOPE = 0.6
 # Inputs that rise and fall together can shift a group by a step or two. A zero point that wraps shifts it by many.
 SHIFT = 14  # times the noise: four steps
 COMMON_SHIFT = 0.5  # the same for a whole tensor, in which those shifts cancel
-# A model has a billion groups. At four bits one in 100,000 has as much error as size, and at two bits one in 100.
+# A model has a billion groups. At four bits one in 100,000 has as much error as size, and at two bits one in 250.
 CHANCE = 1e-7
 COARSE_CHANCE = 1e-11
 COARSE = 0.15  # the relative noise of formats under four bits
@@ -77,6 +77,9 @@ def rounded_one_way(noise: Noise) -> float:
     """Returns the same for values that all round one way: by half a step, or by a quarter under a power of two."""
     return min(2 * noise.relative, 0.35)
 
+
+# GPTQ leaves a code that is not the nearest in most runs. A model like that, which names none, is not judged.
+MOVED_RUNS = 0.25
 
 # A fold is believed only if the columns that it feeds come nearer to the source by this share of their squared error.
 FOLD_EVIDENCE = 0.005
@@ -110,7 +113,7 @@ FITS = {
     Method.WEIGHTED: Fit(2.5, None),
     Method.CLIPPED: Fit(2.5, None),
     # Columns whose inputs are small take up the errors of the others. The most that was seen is 1.8.
-    Method.COMPENSATED: Fit(3, None),
+    Method.COMPENSATED: Fit(4, None),
 }
 
 

@@ -48,9 +48,9 @@ class _Numbers:
         self.reading = Reading()
         self._converted = converted
         self._doubt = standard.doubt
+        self._floor = standard.floor
         # The types that it may have passed through, as long as all its values fit them.
         self._narrower = [name for name in ("F16", "BF16") if name != converted.type]
-        self._is_rounded_twice = False
         self._by_column = np.zeros(converted.shape[1], np.int64)
 
     def read(self, rows: Array, wanted: Array) -> None:
@@ -67,7 +67,7 @@ class _Numbers:
         self.reading.add(rows, flags, 1)
 
     def _far(self, wanted: Array, found: Array) -> Array:
-        is_far = far_floats(wanted, found, self._converted.type, self._doubt)
+        is_far = far_floats(wanted, found, self._converted.type, self._doubt, self._floor)
         if self._narrower and (is_far.any() or self.reading.rounded_to):
             self._narrower = [name for name in self._narrower if is_rounded_to(name, wanted, found, self._doubt)]
             self.reading.rounded_to = next(iter(self._narrower), None)

@@ -28,6 +28,7 @@ class Standard:
     method: Method = Method.NEAREST
     doubt: float = 0.0  # how far the values meant may be from those that the converter computed, over their size
     is_sample: bool = False
+    floor: float = 0.0  # the same as a number, where a shift that is undone had rounded small values away
 
 
 @dataclass

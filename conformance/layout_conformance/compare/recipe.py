@@ -141,7 +141,7 @@ def _inheriting(table: dict[str, Any], parent: dict[str, Any]) -> dict[str, Any]
 
 def _inherit(own: Any, theirs: Any) -> Any:
     if isinstance(own, list):
-        return own + [each for each in theirs if each not in own]
+        return [each for each in own if each not in theirs] + theirs  # so what two parents share comes after both
     if isinstance(own, dict):
         return own | {key: value for key, value in theirs.items() if key not in own}
     return theirs if own is None else own

@@ -14,13 +14,13 @@ from .stored import DTYPES, Levels
 _EXPONENT_BITS = 0x7F800000
 
 
-def far_floats(wanted: Array, found: Array, type_name: str, doubt: float) -> Array:
+def far_floats(wanted: Array, found: Array, type_name: str, doubt: float, floor: float = 0.0) -> Array:
     """Returns where a float is neither neighbour of the value meant. BF16 is often cut short, so either will do."""
     mantissa, least_exponent = float_bits(type_name)
     if found.dtype == np.float64 == wanted.dtype:
         return np.asarray(np.abs(found - wanted) > np.abs(wanted) * doubt)
     binades = (wanted.astype(np.float32, copy=False).view(np.int32) & _EXPONENT_BITS).view(np.float32)
-    gaps = np.maximum(binades, np.float32(2.0**least_exponent)) * np.float32(2.0**-mantissa)
+    gaps = np.maximum(binades, np.float32(2.0**least_exponent)) * np.float32(2.0**-mantissa) + np.float32(floor)
     return np.asarray((np.abs(found - wanted) >= gaps + np.abs(wanted) * np.float32(doubt)) & (found != wanted))
 
 
