@@ -35,12 +35,12 @@ def _patterns(intent: Intent, source: Part, converted: Part) -> Patterns:
     return name.replace(f".{layer}.", ".*.", 1), origin.replace(f".{layer}.", ".*.", 1)
 
 
-def _firsts(parts: Iterable[Part]) -> dict[int | None, list[Part]]:
+def _firsts(intent: Intent, parts: Iterable[Part]) -> dict[int | None, list[Part]]:
     """Returns by layer the parts that can be read, and of experts only the first."""
     by_layer = defaultdict(list)
     for part in parts:
         if part.view and not part.expert_number:
-            by_layer[block_of(part.name)].append(part)
+            by_layer[intent.layer(part)].append(part)
     return by_layer
 
 
@@ -99,8 +99,8 @@ def seen_rules(pairing: Pairing) -> tuple[Rule, ...]:
         if is_plain and pair.source.view and pair.converted.view and intent.stated(pair.converted, pair.source) is None:
             guesses.attempt(pair.source, pair.converted, is_thorough=True)
     named = set(guesses.steps)
-    sources = _firsts(each.part for each in pairing.sources)
-    for layer, parts in _firsts(pairing.converted).items():
+    sources = _firsts(intent, (each.part for each in pairing.sources))
+    for layer, parts in _firsts(intent, pairing.converted).items():
         for part in parts[:_MOST_TRIED]:
             any(guesses.attempt(source, part, is_thorough=False) for source in sources[layer][:_MOST_TRIED])
     used: dict[str, float] = defaultdict(float)

@@ -88,6 +88,10 @@ class Intent:
         sizes = Sizes(recipe.sizes, self.origin.settings)
         return replace(recipe, respelt={theirs: sizes.filled(ours) for theirs, ours in recipe.respelt.items()})
 
+    def layer(self, part: Part) -> int | None:
+        """Returns the number of its layer, which the recipe may have changed."""
+        return block_of(key_name(part.name, self.recipe.respelt))
+
     def excuses(self, part: Part) -> list[tuple[str, str]]:
         """Returns the entries of the recipe by which a conversion may leave out this part of the source."""
         name = key_name(part.name, self.recipe.respelt)

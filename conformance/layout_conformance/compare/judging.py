@@ -169,7 +169,7 @@ class Judge:
         intent = self._intent
         if pair.paired_by != BY_VALUE:
             return None
-        layers = {block_of(pair.source.name), block_of(pair.converted.name)}
+        layers = {intent.layer(pair.source), intent.layer(pair.converted)}
         if len(layers - {None}) > 1:
             finding = fault(Relation.OTHER_TENSOR, "it holds another layer's values", f"those of {pair.source.label}")
             return replace(finding, other=pair.source.label)

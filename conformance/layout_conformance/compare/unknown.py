@@ -27,7 +27,7 @@ def without_recipe(intent: Intent, outcomes: list[Outcome], workers: Workers) ->
     result = [_described(intent, outcome) for outcome in outcomes]
     open_ones = {at: outcome for at, outcome in enumerate(result) if _is_open(intent, outcome)}
     has_layers = any(outcome.converted and block_of(outcome.converted.name) is not None for outcome in outcomes)
-    pools, owners = _pools(open_ones, has_layers)
+    pools, owners = _pools(intent, open_ones, has_layers)
     sizes = [sum(part.size for part in (*pool.sources, *pool.converted)) for pool in pools]
     lost: dict[int, Loss] = {}
     new: dict[int, Loss] = {}
@@ -82,7 +82,7 @@ def _is_open(intent: Intent, outcome: Outcome) -> bool:
     return True
 
 
-def _pools(outcomes: dict[int, Outcome], has_layers: bool) -> tuple[list[Pool], dict[Part, int]]:
+def _pools(intent: Intent, outcomes: dict[int, Outcome], has_layers: bool) -> tuple[list[Pool], dict[Part, int]]:
     """Returns the parts among which values are sought, and the number of each part's outcome.
 
     That is a layer's, but each expert that both sides have is searched alone, since a layer may have hundreds.
@@ -90,7 +90,7 @@ def _pools(outcomes: dict[int, Outcome], has_layers: bool) -> tuple[list[Pool], 
     owners = {}
     layers: dict[int | None, tuple[list[Part], list[Part]]] = defaultdict(lambda: ([], []))
     for at, outcome in outcomes.items():
-        sides = layers[block_of(outcome.part.name) if has_layers else None]
+        sides = layers[intent.layer(outcome.part) if has_layers else None]
         for side, whole in zip(sides, (outcome.source, outcome.converted), strict=True):
             for part in whole.entries() if whole else ():
                 side.append(replace(part))  # a tied tensor is in two outcomes
