@@ -11,7 +11,7 @@ from contract_fixtures.arrays import Array, Arrays, Shape
 from contract_fixtures.formats.layout import Layout
 from contract_fixtures.formats.tensors.format import TensorFormat
 from contract_fixtures.formats.tensors.grids import Grids
-from contract_fixtures.formats.tensors.operands import BIAS, CODE, OUTER_DIVISOR, OUTER_SCALE, ZERO
+from contract_fixtures.formats.tensors.operands import BIAS, CODE, OUTER_DIVISOR, OUTER_SCALE, SCALE, ZERO
 from contract_fixtures.spec.contract import Contract
 from contract_fixtures.spec.families import Choice
 
@@ -53,7 +53,7 @@ def dialects(
 def _relatives(format: TensorFormat, contract: Contract) -> Iterator[TensorFormat]:
     """Of the same bits and group size, its own family first."""
     chosen = contract.families[format.family].choice_of(format.name)
-    wanted = {"B": format.params["bits"], "G": format.group or "CHANNEL"}
+    wanted = {"B": format.params["bits"], "G": format.group or "CHANNEL", "R": format.operands[SCALE].per[0]}
     found = []
     for family in contract.families.values():
         values = tuple(wanted[letter] for letter in family.parameters)
