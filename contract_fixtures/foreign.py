@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 # DLPack's codes for the types that NumPy does not read from it, and the names that ml_dtypes has for them.
-_SMALL_FLOATS = {4: "bfloat16", 10: "float8_e4m3fn", 12: "float8_e5m2", 14: "float8_e8m0fnu"}
+_SMALL_FLOATS = {
+    4: "bfloat16",
+    10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz",
+    12: "float8_e5m2",
+    13: "float8_e5m2fnuz",
+    14: "float8_e8m0fnu",
+}
 _UNSIGNED, _CPU = 1, 1
 
 

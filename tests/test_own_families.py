@@ -168,3 +168,65 @@ def test_the_gate_sees_each_kind_of_change(tmp_path, patch, said):
     status, output = bundle("check", *options)
     assert said in output
     assert status == (0 if said.startswith("no bump") else 1)
+
+
+FLOAT_ZERO = of_row4(
+    tensors={"zeros": {"dtype": "float", "shape": ["O"]}},
+    operands={"zero": {"always": None, "tensor": "zeros", "per": [1, "I"]}},
+)
+INPUT_SCALE = of_row4(tensors={"input_scale": {"dtype": "float32", "shape": [], "holds": "anything"}})
+
+
+def fp6(kind):
+    tensors = {"codes": {"shape": ["O", "I * 6 // 8"]}}
+    operands = {"code": {"bits": 6, "as": kind, "order": "r c"}, "zero": None}
+    return {"tensor_layouts": None, **of_row4(in_multiple=4, tensors=tensors, operands=operands)}
+
+
+def decode_float_zero(weight, rounding=lambda zeros: zeros):
+    scales, zeros = (weight.tensors[name].astype(np.float32)[:, None] for name in ("scales", "zeros"))
+    nibbles = np.stack(np.divmod(weight.tensors["codes"], 16), axis=2).reshape(len(scales), -1)
+    return (nibbles[:, : weight.shape[1]] - rounding(zeros)) * scales
+
+
+def decode_rounded_zero(weight):
+    return decode_float_zero(weight, np.rint)
+
+
+def decode_times_input_scale(weight):
+    return decode_row4(weight) * weight.tensors["input_scale"]
+
+
+def decode_fp6(weight, mantissa_bits=3, bias=1):
+    bits = np.unpackbits(weight.tensors["codes"], axis=1, bitorder="little").reshape(*weight.shape, 6)
+    exponents, mantissas = np.divmod(bits[..., :5] @ 2 ** np.arange(5), 2**mantissa_bits)
+    sizes = ((exponents > 0) + mantissas / 2**mantissa_bits) * 2.0 ** (np.maximum(exponents, 1) - bias)
+    return (np.where(bits[..., 5], -sizes, sizes) * weight.tensors["scales"].astype(float)[:, None]).astype(np.float32)
+
+
+def decode_fp6_e3m2(weight):
+    return decode_fp6(weight, 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("patch", "right", "wrong"),
+    [
+        (FLOAT_ZERO, "decode_float_zero", "decode_rounded_zero"),
+        (INPUT_SCALE, "decode_row4", "decode_times_input_scale"),
+        (fp6("float6_e2m3fn"), "decode_fp6", "decode_fp6_e3m2"),
+        (fp6("float6_e3m2fn"), "decode_fp6_e3m2", "decode_fp6"),
+    ],
+    ids=["float zero", "no operand", "e2m3", "e3m2"],
+)
+def test_a_description_may_have_what_no_built_in_one_has(tmp_path, patch, right, wrong):
+    contract_file(tmp_path, patch)
+    top = 'engine = { path = "contract.json" }\n'
+    assert set(outcomes(run_cases(project(tmp_path, right, top)))) == {"passed"}
+    found = outcomes(run_cases(project(tmp_path, wrong, top)))
+    assert "failed" in found and "error" not in found
+
+
+def test_a_family_that_is_like_another_gains_none_of_its_later_options(tmp_path):
+    contract = load_contract(contract_file(tmp_path))
+    assert contract.knows("AWQ_B4_G32_SYM")
+    assert not contract.knows("MY_AWQ_B4_G32_SYM")

@@ -11,6 +11,7 @@ import numpy as np
 from ..arrays import Arrays, Shape
 from ..formats.tensors.expressions import evaluate
 from ..formats.tensors.format import TensorFormat
+from ..formats.tensors.operands import SCALE
 from .families import merged
 
 _CHANNEL_GROUP_SIZE = -1
@@ -38,7 +39,8 @@ def stored_tensors(format: TensorFormat, module: str, arrays: Arrays, shape: Sha
 
 
 def _variables(format: TensorFormat) -> dict[str, int]:
-    return {"B": format.params["bits"], "G": format.group or _CHANNEL_GROUP_SIZE}
+    rows = format.operands[SCALE].per[0] or _CHANNEL_GROUP_SIZE
+    return {"B": format.params["bits"], "G": format.group or _CHANNEL_GROUP_SIZE, "R": rows}
 
 
 def _filled(template: Any, variables: Mapping[str, int], arrays: Arrays) -> Any:

@@ -52,7 +52,7 @@ def _holds(format: TensorFormat, rule: TensorRule) -> str:
     if rule.holds and len(rule.holds) > _LONGEST_LISTED:
         return f"a table, {'usually ' if rule.may_differ else ''}the one in `contract.json`"
     if rule.holds:
-        return ", ".join(map(str, rule.holds))
+        return ", ".join(map(str, rule.holds)) + (" in fixtures, and anything in a weight" if rule.may_differ else "")
     name = next(each.name for each in format.operands.values() if each.place and each.place.tensor == rule.name)
     return f"`{name}`{'; it may also be flat' if rule.may_be_flat else ''}"
 
@@ -71,7 +71,9 @@ def _operand(format: TensorFormat, operand: Operand) -> Iterator[str]:
         return
     kinds = {UNSIGNED: f"{operand.bits} bits", SIGNED: f"{operand.bits} bits, two's complement"}
     words = [kinds.get(operand.kind, operand.kind)]
-    if operand.table:
+    if operand.divisor > 1:
+        words.append(f"divided by {operand.divisor}")
+    elif operand.table:
         words.append(f"an index into `{operand.table_tensor or ', '.join(f'{each:g}' for each in operand.table)}`")
     if operand.add:
         words.append(f"plus {operand.add}")
@@ -127,7 +129,10 @@ def describe_names(family: Family) -> str:
     ]
     parts = [f"one of {each}" if "," in each else each for each in parts]
     if family.options:
-        parts.append(f"optionally `_{'` and `_'.join(family.options)}`")
+        *others, last = (f"`_{option}`" for option in family.options)
+        parts.append(f"optionally {', '.join(others)} and {last}" if others else f"optionally {last}")
+        rivals = [(other, name) for name, patch in family.options.items() for other in patch.get("not_with", ())]
+        parts[-1] += "".join(f", but not `_{first}` with `_{second}`" for first, second in rivals)
     if family.takes_any_float:
         others = [f"`_{suffix}`" for suffix in FLOAT_SUFFIXES if suffix != "F16"]
         parts.append(f"{' or '.join(others)} if the scales are not float16")

@@ -3,8 +3,8 @@
 import difflib
 import itertools
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Any
 
@@ -16,8 +16,9 @@ from .tensor_parsing import CHANNEL, parse_tensor_format
 
 ANY_FLOAT = "float"  # the dtype that a name's last suffix chooses
 FLOAT_SUFFIXES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
-_USUAL_FLOAT, _USUAL_VALUES = "F16", {"B": 4, "G": 128}
+_USUAL_FLOAT, _USUAL_VALUES = "F16", {"B": 4, "G": 128, "R": 128}
 _ABOUT_THE_FAMILY = ("like", "title", "description", "parameters", "examples", "options")
+_ABOUT_THE_OPTION = {"not_with": None, "inherited": None}  # as a patch, which takes them out
 
 
 def merged(base: Any, patch: Any) -> Any:
@@ -31,6 +32,12 @@ def merged(base: Any, patch: Any) -> Any:
         else:
             result[key] = merged(result.get(key), value)
     return result
+
+
+def _has_any_float(description: Json) -> bool:
+    tensors = description.get("tensors")
+    listed = tensors.values() if isinstance(tensors, Mapping) else ()
+    return any(isinstance(tensor, Mapping) and tensor.get("dtype") == ANY_FLOAT for tensor in listed)
 
 
 @dataclass(frozen=True)
@@ -61,9 +68,7 @@ class Family:
 
     @property
     def takes_any_float(self) -> bool:
-        tensors = self.document.get("tensors")
-        listed = tensors.values() if isinstance(tensors, Mapping) else ()
-        return any(isinstance(tensor, Mapping) and tensor.get("dtype") == ANY_FLOAT for tensor in listed)
+        return _has_any_float(self.document)
 
     @property
     def examples(self) -> list[str]:
@@ -75,7 +80,13 @@ class Family:
     def choices(self) -> Iterator[Choice]:
         """All of them, with the usual float."""
         subsets = [each for size in range(len(self.options) + 1) for each in itertools.combinations(self.options, size)]
+        subsets = [each for each in subsets if not self._rivals(each)]
         return (Choice(values, each) for values in itertools.product(*self.parameters.values()) for each in subsets)
+
+    def _rivals(self, options: Sequence[str]) -> list[str]:
+        """Returns two of these options that cannot go together, if there are such."""
+        pairs = ([other, option] for option in options for other in self.options[option].get("not_with", ()))
+        return next((pair for pair in pairs if pair[0] in options), [])
 
     def samples(self) -> list[Choice]:
         """Enough to use every value of each parameter, and every set of options."""
@@ -96,9 +107,11 @@ class Family:
         if choice not in self._made:
             description = {key: value for key, value in self.document.items() if key not in _ABOUT_THE_FAMILY}
             for option in choice.options:
-                description = merged(description, self.options[option])
+                description = merged(description, {**self.options[option], **_ABOUT_THE_OPTION})
             if not self.is_trusted:
                 check_schema(description, "family", "")
+            if choice.float_suffix != _USUAL_FLOAT and not _has_any_float(description):  # an option has chosen the type
+                return self.make(replace(choice, float_suffix=_USUAL_FLOAT))
             for name, tensor in description["tensors"].items():
                 if tensor["dtype"] == ANY_FLOAT:
                     dtype = FLOAT_SUFFIXES[choice.float_suffix]
@@ -119,6 +132,8 @@ class Family:
         if len(set(words) & set(self.options)) < len(words):
             valid = [*self.options, *(FLOAT_SUFFIXES if self.takes_any_float else ())]
             raise self._refusal(name, f"its suffixes are {', '.join(valid)}" if valid else "it takes no suffix")
+        if rivals := self._rivals(words):
+            raise self._refusal(name, f"{' and '.join(rivals)} do not go together")
         return Choice(tuple(values), tuple(each for each in self.options if each in words), suffix)
 
     def _refusal(self, name: str, rule: str) -> ContractError:
@@ -157,7 +172,9 @@ def parse_family(name: str, data: Json, known: Mapping[str, Family], is_trusted:
             raise ContractError(f"like: {unknown_name('earlier family', data['like'], known)}")
         inherited = merged(known[data["like"].upper()].document, {"title": None, "description": None})
         # An option is itself a patch, whose nulls must last until it is applied.
-        options = {**inherited.get("options", {}), **data.get("options", {})}
+        options = known[data["like"].upper()].options
+        options = {name: patch for name, patch in options.items() if patch.get("inherited", True)}
+        options |= data.get("options", {})
         data = merged(inherited, data) | {"options": options}
     family = Family(name, data, is_trusted)
     if not is_trusted:

@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 from ..arrays import dtype_named
 from ..errors import ContractError, unknown_name
@@ -29,6 +30,9 @@ from ..formats.tensors.operands import (
 from .parsing import Json, require
 
 CHANNEL = "CHANNEL"  # as a group size: a whole row
+_ANYTHING = "anything"  # what a tensor holds that has no part in the weight's values
+_IDLE_NUMBER = 2  # in such a tensor of a fixture: with 1, a reader that multiplied by it would pass
+_ZERO_STEPS = 8  # between two codes, for the float zero points of fixtures
 
 _LARGEST_MULTIPLE, _LARGEST_GROUP = 4096, 1 << 20
 _LARGEST_SAMPLE = 1 << 24  # elements of the standard fixture
@@ -45,6 +49,8 @@ def parse_tensor_format(
             operands[key] = _operand(key, data["operands"][key], rules, variables)
         except ContractError as error:
             raise ContractError(f"operands.{key}: {error}") from None
+    if ZERO in operands and operands[ZERO].bits > 8:
+        operands[ZERO] = _between_codes(operands[ZERO], operands[CODE])
     format = TensorFormat(
         name,
         family,
@@ -62,7 +68,18 @@ def parse_tensor_format(
     return format
 
 
+def _between_codes(zero: Operand, code: Operand) -> Operand:
+    """Returns a float zero point, with the values that fixtures give it."""
+    require(code.is_integer and zero.always is None, "operands.zero: a float one varies, and goes with integer codes")
+    least, greatest = (int(each) * _ZERO_STEPS for each in code.ladder[[0, -1]])
+    return replace(zero, samples=tuple(step / _ZERO_STEPS for step in range(least, greatest + 1)))
+
+
 def _rule(name: str, data: Json) -> TensorRule:
+    if data.get("holds") == _ANYTHING:
+        is_small = all(isinstance(size, int) for size in data["shape"]) and 0 < math.prod(data["shape"]) <= 256
+        require(is_small, f"the tensor {name!r} holds anything, so its shape must be numbers, of 256 elements at most")
+        data = {**data, "holds": [_IDLE_NUMBER] * math.prod(data["shape"]), "may_differ": True, "may_be_flat": True}
     holds = tuple(data["holds"]) if isinstance(data.get("holds"), list) else data.get("holds")
     return TensorRule(name, **{**data, "shape": tuple(data["shape"]), "holds": holds})
 
@@ -124,13 +141,19 @@ def _operand(name: str, data: Json, rules: Mapping[str, TensorRule], variables: 
     require(abs(operand.add) <= 256 and (operand.is_integer or not operand.add), '"add" is for integers, up to 256')
     require(all(bits <= 8 and 0 <= each < 1 << bits for each in operand.reserved), "a reserved pattern does not exist")
     require(bits > 8 or len(operand.ladder) > (always is None), "too few of its patterns are allowed")
+    if "divisor" in data:
+        require(name == CODE and operand.is_integer, '"divisor" is for integer codes')
+        quotients = tuple((operand.meanings / data["divisor"]).tolist())
+        return replace(operand, table=quotients, divisor=data["divisor"])
     return operand
 
 
 def _check_operands(format: TensorFormat) -> None:
     operands, code, scale = format.operands, format.operands[CODE], format.operands[SCALE]
     require(code.per == (1, 1) and code.bits <= 8, "operands.code: each element has its own, of at most 8 bits")
-    require(ZERO not in operands or operands[ZERO].is_integer, "operands.zero: it must be an integer")
+    zero = operands.get(ZERO)
+    is_number = zero is None or zero.is_integer or zero.bits > 8
+    require(is_number, "operands.zero: it must be an integer, or a float of 16 or 32 bits")
     require(OUTER_SCALE not in operands or OUTER_DIVISOR not in operands, "a scale is multiplied or divided, not both")
     is_coded = scale.table is not None and OUTER_SCALE in operands and OUTER_OFFSET in operands
     require(is_coded or OUTER_OFFSET not in operands, "operands.outer_offset: it goes with a table of scales")
@@ -156,7 +179,8 @@ def check_storage(format: TensorFormat) -> None:
     uses = Counter(operand.place.tensor for operand in format.operands.values() if operand.place)
     for rule in format.rules:
         count = uses[rule.name] + bool(rule.holds)
-        require(count == 1, f'the tensor {rule.name!r} must hold one operand, or else say what it "holds"')
+        advice = f'say what it "holds", which may be "{_ANYTHING}"'
+        require(count == 1, f"the tensor {rule.name!r} must hold one operand, or else {advice}")
     require(max(uses.values()) == 1, "two operands cannot share a tensor")
     require(format.standard_rows * 3 * format.unit <= _LARGEST_SAMPLE, "its tiles are too large for a fixture")
     in_ = math.lcm(format.unit, format.elements)

@@ -113,7 +113,7 @@ class TensorFormat:
 
     @cached_property
     def has_narrow_weights(self) -> bool:
-        return not any(operand.table for operand in self.operands.values())
+        return not any(operand.table or operand.samples for operand in self.operands.values())
 
     @cached_property
     def has_wide_codes(self) -> bool:

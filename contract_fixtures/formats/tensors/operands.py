@@ -47,6 +47,8 @@ class Operand:
     reserved: tuple[int, ...] = ()  # patterns on which real libraries disagree
     always: int | None = None  # the value of every entry
     may_be_negative: bool = False  # of a float
+    divisor: int = 1  # of an integer code, whose table then holds the quotients
+    samples: tuple[float, ...] = ()  # of a float zero point, which has too many values to list: those of fixtures
 
     @property
     def label(self) -> str:
@@ -81,6 +83,8 @@ class Operand:
     @cached_property
     def allowed(self) -> Array:
         """The patterns that every library agrees on."""
+        if self.samples:
+            return np.unique(self.patterns(np.array(self.samples)))
         is_allowed = np.isfinite(self.meanings) if self.always is None else self.meanings == self.always
         is_allowed[list(self.reserved)] = False
         return np.flatnonzero(is_allowed).astype(np.uint8)
@@ -88,7 +92,7 @@ class Operand:
     @cached_property
     def ladder(self) -> Array:
         """The values of those, from the least."""
-        return np.unique(self.meanings[self.allowed]).astype(np.float64)
+        return np.unique(self.numbers(self.allowed)).astype(np.float64)
 
     def numbers(self, patterns: Array) -> Array:
         """A new float32 array."""
