@@ -22,6 +22,7 @@ def described(kind):
         }
     spelt = {own: usual for usual, own in kind.attribute_map.items() if own in defaults}
     spelt |= {other: spelt[own] for other, own in kind.attribute_map.items() if spelt.get(own, other) != other}
+    spelt |= {own: usual for usual, own in kind.attribute_map.items() if usual in defaults and own not in defaults}
     defaults = with_plain_rope({spelt.get(key, key): value for key, value in defaults.items()})
     kept = {key: value for key, value in defaults.items() if is_compared(key) or key in ALSO_NEEDED}
     return {"defaults": kept} | ({"spelt": spelt} if spelt else {})

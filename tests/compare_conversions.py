@@ -50,6 +50,10 @@ def made(name):
         shutil.rmtree(unfinished, ignore_errors=True)
         make(name, unfinished)
         unfinished.rename(path)
+    if path.is_dir() and "-" in name and not (path / "tokenizer.json").exists():  # some tools leave that to the user
+        for pattern in ("tokenizer*", "special_tokens_map.json", "chat_template.jinja"):
+            for file in made(name.partition("-")[0]).glob(pattern):
+                shutil.copy(file, path)
     return path
 
 

@@ -8,7 +8,7 @@ from mlx_lm import convert
 
 
 def download(name, target):
-    wanted = ["*.json", "model.safetensors", "merges.txt", "spiece.model"]
+    wanted = ["*.json", "model.safetensors", "merges.txt", "vocab.txt", "spiece.model"]
     snapshot_download(name, local_dir=target, allow_patterns=wanted, ignore_patterns=["onnx/*", "openvino/*"])
 
 

@@ -1,11 +1,8 @@
-"""Quantize a tiny llama with the libraries of .ci/torch, each through its own way of saving. Run: OUT [NAME...]"""
+"""Quantize a tiny llama with the libraries of .ci/torch, each through its own way of saving."""
 
 import copy
 import json
-import sys
-import traceback
 from functools import partial
-from pathlib import Path
 
 import torch
 import transformers
@@ -44,7 +41,7 @@ def by_compressed_tensors(presets, source, folder):
     apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
     for module in model.modules():
         if scheme := getattr(module, "quantization_scheme", None):
-            rows, columns = (module.weight_scale.shape + (1,))[:2]
+            rows, columns = (*module.weight_scale.shape, 1)[:2]
             tiles = module.weight.data.reshape(rows, len(module.weight) // rows, columns, -1)
             scale, _ = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), scheme.weights)
             module.weight_scale.data.copy_(scale.reshape(module.weight_scale.shape))
@@ -98,17 +95,3 @@ CONVERSIONS = {
     "fp8-e8m0": partial(by_fp8, {"scale_fmt": "ue8m0"}),
     "fp8-tensor": partial(by_fp8, {"weight_block_size": None}),
 }
-
-
-def main(out, *names):
-    transformers.logging.disable_progress_bar()
-    tiny_llama().save_pretrained(Path(out, "source"))
-    for name in names or CONVERSIONS:
-        try:
-            CONVERSIONS[name](Path(out, "source"), Path(out, name))
-        except Exception:
-            print("FAILED", name, traceback.format_exc(limit=-2))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -12,7 +12,8 @@ from compare_models import CONFIG, findings, gaussian, report_of, source_tensors
 from contract_fixtures import fixture, load_contract
 from contract_fixtures.spec.checkpoints import config_of, stored_tensors
 from layout_conformance.checkpoints.choosing import open_named
-from layout_conformance.compare.model import model_of, other_readings
+from layout_conformance.compare.model import model_of
+from layout_conformance.compare.modules import other_readings
 
 CONTRACT, SOURCE, GROUP = load_contract(), source_tensors(), 64
 UP = "model.layers.1.mlp.up_proj"
@@ -260,7 +261,7 @@ def test_a_modules_own_settings_count(source, converted):
 
 def test_an_undeclared_or_unknown_format_is_not_judged(source, converted):
     assert set(findings(source, converted(gptq, {})).values()) == {"unjudged dialect"}
-    unknown = converted(lambda w: {"weight": np.zeros(w.shape, np.int8), "SCB": w[:, 0]}, declaring("other"))
+    unknown = converted(lambda w: {"weight": np.zeros(w.shape, np.int8), "peaks": w[:, 0]}, declaring("other"))
     assert set(findings(source, unknown).values()) == {"unjudged unreadable", "unjudged extra"}
 
 

@@ -269,7 +269,7 @@ def test_a_fault_in_one_tensor_of_a_folder(tmp_path, model, keys, change, relati
         tensors | {f"{MODULE}.{key}": change(tensors[f"{MODULE}.{key}"]) for key in keys},
         tmp_path / "model.safetensors",
     )
-    shutil.copy(made(model) / "config.json", tmp_path)
+    shutil.copytree(made(model), tmp_path, ignore=shutil.ignore_patterns("model.*"), dirs_exist_ok=True)
     assert findings(made("smol"), tmp_path) == {f"{MODULE}.weight": f"fault {relation}"}
 
 

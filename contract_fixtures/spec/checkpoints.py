@@ -1,9 +1,7 @@
 """How a safetensors folder declares a format of several tensors, and what it calls them."""
 
 import json
-import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,7 +15,6 @@ from .families import merged
 _CHANNEL_GROUP_SIZE = -1
 # How real configs differ from those that `config_of` writes, by key.
 _DEFAULTS = {"checkpoint_format": "gptq", "mode": "affine", "bnb_4bit_quant_type": "fp4"}
-_OTHER_SPELLINGS = {"format": "checkpoint_format", "w_bit": "bits", "q_group_size": "group_size"}
 _NOT_ABOUT_WEIGHTS = ("activation_scheme", "quantization_status")
 
 
@@ -61,32 +58,11 @@ def key_of(format: TensorFormat, name: str) -> str:
     return str(format.checkpoint.get("keys", {}).get(name, f".{name}"))
 
 
-def sections_for(config: Mapping[str, Any], module: str) -> dict[str, Any]:
-    """The sections of a `config.json`, as they apply to one module."""
-    return {name: _settings_of(section, module) for name, section in config.items() if isinstance(section, Mapping)}
-
-
 def declares(sections: Mapping[str, Any], format: TensorFormat) -> bool:
-    """Whether a module's sections give it this format. A key that they leave out agrees, unless it has a default."""
+    """Whether a config's sections give this format. A key that they leave out agrees, unless it has a default."""
     if not format.checkpoint:
         return False
     return all(_agrees(wanted, sections.get(name), is_top=True) for name, wanted in config_of(format).items())
-
-
-def _settings_of(section: Mapping[str, Any], module: str) -> dict[str, Any]:
-    """With a module's own settings in place: MLX lists them under its name, and GPTQModel under a pattern."""
-    if isinstance(own := section.get(module), Mapping):
-        return dict(own)
-    settings = dict(section)
-    for other, usual in _OTHER_SPELLINGS.items():
-        if other in settings:
-            settings.setdefault(usual, settings[other])
-    patterns = section.get("dynamic")
-    for pattern, own in patterns.items() if isinstance(patterns, Mapping) else ():
-        with suppress(re.error):
-            if isinstance(own, Mapping) and re.match(pattern.removeprefix("+:"), module):
-                return settings | dict(own)
-    return settings
 
 
 def _agrees(wanted: Any, found: Any, is_top: bool = False) -> bool:

@@ -66,6 +66,9 @@ class GgufCopy:
     def write(self, folder, changed):
         """A changed tensor is None, or floats. Those are stored in Q8_0 where the original was quantized."""
         writer = gguf.GGUFWriter(folder / "changed.gguf", self.reader.fields["general.architecture"].contents())
+        for key, field in self.reader.fields.items():
+            if not key.startswith(("GGUF.", "general.")):
+                writer.add_key_value(key, field.contents(), *field.types)
         for name, tensor in self.tensors.items():
             if name not in changed:
                 writer.add_tensor(name, tensor.data, raw_dtype=tensor.tensor_type)
@@ -111,7 +114,10 @@ class MlxCopy:
             if values is not None:
                 arrays[name] = np.ascontiguousarray(values).astype(ml_dtypes.bfloat16)
         save_file(arrays, folder / "model.safetensors", {"format": "mlx"})
-        shutil.copy(self.path / "config.json", folder)
+        return self.with_settings(folder)
+
+    def with_settings(self, folder):
+        shutil.copytree(self.path, folder, ignore=shutil.ignore_patterns("model.*"), dirs_exist_ok=True)
         return folder
 
 
@@ -133,8 +139,7 @@ def with_one_row_changed(copy, name, folder, seed):
         rows = arrays[key].reshape(-1, arrays[key].shape[-1])
         rows[seed % (len(rows) - 1)] = rows[-1]
     save_file(arrays, folder / "model.safetensors", {"format": "mlx"})
-    shutil.copy(copy.path / "config.json", folder)
-    return folder
+    return copy.with_settings(folder)
 
 
 def unchanged_sources(source, report, copy):
@@ -176,6 +181,9 @@ def check(name, converted, folder):
     else:
         yield "without its recipe, exits 2", "as it is", status == 2
     copy = MlxCopy(converted) if converted.is_dir() else GgufCopy(converted)
+    yield "written again with no change, holds", "as it is", compare(source, copy.write(folder, {}))[0] == 0
+    inspected = CliRunner().invoke(command, ["inspect", str(converted), "--jobs", "1"])
+    yield "holds under `inspect`", "as it is", inspected.exit_code == 0
     for tensor, values in unchanged_sources(source, report, copy):
         yield "a change left out, exits 1", tensor, compare(source, copy.write(folder, {tensor: values}))[0] == 1
     choice = random.Random(f"{name} {converted.name}")

@@ -1,6 +1,5 @@
 """`layout-conformance compare`."""
 
-import json
 from pathlib import Path
 
 import click
@@ -10,20 +9,20 @@ from contract_fixtures.atomic import write_file
 from contract_fixtures.spec.contract import Contract
 
 from ..checkpoints.placement import Rules
+from ..compare.checks import Checks
 from ..compare.inferring import RECIPE_HEADER, recipe_text
 from ..compare.intent import Intent
 from ..compare.judging import Judge, planned, values_to_read
+from ..compare.keys import apply_expectations, compare_keys
 from ..compare.measuring import SAMPLE_ROWS
 from ..compare.recipe import Recipes
-from ..compare.report import make_report, text_lines
-from ..compare.sides import check_patterns, check_recipe_options, open_sides
+from ..compare.report import make_report
+from ..compare.sides import check_recipe_options, open_sides
 from ..compare.steps import parse_steps
 from ..compare.workers import Workers, usable_cores
-from ..reports.files import clear_earlier
-from ._checkpoints import EXIT_CODES, bar_of, echo_line, split_rules
+from ._checkpoints import bar_of, split_rules
+from ._models import clear_page, finish, report_options
 from ._options import contract_option
-
-_PAGE_MARK = b"<title>Checkpoint comparison: "
 
 
 @click.command("compare")
@@ -36,18 +35,15 @@ _PAGE_MARK = b"<title>Checkpoint comparison: "
     metavar="PATTERN=RELATION",
     callback=split_rules,
     help="What is meant to happen to the tensors that match: same, transposed, permuted[:HEADS], unpermuted[:HEADS], "
-    "shifted:NUMBER, scaled:NUMBER or ignored. May be repeated.",
+    "shifted:NUMBER, scaled:NUMBER or ignored. A key may be ignored too. May be repeated.",
 )
 @click.option(
     "--recipe", type=click.Path(path_type=Path), help="What is meant, for an architecture that the kit lacks."
 )
 @click.option("--write-recipe", "seen", type=click.Path(path_type=Path), help="Write what was seen, as a recipe.")
 @click.option("--calibrated", is_flag=True, help="The quantizer moves errors as GPTQ does, though no config says so.")
-@click.option("--jobs", "-j", type=click.IntRange(min=1), help="Processes to read with. The default is one a core.")
 @click.option("--sample", is_flag=True, help=f"Read only {SAMPLE_ROWS} rows of each tensor.")
-@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-@click.option("--html", "page", type=click.Path(path_type=Path), help="Also write a page with a map of the error.")
-@click.option("--verbose", "-v", is_flag=True, help="List every tensor.")
+@report_options
 @contract_option
 def command(
     source: Path,
@@ -63,46 +59,35 @@ def command(
     verbose: bool,
     contract: Contract,
 ) -> None:
-    """Check that a converted or quantized model holds the values of its source.
+    """Check that a converted or quantized model holds the values, the settings and the tokenizer of its source.
 
     Each side is a GGUF file, a safetensors file or a Hugging Face folder. A text model and its mmproj file may
     be given together.
     """
     expected = [(pattern, parse_steps(relation, "--expect")) for pattern, relation in expectations]
     inputs = [source, *converted, *filter(None, [recipe])]
-    if page:
-        _clear_page(page, *inputs)
+    clear_page(page, *inputs)
     if seen and (seen.exists() or seen == page):  # it may be one that someone has checked, and mended
         raise ContractError(f"--write-recipe: {seen} is taken; give another name")
     recipes = Recipes(recipe)
     original, models = open_sides(source, converted, contract)
-    check_patterns([pattern for pattern, _ in expected], original, models)
     intents = [Intent(original, model, recipes, expected, calibrated) for model in models]
     check_recipe_options(intents, recipe, seen)
+    checks = Checks()
+    for own in map(compare_keys, intents):
+        checks.made += own.made
+        checks.not_made += own.not_made
+    apply_expectations(expected, [*models, original], checks)
     pairings = [planned(intent, contract) for intent in intents]
     with bar_of(sum(values_to_read(pair, sample) for each in pairings for pair in each.pairs), " values") as bar:
         workers = Workers(jobs or usable_cores(), bar.update)
         judgements = [Judge(pairing, contract, workers, sample).judgement() for pairing in pairings]
-    report = make_report(judgements, sample)
+    report = make_report(judgements, checks, sample)
     if seen:
         write_file(
-            seen, "\n".join([RECIPE_HEADER, *(recipe_text(each.intent, each.outcomes) for each in judgements)]).encode()
+            seen,
+            "\n".join(
+                [RECIPE_HEADER, *(recipe_text(each.intent, each.outcomes, checks) for each in judgements)]
+            ).encode(),
         )
-    if as_json:
-        click.echo(json.dumps(report, indent=1))
-    else:
-        for line in text_lines(report, verbose):
-            echo_line(line)
-    if page:
-        from ..compare.page import render_page  # Jinja is slow to import
-
-        write_file(page, render_page(report).encode())
-    raise SystemExit(EXIT_CODES[report["outcome"]])
-
-
-def _clear_page(page: Path, *inputs: Path) -> None:
-    """An earlier page must not outlive a run that is refused, and no other file is ever replaced."""
-    if page.exists() and any(each.exists() and page.samefile(each) for each in inputs):
-        raise ContractError(f"--html: {page} is an input")
-    if problem := clear_earlier(page, [_PAGE_MARK]):
-        raise ContractError(f"--html: {page} {problem}")
+    finish(report, as_json, page, verbose)

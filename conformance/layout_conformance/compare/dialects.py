@@ -42,13 +42,19 @@ def code_rule(format: TensorFormat) -> TensorRule:
     return next(rule for rule in format.rules if place and rule.name == place.tensor)
 
 
-def modules_of(tensors: Mapping[str, Tensor], contract: Contract) -> dict[str, Module]:
-    """Those with a tensor of codes, under a name and a type that some family gives them."""
+def modules_of(
+    tensors: Mapping[str, Tensor], contract: Contract, other_keys: Mapping[str, list[str]]
+) -> dict[str, Module]:
+    """Those with a tensor of codes, under a name and a type that some family gives them.
+
+    `other_keys` has the names that a checkpoint's method has for tensors, each with the families' names for it.
+    """
     if all(tensor.format for tensor in tensors.values()):
         return {}
     variants = [format for family in contract.families.values() for format in _variants(family)]
-    keys = sorted({key for format in variants for key in keys_of(format)})
+    keys = sorted({key for format in variants for key in keys_of(format)} | other_keys.keys())
     codes = {(key_of(format, code_rule(format).name), code_rule(format).dtype) for format in variants}
+    codes |= {(other, dtype) for key, dtype in codes for other, usual in other_keys.items() if key in usual}
     state_keys = {format.checkpoint["state_key"] for format in variants if "state_key" in format.checkpoint}
     names = (
         name.removesuffix(key)
@@ -87,7 +93,7 @@ def fit(module: Module, format: TensorFormat) -> Packed | str:
         if rule.name in tensors and not _has_type(tensors[rule.name], rule, format):
             return f"its `{rule.name}` is {tensors[rule.name].type}, not {rule.dtype}"
         if rule.holds == ("O", "I") and rule.name in tensors and math.prod(tensors[rule.name].shape) == 2:
-            out, in_ = read_array(tensors[rule.name], rule.dtype, 0, 2)[0].tolist()
+            out, in_ = read_array(tensors[rule.name], DTYPES[tensors[rule.name].type], 0, 2)[0].tolist()
             shapes = [(out, in_)]
     if strays := set(module) - keys_of(format):
         return f"it also has `{min(strays)[1:]}`"
@@ -100,7 +106,9 @@ def fit(module: Module, format: TensorFormat) -> Packed | str:
 
 
 def _has_type(tensor: Tensor, rule: TensorRule, format: TensorFormat) -> bool:
-    """Codes that are one flat run of bytes may be labelled as anything."""
+    """Codes that are one flat run of bytes may be labelled as anything, and loaders cast a shape or an index."""
+    if rule.name in format.fixed_tensors and {tensor.type, rule.dtype} <= {"I32", "I64", "int32", "int64"}:
+        return True
     is_exponent = (tensor.type, rule.dtype) == ("F8_E8M0", "uint8")
     return DTYPES.get(tensor.type) == rule.dtype or is_exponent or (format.is_flat and rule == code_rule(format))
 
@@ -155,7 +163,7 @@ def _wrong_contents(weight: Packed) -> str | None:
     for rule in format.rules:
         if rule.holds and not rule.may_differ and rule.name in weight.tensors:
             known = storage.known[rule.name].reshape(-1)
-            found = read_array(weight.tensors[rule.name], rule.dtype, 0, known.size)[0]
+            found = read_array(weight.tensors[rule.name], DTYPES[weight.tensors[rule.name].type], 0, known.size)[0]
             if not np.allclose(np.sort(found) if rule.name == format.group_index else found, known, 1e-6, 1e-7):
                 return f"its `{rule.name}` does not hold what {format.name} has there"
     for name, operand in format.operands.items():

@@ -8,11 +8,12 @@ import numpy as np
 
 from contract_fixtures.spec.contract import Contract
 
+from ..metadata.files import CONFIG
 from .findings import Finding, Relation, fault, unjudged
 from .guessing import Probe, permutations
 from .likeness import Index, by_dims, fingerprints
 from .measuring import measure
-from .model import CONFIG, other_readings
+from .modules import other_readings
 from .noise import noise_of
 from .pairs import Pair
 from .parts import Part

@@ -46,6 +46,10 @@ class Relation(StrEnum):
     FINER = "finer"
     UNREADABLE = "unreadable"
     IGNORED = "ignored"
+    SETTING = "setting"
+    TOKENIZER = "tokenizer"
+    SCALE = "scale"
+    INHERITED = "inherited"
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
+from .checks import Checks, shown
 from .findings import Status
 from .guessing import guess_steps
 from .intent import Intent
@@ -115,7 +116,7 @@ def seen_rules(pairing: Pairing) -> tuple[Rule, ...]:
     return tuple(rules)
 
 
-def recipe_text(intent: Intent, outcomes: list[Outcome]) -> str:
+def recipe_text(intent: Intent, outcomes: list[Outcome], checks: Checks) -> str:
     """Returns a recipe in TOML. What no rule explains is listed in comments, so that it stays unjudged or wrong."""
     rules = list(intent.seen)
     for pair in (each.pair for each in outcomes if each.pair and each.pair.paired_by == BY_VALUE):
@@ -132,7 +133,17 @@ def recipe_text(intent: Intent, outcomes: list[Outcome]) -> str:
     for rule in dict.fromkeys(rules):
         keys = {"name": rule.name, "from": rule.source, "steps": spelling(rule.pieces[0]) if rule.pieces[0] else None}
         lines.append(f"  {{ {', '.join(f'{key} = {_quoted(text)}' for key, text in keys.items() if text)} }},")
-    return "\n".join([*lines, "]", *_unexplained(outcomes), ""])
+    return "\n".join([*lines, "]", *_own_settings(intent, checks), *_unexplained(outcomes), ""])
+
+
+def _own_settings(intent: Intent, checks: Checks) -> Iterator[str]:
+    """Returns a line for each key of a GGUF that is not what the source's settings usually give."""
+    by_full_key = {intent.target.full_key(key): key for key in intent.recipe.settings}
+    for check in checks.made:
+        if check.key in by_full_key and check.finding.status == Status.UNJUDGED:
+            text = "" if check.found is None or isinstance(check.found, list) else repr(check.found)
+            line = f"settings.{_quoted(by_full_key[check.key])} = {_quoted(text)}"
+            yield f"{line}  # the config gives {shown(check.meant)}"
 
 
 def _unexplained(outcomes: list[Outcome]) -> Iterator[str]:

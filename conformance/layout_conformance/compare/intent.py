@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from ..metadata.files import read_config, section
 from .limits import Method
-from .model import Model, read_config, section
+from .model import Model
 from .names import block_of, key_name, matches, unwrapped
 from .parts import Part
 from .recipe import ANY, GGUF, MLX, TRANSFORMERS, Recipe, Recipes, Rule
@@ -141,7 +142,7 @@ class Intent:
 
     @cached_property
     def _quantization(self) -> dict[str, object]:
-        return section(self.converted.settings, "quantization_config")
+        return next(({"quant_method": each.method, **each.config} for each in self.converted.quantizations), {})
 
     @cached_property
     def method(self) -> Method:

@@ -9,7 +9,7 @@ from contract_fixtures.spec.contract import Contract
 
 from . import steps as kinds
 from .findings import Relation, fault, unjudged
-from .model import other_readings
+from .modules import other_readings
 from .pairs import Pair, Pairing, Unpaired
 from .parts import Part
 from .planning import Group, Plan

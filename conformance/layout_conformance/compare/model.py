@@ -1,27 +1,26 @@
 """Open one side of a comparison, and group its tensors into weights."""
 
-import json
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from contract_fixtures.formats.tensors.format import TensorFormat
-from contract_fixtures.spec.checkpoints import declares, key_of, sections_for
 from contract_fixtures.spec.contract import Contract
 
-from ..checkpoints.tensors import MAX_JSON_BYTES, Checkpoint, CheckpointError, Tensor
-from .dialects import Module, candidates, code_rule, fit, modules_of
-from .findings import Finding, Relation, fault, note, unjudged
+from ..checkpoints.tensors import Checkpoint, CheckpointError, Tensor
+from ..metadata.files import CONFIG, gguf_values, read_config, section
+from ..metadata.quantization import Quantization, quantizations
+from ..metadata.settings import Settings, settings_of
+from ..metadata.tokenizer import Tokenizer, folder_tokenizer, gguf_tokenizer
+from .dialects import modules_of
+from .findings import Relation, unjudged
+from .modules import Modules
 from .parts import Part
 from .recipe import GGUF, MLX, TRANSFORMERS
-from .stored import DTYPES, Blocks, Numbers, Packed
+from .stored import DTYPES, Blocks, Numbers
 from .views import View, matrix_shape
 
-CONFIG = "config.json"
 _BESIDE_A_WEIGHT = (".weight", ".bias", ".input_scale", ".k_scale", ".v_scale")
 
 
@@ -31,11 +30,47 @@ class Model:
     checkpoint: Checkpoint
     config: Mapping[str, Any]
     parts: tuple[Part, ...]
+    quantizations: tuple[Quantization, ...] = ()
 
     @property
     def files(self) -> list[Path]:
         """Those that were read."""
-        return [*self.checkpoint.paths, *([self.beside(CONFIG)] if self.config else [])]
+        configs = [*([self.beside(CONFIG)] if self.config else []), *(each.path for each in self.quantizations)]
+        return [*self.checkpoint.paths, *dict.fromkeys(configs)]
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.checkpoint.container == "gguf"
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it is a file of tensors alone, which was not given as a folder that a loader could open."""
+        return not (self.is_gguf or self.config or self.path.is_dir())
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether its settings describe a model that could be built, and are not a few keys for some tensors."""
+        return "block_count" in self.keys or bool(self.text_settings.stated.keys() & {"num_hidden_layers", "n_layers"})
+
+    @cached_property
+    def keys(self) -> dict[str, Any]:
+        """A GGUF's settings, without the name of its architecture."""
+        return gguf_values(self.checkpoint, self.full_key("")) if self.is_gguf else {}
+
+    def full_key(self, key: str) -> str:
+        return f"{self.checkpoint.architecture}.{key}"
+
+    @cached_property
+    def text_settings(self) -> Settings:
+        """Those of a folder's text model."""
+        config = dict(self.config) | section(self.config, "text_config")
+        return settings_of(config, self.model_types[::-1], self.convention == MLX)
+
+    def tokenizer(self) -> Tokenizer:
+        """Reads it anew, so that no worker is born with its memory."""
+        if self.is_gguf:
+            return gguf_tokenizer(self.checkpoint)
+        return folder_tokenizer(self.beside(CONFIG).parent, self.settings)
 
     def beside(self, name: str) -> Path:
         return self.checkpoint.paths[0].with_name(name)
@@ -60,26 +95,22 @@ class Model:
         return MLX if self.checkpoint.strings.get("format") == "mlx" or "quantization" in self.config else TRANSFORMERS
 
 
-def section(config: Mapping[str, Any], key: str) -> dict[str, Any]:
-    """Returns a table of a config, or an empty one."""
-    table = config.get(key)
-    return table if isinstance(table, dict) else {}
-
-
-def model_of(path: Path, checkpoint: Checkpoint, contract: Contract) -> Model:
+def model_of(path: Path, checkpoint: Checkpoint, contract: Contract, is_source: bool = False) -> Model:
+    """A source's floats are what they are, whatever its loader would make of them."""
     tensors = {tensor.name: tensor for tensor in checkpoint.tensors if tensor.size}
     if not tensors:
         raise CheckpointError(path, "it has no tensors")
     is_gguf = checkpoint.container == "gguf"
     config = {} if is_gguf else read_config(checkpoint.paths[0].with_name(CONFIG))
     parts: list[Part] = []
-    declared: dict[tuple[object, ...], list[TensorFormat]] = {}
-    for name, module in ({} if is_gguf else modules_of(tensors, contract)).items():
-        formats = _declared_formats(name, module, config, contract, declared)
-        if packed := _packed_part(name, module, formats, contract):
+    declared = () if is_gguf else tuple(quantizations(checkpoint.paths[0].parent, config, contract))
+    modules = Modules(declared, contract)
+    for name, module in ({} if is_gguf else modules_of(tensors, contract, modules.other_keys)).items():
+        if packed := modules.part(name, module):
             parts.append(packed)
             for tensor in module.values():
                 tensors.pop(tensor.name, None)
+    names = [part.name.removesuffix(".weight") for part in parts]
     packed_modules = {name.rpartition(".")[0] for name in tensors if not name.endswith(_BESIDE_A_WEIGHT)}
     for tensor in tensors.values():
         part = _plain_part(tensor, contract)
@@ -88,22 +119,9 @@ def model_of(path: Path, checkpoint: Checkpoint, contract: Contract) -> Model:
             why = "it and the tensors beside it are in no format of the contract"
             part = Part(part.name, part.type, None, problem=unjudged(Relation.UNREADABLE, why))
         parts.append(part)
-    return Model(path, checkpoint, config, tuple(parts))
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    """As leniently as transformers reads it: real configs hold `Infinity`, and a repeated key's last value counts."""
-    if not path.is_file():
-        return {}
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise CheckpointError(path, f"a config may be at most {MAX_JSON_BYTES:,} bytes")
-    try:
-        config = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(path, f"not valid JSON: {error}") from None
-    if not isinstance(config, dict):
-        raise CheckpointError(path, "it is not a JSON object")
-    return config
+    return Model(
+        path, checkpoint, config, tuple(parts if is_source else modules.with_floats_judged(parts, names)), declared
+    )
 
 
 def _plain_part(tensor: Tensor, contract: Contract) -> Part:
@@ -116,76 +134,3 @@ def _plain_part(tensor: Tensor, contract: Contract) -> Part:
         return Part(tensor.name, tensor.type, View.of(blocks, tensor.shape), tensor.format)
     numbers = Numbers(tensor, matrix_shape(tensor.shape))
     return Part(tensor.name, tensor.type, View.of(numbers, tensor.shape or (1,)), tensor.format)
-
-
-def _declared_formats(
-    name: str,
-    module: Module,
-    config: Mapping[str, Any],
-    contract: Contract,
-    known: dict[tuple[object, ...], list[TensorFormat]],
-) -> list[TensorFormat]:
-    """Those that the config gives this module. `known` has the answers for modules like it."""
-    sections = sections_for(config, name)
-    kind = (*((key, tensor.type) for key, tensor in module.items()), repr(sections))
-    if kind not in known:
-        known[kind] = [format for format in candidates(module, contract) if declares(sections, format)]
-        if not known[kind]:  # the config may be that of a family whose tensors have other names
-            everything = (family.make(each) for family in contract.families.values() for each in family.choices())
-            known[kind] = [format for format in everything if declares(sections, format)]
-    return known[kind]
-
-
-def _packed_part(name: str, module: Module, declared: list[TensorFormat], contract: Contract) -> Part | None:
-    """Returns None if the module is one plain tensor."""
-    reasons = []
-    for format in declared:
-        found = fit(module, format)
-        if isinstance(found, Packed):
-            break
-        reasons.append(found)
-    else:
-        found = next(_fits(module, contract), "")
-    label = f"{name}.weight"
-    if isinstance(found, str):
-        own = [at for at, each in enumerate(declared) if key_of(each, code_rule(each).name) in module]
-        if own:
-            message = f"it is not in {declared[own[0]].name}, which {CONFIG} declares, nor in any other format"
-            return Part(label, declared[own[0]].name, None, problem=fault(Relation.MALFORMED, message, reasons[own[0]]))
-        if len(module) == 1:
-            return None
-        listed = ", ".join(f"`{key[1:]}` {tensor.type}" for key, tensor in module.items())
-        message = f"its tensors ({listed}) are in no format of the contract"
-        return Part(label, "unknown", None, problem=unjudged(Relation.UNREADABLE, message))
-    return replace(_part(label, found, module), problem=_dialect_problem(found.format, declared, reasons))
-
-
-def _dialect_problem(format: TensorFormat, declared: list[TensorFormat], reasons: list[str]) -> Finding | None:
-    if format in declared:
-        return None
-    if declared:
-        return fault(Relation.DIALECT, f"it is not in {declared[0].name}, which {CONFIG} declares", reasons[0])
-    if format.checkpoint:
-        return unjudged(Relation.DIALECT, f"no {CONFIG} beside it declares a format of the contract")
-    return note(Relation.DIALECT)  # no config can declare it
-
-
-def _fits(module: Module, contract: Contract) -> Iterator[Packed]:
-    return (found for format in candidates(module, contract) if isinstance(found := fit(module, format), Packed))
-
-
-def other_readings(part: Part, contract: Contract) -> Iterator[Part]:
-    """Returns the whole of its tensors in each other format that they fit."""
-    for found in _fits(part.module, contract) if part.module else ():
-        if found.format is not part.format:
-            yield replace(_part(part.name, found, part.module), problem=part.problem)
-
-
-def _part(name: str, weight: Packed, module: Module | None) -> Part:
-    format = weight.format
-    order = None
-    if format.group_index and not weight.stack:
-        groups = weight.grids(0, 0, min(weight.tile, weight.shape[0])).arrays[format.group_index]
-        order = np.argsort(groups, kind="stable").astype(np.int32)
-    dims = (weight.stack, *weight.each_shape) if weight.stack else weight.each_shape
-    return Part(name, format.name, View.of(weight, dims), format, module=module, group_order=order)

@@ -10,7 +10,7 @@ from contract_fixtures.arrays import Array
 from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.formats.floats import FloatType
 from contract_fixtures.formats.tensors.format import TensorFormat
-from contract_fixtures.formats.tensors.operands import BIAS, OUTER_OFFSET, SCALE
+from contract_fixtures.formats.tensors.operands import BIAS, CODE, OUTER_OFFSET, SCALE
 from contract_fixtures.spec.contract import AnyFormat
 from contract_fixtures.suite.steps import PlainRounding, grouping
 
@@ -122,7 +122,9 @@ def _tensor_noise(format: TensorFormat, columns: int) -> Noise:
     floor = _NEGLIGIBLE if has_outer else _floor(kind, format.peak)
     shares_rows = format.operands[SCALE].per[0] != 1 or (format.is_flat and columns % group != 0)
     shared, may_clip = None if shares_rows else group, not kind.mantissa_bits
-    if format.has_wide_codes:  # a float of eight bits, which rounds each value by its own size
+    if (
+        format.has_wide_codes and format.operands[CODE].divisor == 1
+    ):  # a float of eight bits, which rounds each value by its own size
         return Noise(2.0**-17, 0.04 if may_clip else 0.027, floor, group=shared, may_clip=may_clip)
     of_peak, step = _plain_rounding(format, min(group, 128))
     if kind.mantissa_bits:  # the stored scale is rounded too, perhaps after the codes were chosen

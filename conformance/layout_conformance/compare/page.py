@@ -31,6 +31,7 @@ def render_page(report: Report) -> str:
     kinds = list(dict.fromkeys(kind for layer, kind in cells if layer is not None))
     return template("compare.html").render(
         report=report,
+        is_inspection="inspect_version" in report,
         summary=list(summary_lines(report)),
         groups=found,
         cells=cells,
@@ -48,7 +49,7 @@ def _cell(rows: list[Row], anchors: dict[int, int]) -> _Cell:
     row = min(rows, key=lambda each: (list(OUTCOMES).index(each["status"]), -(each["error"] or 0)))
     error, side = row["error"], row["converted"] or row["source"]
     text = "–" if error is None else f"{100 * error:.1f}" if error < 0.9995 else f"{min(100 * error, 999):.0f}"
-    title = f"{row['label']} ({side['type']}): {row['message'] or 'within rounding'}"
+    title = f"{row['label']} ({side['type']}): {row['message'] or 'it holds'}"
     if row["status"] != Status.HOLDS:
         return _Cell(row["status"], text, title, anchors[id(row)])
     return _Cell("absent" if error is None else f"shade{bisect_left(_SHADES, error)}", text, title, None)

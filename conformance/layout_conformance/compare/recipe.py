@@ -53,6 +53,10 @@ class Recipe:
     fused: Mapping[str, list[str]] = field(default_factory=dict)
     sizes: Mapping[str, str] = field(default_factory=dict)
     trims_vocabulary: bool = False
+    settings: Mapping[str, str | float] = field(default_factory=dict)
+    absent: Mapping[str, str | float] = field(default_factory=dict)
+    shapes: Mapping[str, list[str]] = field(default_factory=dict)
+    required: tuple[str, ...] = ()
 
 
 @cache
@@ -93,14 +97,18 @@ class Recipes:
         """Returns a recipe for the text model of these types, whatever its architecture."""
         return next((recipe for recipe in self._fitting(target, model_types) if model_types and not recipe.only), None)
 
+    def of_architecture(self, architecture: str | None) -> Recipe | None:
+        """Returns a recipe that leads to this architecture of GGUF."""
+        return self.find(GGUF, architecture, []) if architecture else None
+
     def is_own(self, recipe: Recipe) -> bool:
         return recipe.name in self._own.get(recipe.target, {})
 
     def named(self, target: str, name: str, is_built_in: bool = False) -> Recipe:
         where = f"{self._where}: {target}.{name}"
         table = self._merged(target, name, is_built_in, ())
-        for expression in table.get("sizes", {}).values():
-            _check_size(str(expression), where)
+        for expression in (each for key in ("sizes", "settings", "absent") for each in table.get(key, {}).values()):
+            _check_size(str(expression or 0), where)
         left_out = [{"from": each} if isinstance(each, str) else each for each in table.get("left_out", ())]
         return Recipe(
             target,
@@ -116,6 +124,10 @@ class Recipes:
             table.get("fused", {}),
             {key: str(expression) for key, expression in table.get("sizes", {}).items()},
             table.get("trims_vocabulary", False),
+            table.get("settings", {}),
+            table.get("absent", {}),
+            table.get("shapes", {}),
+            tuple(table.get("required", ())),
         )
 
     def _merged(self, target: str, name: str, is_built_in: bool, path: tuple[str, ...]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A comparison as data, which schemas/compare.schema.json describes, and as a few lines of text."""
 
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,11 +9,12 @@ from typing import Any
 
 from contract_fixtures.errors import listed
 
-from .findings import Status
+from .checks import Check, Checks, shown
+from .findings import Finding, Status
 from .judging import Judgement
 from .limits import Method
 from .model import Model
-from .names import layer_of, without_layer
+from .names import layer_of, own_key, without_layer
 from .pairs import Outcome
 from .parts import Part
 from .steps import spelling
@@ -25,6 +27,7 @@ Row = dict[str, Any]
 _GROUPS_SHOWN = 12
 _TENSORS_SHOWN = 3
 _FILES_SHOWN = 4
+_KEYS_SHOWN = 20
 _PLACES_SHOWN = 64
 _METHOD_WORDS = {
     Method.WEIGHTED: "had an importance matrix, so a scale that fits its block badly may be unseen.",
@@ -33,14 +36,14 @@ _METHOD_WORDS = {
 }
 
 
-def make_report(judgements: Sequence[Judgement], is_sample: bool) -> Report:
+def make_report(judgements: Sequence[Judgement], checks: Checks, is_sample: bool) -> Report:
     intents = [judgement.intent for judgement in judgements]
     outcomes = _merged(judgements)
     rows = sorted(map(_row, outcomes), key=lambda row: _natural(row["label"]))
     counts = Counter(row["status"] for row in rows)
     compared = [(each.part, each.reading) for each in outcomes if each.reading]
     is_known = all(intent.is_known for intent in intents)
-    status = next(status for status in Status if counts[status])
+    status = _worst(rows, checks)
     if status == Status.HOLDS and not (compared and is_known):
         status = Status.UNJUDGED
     method = next((intent.method for intent in intents if intent.method != Method.NEAREST), Method.NEAREST)
@@ -61,7 +64,44 @@ def make_report(judgements: Sequence[Judgement], is_sample: bool) -> Report:
         "values": sum(part.size for part, _ in compared),
         "values_read": sum(reading.rows_read * part.shape[1] for part, reading in compared),
         "tensors": rows,
+        **_of_keys(checks),
     }
+
+
+def make_inspection(model: Model, found: Sequence[tuple[Part, Finding]], checks: Checks) -> Report:
+    rows = [_row(Outcome(own_key(part.name)[0], None, part, finding)) for part, finding in found]
+    counts = Counter(row["status"] for row in rows)
+    return {
+        "inspect_version": REPORT_VERSION,
+        "model": str(model.path),
+        "files": _files([model]),
+        "architecture": model.checkpoint.architecture or next(iter(model.model_types), None),
+        "outcome": OUTCOMES[_worst(rows, checks)],
+        "counts": {status: counts[status] for status in Status},
+        "tensors": sorted(rows, key=lambda row: _natural(row["label"])),
+        **_of_keys(checks),
+    }
+
+
+def _worst(rows: Sequence[Row], checks: Checks) -> Status:
+    found = {row["status"] for row in rows} | {check.finding.status for check in checks.made}
+    return next(status for status in Status if status in found)
+
+
+def _of_keys(checks: Checks) -> Report:
+    """A key that was checked in several ways has a row for each thing that was found, or else one."""
+    with_findings = {check.key for check in checks.made if check.finding.message}
+    plain = {check.key: check for check in reversed(checks.made) if check.key not in with_findings}
+    kept = [check for check in checks.made if check.finding.message or plain.get(check.key) is check]
+    return {"settings": list(map(_key_row, kept)), "not_checked": list(dict.fromkeys(checks.not_made))}
+
+
+def _key_row(check: Check) -> Row:
+    """JSON has no infinities, so a value that holds one is given as text."""
+    finding = check.finding
+    values = json.loads(json.dumps({"found": check.found, "meant": check.meant}), parse_constant=str)
+    words = {"status": finding.status, "relation": finding.relation, "message": finding.message}
+    return {"label": check.key, **words, "detail": finding.detail, **values}
 
 
 def _files(models: Sequence[Model]) -> list[str]:
@@ -122,14 +162,14 @@ def _row(outcome: Outcome) -> Row:
 def groups(report: Report) -> list[list[Row]]:
     """Like findings together, the worst first."""
     grouped = defaultdict(list)
-    for row in report["tensors"]:
+    for row in (*report["settings"], *report["tensors"]):
         if row["message"]:
             grouped[row["status"], row["relation"], row["message"]].append(row)
     return sorted(grouped.values(), key=lambda rows: list(OUTCOMES).index(rows[0]["status"]))
 
 
-def _counted(count: int) -> str:
-    return f"{count:,} tensor{'' if count == 1 else 's'}"
+def _counted(count: int, thing: str = "tensor") -> str:
+    return f"{count:,} {thing}{'' if count == 1 else 's'}"
 
 
 def _members(rows: Sequence[Row], is_verbose: bool) -> list[str]:
@@ -147,25 +187,55 @@ def _members(rows: Sequence[Row], is_verbose: bool) -> list[str]:
 
 def text_lines(report: Report, is_verbose: bool) -> Iterator[str]:
     found = groups(report)
-    shown = found if is_verbose else found[:_GROUPS_SHOWN]
-    for rows in shown:
+    kinds = found if is_verbose else found[:_GROUPS_SHOWN]
+    for rows in kinds:
         status, relation, message = (rows[0][key] for key in ("status", "relation", "message"))
         yield f"{'note' if status == Status.HOLDS else status} [{relation}]: {message}"
         yield from (f"    {line}" for line in _members(rows, is_verbose))
-    if len(shown) < len(found):
-        yield f"and {len(found) - len(shown)} more kinds of finding; --verbose lists them"
+    if len(kinds) < len(found):
+        yield f"and {len(found) - len(kinds)} more kinds of finding; --verbose lists them"
     for row in report["tensors"] if is_verbose else ():
         if not row["message"]:
-            yield f"holds [{row['relation']}]: {row['label']} ({row['converted']['type']}, error {row['error']})"
+            error = "" if row["error"] is None else f", error {row['error']}"
+            yield f"holds [{row['relation']}]: {row['label']} ({row['converted']['type']}{error})"
+    for row in report["settings"] if is_verbose else ():
+        if not row["message"]:
+            yield f"holds: {row['label']}" + ("" if row["found"] is None else f" ({shown(row['found'])})")
     yield from summary_lines(report)
 
 
 def summary_lines(report: Report) -> Iterator[str]:
-    counts = report["counts"]
+    parts = []
+    for status, word in ((Status.FAULT, "wrong"), (Status.UNJUDGED, "not judged")):
+        for rows, thing in ((report["tensors"], "tensor"), (report["settings"], "key")):
+            count = sum(row["status"] == status for row in rows)
+            parts += [f"{_counted(count, thing)} {word}"] if count else []
+    if "inspect_version" in report:
+        sound = sum(row["status"] == Status.HOLDS and not row["message"] for row in report["tensors"])
+        yield f"{report['outcome']}: {', '.join([*parts, f'{_counted(sound)} sound'])}"
+        yield f"Read {_named(report['files'])}. Values that are finite but wrong can be seen only by `compare`."
+        yield from _key_lines(report)
+    else:
+        yield from _comparison_lines(report, parts)
+
+
+def _key_lines(report: Report) -> Iterator[str]:
+    held = [row["label"] for row in report["settings"] if not row["message"]]
+    of_tokenizer = [key.rpartition(".")[2] for key in held if key.startswith("tokenizer.")]
+    others = [key.removeprefix(f"{report['architecture']}.") for key in held if not key.startswith("tokenizer.")]
+    for title, keys in (("Settings that hold", others), ("Of the tokenizer", of_tokenizer)):
+        if keys:
+            yield f"{title}: {listed(keys, _KEYS_SHOWN)}."
+    if unchecked := report["not_checked"]:
+        more = f"; and {len(unchecked) - _KEYS_SHOWN} more" if len(unchecked) > _KEYS_SHOWN else ""
+        yield f"Not checked: {'; '.join(unchecked[:_KEYS_SHOWN])}{more}."
+    if any(row["status"] != Status.HOLDS for row in report["settings"]):
+        yield "To allow a key that is as you mean it to be, use --expect KEY=ignored."
+
+
+def _comparison_lines(report: Report, parts: list[str]) -> Iterator[str]:
     rows = report["tensors"]
     compared = [row for row in rows if row["status"] == Status.HOLDS and row["rows_read"]]
-    parts = [f"{_counted(counts[Status.FAULT])} wrong"] if counts[Status.FAULT] else []
-    parts += [f"{_counted(counts[Status.UNJUDGED])} not judged"] if counts[Status.UNJUDGED] else []
     held = f"{_counted(len(compared))} within rounding"
     meant = Counter(row["relation"] for row in compared if row["expected"] != "same" and not row["message"])
     if meant:
@@ -177,6 +247,7 @@ def summary_lines(report: Report) -> Iterator[str]:
     source, converted = (_named(report[key]) for key in ("source_files", "converted_files"))
     recipes = f", by the recipe {' and '.join(report['recipes'])}" if report["recipes"] else ""
     yield f"Compared {source} with {converted}{recipes}."
+    yield from _key_lines(report)
     if report["method"] != Method.NEAREST:
         yield f"The quantizer {_METHOD_WORDS[report['method']]}"
     if report["is_sample"]:

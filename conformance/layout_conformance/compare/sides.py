@@ -11,7 +11,6 @@ from ..checkpoints.choosing import open_named
 from ..checkpoints.gguf_flaws import refuse_flaws
 from .intent import Intent
 from .model import Model, model_of
-from .names import matches
 
 _MOST_LISTED = 8
 
@@ -23,7 +22,7 @@ def _identity(path: Path) -> tuple[int, int]:
 
 def open_sides(source: Path, converted: Sequence[Path], contract: Contract) -> tuple[Model, list[Model]]:
     """Returns the source, and each converted model. Several shards of one model count once."""
-    original = model_of(source, open_named(source, contract, is_source=True), contract)
+    original = model_of(source, open_named(source, contract, is_source=True), contract, is_source=True)
     own_files = set(map(_identity, original.checkpoint.paths))
     models: list[Model] = []
     for path in converted:
@@ -44,14 +43,6 @@ def open_sides(source: Path, converted: Sequence[Path], contract: Contract) -> t
         rivals = listed([str(model.path) for model in (texts if len(texts) > 1 else towers)], _MOST_LISTED)
         raise ContractError(f"only a text model and its mmproj can be given together; name one of {rivals}")
     return original, texts + towers
-
-
-def check_patterns(patterns: Sequence[str], source: Model, converted: Sequence[Model]) -> None:
-    names = [part.name for model in (*converted, source) for part in model.parts]
-    for pattern in patterns:
-        if not any(matches([pattern], name) for name in names):
-            some = ", ".join(map(repr, names[:3]))
-            raise ContractError(f"--expect: {pattern!r} matches no tensor of either side, such as {some}")
 
 
 def check_recipe_options(intents: Sequence[Intent], given: Path | None, written: Path | None) -> None:

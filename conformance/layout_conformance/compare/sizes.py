@@ -4,6 +4,7 @@ import ast
 import operator
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -48,8 +49,13 @@ class Sizes:
         return replace(self, settings={**self.settings, **numbers})
 
     def number(self, text: str) -> float:
+        number: float = self.value(text, _as_number)
+        return number
+
+    def value(self, text: str, taken: Callable[[Any], Any] = lambda value: value) -> Any:
+        """Returns an expression's value, which may also be a key's text or list."""
         try:
-            return _as_number(self._value(parse_size(text)))
+            return taken(self._value(parse_size(text)))
         except (LookupError, TypeError, ValueError, ArithmeticError, RecursionError):
             raise UnknownSizeError(f"the settings do not give `{self.named.get(text, text)}`") from None
 
@@ -82,13 +88,12 @@ class Sizes:
                 return self._first_given(choices)
         raise ValueError
 
-    def _first_given(self, choices: list[ast.expr]) -> float:
+    def _first_given(self, choices: list[ast.expr]) -> Any:
         for choice in choices[:-1]:
-            try:
-                return _as_number(self._value(choice))
-            except (LookupError, TypeError):
-                continue
-        return _as_number(self._value(choices[-1]))
+            with suppress(LookupError, TypeError):
+                if (value := self._value(choice)) is not None:
+                    return value
+        return self._value(choices[-1])
 
 
 def _as_number(value: Any) -> float:

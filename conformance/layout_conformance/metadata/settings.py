@@ -33,6 +33,7 @@ _OTHER_SPELLINGS = {
     **dict.fromkeys(("rotary_pct", "rope_pct"), "partial_rotary_factor"),
     "local_rope_theta": "rope_local_base_freq",
 }
+_LAYER_TYPES = {"mamba": "linear_attention", "attention": "full_attention"}
 _ROPE_TYPES = {"su": "longrope", "mrope": "default"}
 _ROPE_DEFAULTS = {"yarn": {"beta_fast": 32, "beta_slow": 1}}
 _FLOAT32_ROUNDING = 2.0**-22  # GGUF keeps a number in float32
@@ -67,7 +68,13 @@ def settings_of(config: Table, model_types: list[str], is_mlx: bool = False) -> 
     defaults = section(known, "defaults")
     if not {**defaults, **stated}.get("use_sliding_window", True):
         stated["sliding_window"] = None
-    return Settings(with_plain_rope(stated, is_mlx), defaults)
+    for key in ("layer_types", "layers_block_type"):
+        if isinstance(stated.get(key), list):
+            stated[key] = [_LAYER_TYPES.get(str(kind), kind) for kind in stated[key]]
+    stated = with_plain_rope(stated, is_mlx)
+    with suppress(KeyError, TypeError, ZeroDivisionError):
+        stated.setdefault("partial_rotary_factor", stated["rotary_dim"] / stated["head_dim"])
+    return Settings(stated, defaults)
 
 
 def with_plain_rope(config: Table, is_mlx: bool = False) -> dict[str, Any]:

@@ -33,7 +33,7 @@ _ADDING_BOS = (
 
 @dataclass
 class Tokenizer:
-    """Files state some things in several places. Each such table is by the key that states it, the deciding one first."""
+    """Some things are stated in several places. Their tables are by key, with the one that decides first."""
 
     kind: str = ""  # GGUF's `tokenizer.ggml.model`; nothing for a folder
     files: list[Path] = field(default_factory=list)  # that hold its vocabulary
@@ -57,8 +57,10 @@ class Tokenizer:
 def gguf_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     keys = gguf_values(checkpoint, "tokenizer.ggml.")
     kind = str(keys.get("model", ""))
-    keys = {**_GGUF_DEFAULTS.get(kind, {}), **keys}
-    keys.setdefault("add_bos_token", keys.get("pre") in _ADDING_BOS)
+    defaults = {"add_bos_token": keys.get("pre") in _ADDING_BOS, **_GGUF_DEFAULTS.get(kind, {})}
+    if not keys.get("add_bos_token", defaults["add_bos_token"]):  # then no text gets the default one
+        defaults.pop("bos_token_id", None)
+    keys = defaults | keys
     tokenizer = Tokenizer(kind, pre_tokenizer=keys.get("pre"))
     tokenizer.words = dict(enumerate(map(str, as_list(keys.get("tokens")))))
     tokenizer.files = [checkpoint.paths[0]] if tokenizer.words else []
@@ -82,7 +84,7 @@ def folder_tokenizer(folder: Path, settings: Table) -> Tokenizer:
         return _folder_tokenizer(folder, settings)
     except CheckpointError:
         raise
-    except (TypeError, KeyError, AttributeError, IndexError, ValueError) as error:
+    except (TypeError, KeyError, AttributeError, IndexError, ValueError, OverflowError) as error:
         raise CheckpointError(folder, f"its tokenizer's files are not as transformers writes them: {error!r}") from None
 
 
@@ -105,7 +107,7 @@ def _folder_tokenizer(folder: Path, settings: Table) -> Tokenizer:
         tokenizer.ids[role] = {
             f"generation_config.{role}_token_id": _numbers(generation.get(f"{role}_token_id")),
             f"{role}_token_id": _numbers(settings.get(f"{role}_token_id")),
-            f"tokenizer.{role}_token": as_list(numbers.get(word, word) if numbers else None),
+            f"tokenizer.{role}_token": as_list(numbers.get(word, word) if numbers and word else None),
         }
     for role, end in (("bos", 0), ("eos", -1)):
         stated = {"tokenizer.post_processor": _adds(whole.get("post_processor"), end) if whole else None}

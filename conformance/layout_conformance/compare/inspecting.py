@@ -1,0 +1,182 @@
+"""The checks of a model's keys that need no source."""
+
+import math
+from collections import defaultdict
+from contextlib import suppress
+
+from ..metadata.files import Table, as_list
+from ..metadata.tokenizer import Tokenizer
+from .checks import Checks, shown
+from .findings import Relation, fault, unjudged
+from .model import Model
+from .names import EMBEDDING, block_of, gguf_name, matches, own_key, unwrapped, without_layer
+from .parts import Part
+from .recipe import ANY, GGUF, Recipe, Recipes
+from .scales import check_scales
+from .settings import NEEDED_KEYS, by_name, loaded_keys
+from .sizes import Sizes, UnknownSizeError
+from .vocabulary import NO_TOKENIZER
+
+_DISAGREES = "it does not agree with the tensors"
+_HEADS = ("*head*", "embed_out*", "output*")
+# A class of tokenizer adds a word of its own for such a role if the files name none. No text gives that word.
+_MAY_BE_ADDED = tuple(f"tokenizer.{role}_token" for role in ("unk", "sep", "pad", "mask"))
+
+
+def inspect_keys(model: Model, tokenizer: Tokenizer) -> Checks:
+    checks = Checks()
+    for flaw in model.checkpoint.flaws:
+        checks.add(f"gguf.{flaw.kind}", fault(Relation.MALFORMED, "ggml would refuse the file", flaw.message))
+    _check_quantization(model, checks)
+    if model.checkpoint.architecture == "clip" or not (model.config or model.keys):
+        checks.not_made.append(f"the shapes and the tokenizer of {model.path.name}, which has no text model's settings")
+        return checks
+    recipes = Recipes()
+    own = recipes.of_architecture(model.checkpoint.architecture) or recipes.of_type(GGUF, model.model_types)
+    recipe = own or recipes.named(GGUF, ANY)
+    keys = loaded_keys(model, recipe)
+    parts = _by_usual_name(model, recipe)
+    _check_layers(model, keys, parts, checks)
+    if own is None:
+        checks.not_made.append("the layers' shapes, since there is no recipe for this architecture")
+    _check_shapes(model, recipe, keys, parts if own else {EMBEDDING: parts[EMBEDDING]}, checks)
+    if model.is_whole:
+        _check_needed(model, own, keys, parts, checks)
+    if parts[EMBEDDING] and parts[EMBEDDING][0].view:
+        _check_words(model, tokenizer, parts[EMBEDDING][0].shape[0], checks)
+    if tokenizer.kind == "gpt2":
+        _check_byte_pairs(tokenizer, checks)
+    if not tokenizer.files:
+        checks.not_made.append(NO_TOKENIZER)
+    return checks
+
+
+def _check_needed(
+    model: Model, recipe: Recipe | None, keys: Table, parts: dict[str, list[Part]], checks: Checks
+) -> None:
+    """What a loader stops at, if it is absent."""
+    for name in recipe.required if recipe and model.is_gguf else ():
+        if not parts[name]:
+            checks.add(name, fault(Relation.MISSING, "the loader needs this tensor, and it is absent"))
+    for key in NEEDED_KEYS if model.is_gguf else ():
+        if key not in keys:
+            checks.add(model.full_key(key), fault(Relation.MISSING, "the loader needs this key, and it is absent"))
+    for key, value in model.keys.items():
+        if isinstance(value, float) and math.isnan(value):
+            checks.add(model.full_key(key), fault(Relation.NOT_FINITE, "it is NaN"))
+    is_writer = any(str(name).endswith("ForCausalLM") for name in as_list(model.config.get("architectures")))
+    has_head = any(matches(_HEADS, unwrapped(part.name)) for part in model.parts)
+    if is_writer and model.settings.get("tie_word_embeddings") is False and not has_head:
+        checks.add("tie_word_embeddings", fault(Relation.SETTING, _DISAGREES, "it is false, and there is no head"))
+
+
+def _check_byte_pairs(tokenizer: Tokenizer, checks: Checks) -> None:
+    """With no pre-tokenizer, llama.cpp splits text by a pattern that no model was trained with."""
+    if tokenizer.pre_tokenizer in (None, "default"):
+        detail = f"it is {shown(tokenizer.pre_tokenizer)}, and should name one"
+        checks.add("tokenizer.ggml.pre", fault(Relation.TOKENIZER, "no pre-tokenizer is named", detail))
+    else:
+        checks.holds("tokenizer.ggml.pre", tokenizer.pre_tokenizer)
+    if not tokenizer.merges and tokenizer.pre_tokenizer != "kimi-k2":  # which merges by its words' order
+        checks.add("tokenizer.ggml.merges", fault(Relation.TOKENIZER, "the loader needs this key, and it is absent"))
+
+
+def _check_quantization(model: Model, checks: Checks) -> None:
+    has_codes = any(part.module or part.problem or part.type in ("U8", "I8", "I32") for part in model.parts)
+    for each in model.quantizations:
+        for key in each.unknown_keys:
+            message = f"{each.path.name} has a key that the kit does not know, and that may change what the bytes mean"
+            checks.add(f"{each.key}.{key}", unjudged(Relation.SETTING, message))
+        if not each.table and not any(part.module and not part.problem for part in model.parts):
+            message = f"{each.path.name} names a method that the kit does not know"
+            checks.add(f"{each.key}.quant_method", unjudged(Relation.SETTING, message, each.method), each.method)
+        elif each.method == "mxfp4" and not has_codes:
+            detail = "it is mxfp4, and no tensor is packed"
+            checks.add(f"{each.key}.quant_method", fault(Relation.SETTING, _DISAGREES, detail), each.method)
+        else:
+            checks.holds(each.key, each.method)
+    check_scales(model, checks)
+
+
+def _by_usual_name(model: Model, recipe: Recipe) -> dict[str, list[Part]]:
+    """Returns the text model's parts by their names in GGUF."""
+    towers = [pattern for patterns in recipe.towers.values() for pattern in patterns]
+    parts = defaultdict(list)
+    for part in model.parts:
+        if model.is_gguf:
+            parts[part.name].append(part)
+        elif not matches([*towers, "mtp*"], unwrapped(part.name)):
+            name = own_key(part.name)[0]
+            parts[gguf_name(name, recipe.architecture) or name].append(part)
+    return parts
+
+
+def _check_layers(model: Model, keys: Table, parts: dict[str, list[Part]], checks: Checks) -> None:
+    """A folder may have further layers, which its loader passes over."""
+    key = model.full_key("block_count") if model.is_gguf else "num_hidden_layers"
+    count = keys.get("block_count")
+    layers = {block_of(name) for name in parts if not name.startswith("dec.")} - {None}
+    if not (str(count).removesuffix(".0").isdigit() and layers):
+        checks.not_made.append("the count of layers")
+        return
+    count = int(float(str(count)))
+    absent = next((layer for layer in range(count) if layer not in layers), None)
+    spare = 0 if model.is_gguf else Sizes({}, model.settings).optional("num_nextn_predict_layers or num_mtp_modules")
+    if absent is not None or len(layers) > count + (spare or 0):
+        seen = f"{len(layers)} layers" + ("" if absent is None else f", without layer {absent}")
+        checks.add(key, fault(Relation.SHAPE, _DISAGREES, f"it is {count}, and there are {seen}"), count, len(layers))
+    else:
+        checks.holds(key, count)
+
+
+def _check_shapes(model: Model, recipe: Recipe, keys: Table, parts: dict[str, list[Part]], checks: Checks) -> None:
+    for name, same in parts.items():
+        layer = block_of(name) or 0
+        expressions = recipe.shapes.get(without_layer(name)) or ()
+        if not (expressions and same):
+            continue
+        own = {
+            key: value[layer] if isinstance(value, list) and layer < len(value) else value
+            for key, value in keys.items()
+        }
+        sizes = Sizes(recipe.sizes, by_name(own))
+        with suppress(UnknownSizeError):
+            meant = [int(sizes.number(text)) if text else None for text in expressions]
+            for part in (each for each in same if each.view):
+                dims = [1] * (len(meant) - len(part.dims)) + list(part.dims)
+                wanted = [size or own for size, own in zip(meant[::-1], dims[::-1], strict=False)][::-1]
+                if dims[-len(wanted) :] != wanted:
+                    rule = ", ".join(text or "any" for text in expressions)
+                    message = f"its shape is not [{rule}], by the settings"
+                    detail = f"it is {list(part.dims)}, and should be {wanted}"
+                    checks.add(part.name, fault(Relation.SHAPE, message, detail), list(part.dims), wanted)
+                else:
+                    checks.holds("shapes")
+
+
+def _check_words(model: Model, tokenizer: Tokenizer, rows: int, checks: Checks) -> None:
+    """llama.cpp sizes the embedding by its list of words, and transformers by `vocab_size`."""
+    sizes = {"vocab_size": Sizes({}, model.settings).optional("vocab_size")}
+    if model.is_gguf:
+        sizes = {"tokenizer.ggml.tokens": len(tokenizer.words), model.full_key("vocab_size"): sizes["vocab_size"]}
+    for key, size in sizes.items():
+        if size and size != rows:
+            detail = f"it is for {size:,} words, and the embedding has {rows:,}"
+            checks.add(key, fault(Relation.SHAPE, _DISAGREES, detail), size, rows)
+        elif size:
+            checks.holds(key, size)
+    # Added words may lie past the embedding, as Gemma's for images does.
+    if past := [number for number in tokenizer.words if number >= rows and number not in tokenizer.added]:
+        detail = f"word {max(past):,} is past the embedding's {rows:,} rows"
+        checks.add("tokenizer.tokens", fault(Relation.SHAPE, _DISAGREES, detail), max(past) + 1, rows)
+    for key, ids in (each for stated in tokenizer.ids.values() for each in stated.items()):
+        if key not in _MAY_BE_ADDED or not tokenizer.added.issuperset(ids):
+            _check_ids(key, ids, rows, checks)
+
+
+def _check_ids(key: str, ids: list[object], rows: int, checks: Checks) -> None:
+    if wrong := [each for each in ids if not (isinstance(each, int) and each < rows)]:
+        detail = f"it is {shown(wrong[0])}, and should be one of the {rows:,} words"
+        checks.add(key, fault(Relation.TOKENIZER, "it is not in the vocabulary", detail), wrong[0])
+    elif ids:
+        checks.holds(key)
