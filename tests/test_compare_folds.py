@@ -15,6 +15,7 @@ from compare_models import (
     source_tensors,
     write_folder,
 )
+from contract_fixtures.spec.families import merged
 from test_compare_formats import AWQ, GPTQ, awq, gptq, with_feedback
 
 SOURCE = source_tensors()
@@ -48,9 +49,10 @@ def folded(spread, wrong=None, powers=(1, 1), shift=0):
     return tensors
 
 
+ONE_LAYER = {"quantization_config": {"modules_to_not_convert": ["layers.0"]}}
 QUANTIZERS = {
-    "AWQ": (awq, AWQ),
-    "GPTQ": (lambda values: gptq(values, rounding=with_feedback), GPTQ),
+    "AWQ": (awq, merged(AWQ, ONE_LAYER)),
+    "GPTQ": (lambda values: gptq(values, rounding=with_feedback), merged(GPTQ, ONE_LAYER)),
     "floats": (lambda values: {"weight": values}, {}),
 }
 
