@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from contextlib import suppress
 
 from ..metadata.files import Table, as_list
 from ..metadata.tokenizer import Tokenizer
@@ -39,7 +38,7 @@ def inspect_keys(model: Model, tokenizer: Tokenizer) -> Checks:
     _check_layers(model, keys, parts, checks)
     if own is None:
         checks.not_made.append("the layers' shapes, since there is no recipe for this architecture")
-    _check_shapes(model, recipe, keys, parts if own else {EMBEDDING: parts[EMBEDDING]}, checks)
+    _check_shapes(recipe, keys, parts if own else {EMBEDDING: parts[EMBEDDING]}, checks)
     if model.is_whole:
         _check_needed(model, own, keys, parts, checks)
     if parts[EMBEDDING] and parts[EMBEDDING][0].view:
@@ -129,29 +128,31 @@ def _check_layers(model: Model, keys: Table, parts: dict[str, list[Part]], check
         checks.holds(key, count)
 
 
-def _check_shapes(model: Model, recipe: Recipe, keys: Table, parts: dict[str, list[Part]], checks: Checks) -> None:
+def _check_shapes(recipe: Recipe, keys: Table, parts: dict[str, list[Part]], checks: Checks) -> None:
+    agreeing = []
     for name, same in parts.items():
-        layer = block_of(name) or 0
-        expressions = recipe.shapes.get(without_layer(name)) or ()
-        if not (expressions and same):
-            continue
-        own = {
-            key: value[layer] if isinstance(value, list) and layer < len(value) else value
-            for key, value in keys.items()
-        }
-        sizes = Sizes(recipe.sizes, by_name(own))
-        with suppress(UnknownSizeError):
-            meant = [int(sizes.number(text)) if text else None for text in expressions]
-            for part in (each for each in same if each.view):
-                dims = [1] * (len(meant) - len(part.dims)) + list(part.dims)
-                wanted = [size or own for size, own in zip(meant[::-1], dims[::-1], strict=False)][::-1]
-                if dims[-len(wanted) :] != wanted:
-                    rule = ", ".join(text or "any" for text in expressions)
-                    message = f"its shape is not [{rule}], by the settings"
-                    detail = f"it is {list(part.dims)}, and should be {wanted}"
-                    checks.add(part.name, fault(Relation.SHAPE, message, detail), list(part.dims), wanted)
-                else:
-                    checks.holds("shapes")
+        expressions = recipe.shapes.get(without_layer(name), [])
+        meant = _last_axes(expressions, recipe, keys, block_of(name) or 0)
+        for part in (each for each in same if each.view and meant):
+            dims = ([1] * len(meant) + list(part.dims))[-len(meant) :]
+            wanted = [size or own for size, own in zip(meant, dims, strict=True)]
+            agreeing.append(dims == wanted)
+            if dims != wanted:
+                message = f"its shape is not [{', '.join(text or 'any' for text in expressions)}], by the settings"
+                detail = f"it is {dims}, and should be {wanted}"
+                checks.add(part.name, fault(Relation.SHAPE, message, detail), dims, wanted)
+    if agreeing and all(agreeing):
+        checks.holds("shapes", len(agreeing))
+
+
+def _last_axes(expressions: list[str], recipe: Recipe, keys: Table, layer: int) -> list[int]:
+    """Returns the sizes that the settings give a layer's tensor, with 0 for any; or none, if one is not given."""
+    by_layer = {key: value[layer] for key, value in keys.items() if isinstance(value, list) and layer < len(value)}
+    sizes = Sizes(recipe.sizes, by_name({**keys, **by_layer}))
+    try:
+        return [int(sizes.number(text or "0")) for text in expressions]
+    except UnknownSizeError:
+        return []
 
 
 def _check_words(model: Model, tokenizer: Tokenizer, rows: int, checks: Checks) -> None:
