@@ -72,7 +72,7 @@ def late_clearing(faulty, weight, x):
 @kernel(
     "split-K parts of a small batch are added up in fp16",
     "Q4_K",
-    "undeclared-rounding overflow not-finite",
+    "undeclared-rounding overflow not-finite activation-range",
     report="1CatAI/1Cat-vLLM/pull/204",
 )
 def half_partial_sums(faulty, weight, x):

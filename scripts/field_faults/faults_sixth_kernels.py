@@ -82,7 +82,7 @@ def counter_past_tail(faulty, weight, x):
 @kernel(
     "the result is stored in fp16 before the activations' scale is applied",
     "Q6_K",
-    "overflow not-finite",
+    "overflow not-finite activation-range",
     keys='layout = "ROW_MAJOR"\nprecision = { output = "f16" }',
     report="https://github.com/paiml/aprender/issues/3602",
 )
