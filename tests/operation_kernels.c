@@ -22,6 +22,7 @@ void lookup(const float *w, const int32_t *rows, float *y, size_t in, size_t bat
 void shard(const float *w, float *y, size_t out, size_t in, size_t axis, size_t rank, size_t world, int wrong) {
     size_t rows = axis ? out : out / world, columns = axis ? in / world : in;
     w += (wrong ? 0 : rank) * (axis ? columns : rows * in);
+    if (rank == world - 1) *(axis ? &columns : &rows) += (axis ? in : out) % world; /* the last rank takes the rest */
     for (size_t o = 0; o < rows; o++) memcpy(y + o * columns, w + o * in, 4 * columns);
 }
 

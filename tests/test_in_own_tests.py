@@ -142,6 +142,9 @@ class OnlyDLPack:
     def detach(self):
         return OnlyDLPack(self.values)
 
+    def __dlpack_device__(self):
+        return 1, 0
+
     def __dlpack__(self):
         assert not self.needs_gradient
         capsule = self.values.view(np.uint16).__dlpack__()
