@@ -145,9 +145,11 @@ def _lost_small_values(failed: DecodesTo, quantize: Quantize) -> Diagnosis | Non
     kind = format.scale.type
     if not kind.has_subnormals or not sizes.any() or sizes.max() > 2.0 ** (kind.exponents[0] + 1) * peak:
         return None
-    if not quantize(failed.values * _LIFT).is_near:
-        return None
-    return Diagnosis("subnormal-scale", f"loses small values, and gets them right when {_LIFT:.0f} times as large")
+    for lift in (_LIFT, _LIFT**2):  # the least blocks of the `faint` input need the second
+        if quantize(failed.values * lift).is_near:
+            message = f"loses small values, and gets them right when {lift:.0f} times as large"
+            return Diagnosis("subnormal-scale", message)
+    return None
 
 
 def _where(failed: DecodesTo) -> str:
