@@ -11,10 +11,10 @@ import gguf
 import numpy as np
 
 from contract_fixtures import load_contract
-from layout_conformance.checkpoints.audit import audit
-from layout_conformance.checkpoints.opening import open_checkpoint, open_model
-from layout_conformance.checkpoints.placement import place
-from layout_conformance.checkpoints.relayout import relayout
+from layout_conformance.models.checkpoints.audit import audit
+from layout_conformance.models.checkpoints.opening import open_checkpoint, open_model
+from layout_conformance.models.checkpoints.placement import place
+from layout_conformance.models.checkpoints.relayout import relayout
 
 CONTRACT = load_contract()
 LAYOUT = "INPUT_BLOCK_MAJOR"

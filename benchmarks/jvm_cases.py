@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 from layout_conformance.config.load import load_config
-from layout_conformance.runner import Suite
+from layout_conformance.running.runner import Suite
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "jvm"
 

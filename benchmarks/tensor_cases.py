@@ -10,8 +10,8 @@ from contract_fixtures import PackedWeight, load_contract
 from contract_fixtures.arrays import Array, round_up
 from contract_fixtures.suite.plan import plan
 from contract_fixtures.suite.probes import Probe
-from layout_conformance.cases.probes import probe_case
-from layout_conformance.runner import open_bench
+from layout_conformance.running.cases.probes import probe_case
+from layout_conformance.running.runner import open_bench
 from layout_conformance.selftest.specimen import in_process
 from layout_conformance.subjects.base import Weight
 from layout_conformance.subjects.spec import SubjectSpec

@@ -6,7 +6,7 @@ import json
 import transformers
 from transformers.models.auto import modeling_auto
 
-from layout_conformance.metadata.settings import DEFAULTS, is_compared, with_plain_rope
+from layout_conformance.models.metadata.settings import DEFAULTS, is_compared, with_plain_rope
 
 TASKS = ("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT")
 ALSO_NEEDED = ("vocab_size", "tie_word_embeddings", "bos_token_id", "eos_token_id")

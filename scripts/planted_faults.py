@@ -13,13 +13,13 @@ from pathlib import Path
 import numpy as np
 
 from contract_fixtures import load_contract
-from layout_conformance.compare.intent import Intent
-from layout_conformance.compare.measuring import measure
-from layout_conformance.compare.noise import noise_of
-from layout_conformance.compare.pairing import pair_up
-from layout_conformance.compare.reading import Standard
-from layout_conformance.compare.recipe import Recipes
-from layout_conformance.compare.sides import open_sides
+from layout_conformance.models.compare.intent import Intent
+from layout_conformance.models.compare.measuring import measure
+from layout_conformance.models.compare.noise import noise_of
+from layout_conformance.models.compare.pairing import pair_up
+from layout_conformance.models.compare.reading import Standard
+from layout_conformance.models.compare.recipe import Recipes
+from layout_conformance.models.compare.sides import open_sides
 
 TENSORS = 12
 # By conversion, the type of the tensors that get the faults.

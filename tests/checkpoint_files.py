@@ -11,7 +11,7 @@ from contract_fixtures import load_contract
 from layout_conformance.cli import main
 from layout_conformance.config.load import load_config
 from layout_conformance.config.model import Options
-from layout_conformance.runner import Suite
+from layout_conformance.running.runner import Suite
 from layout_conformance.selftest.specimen import in_process
 
 

@@ -11,7 +11,7 @@ import psutil
 import tomlkit
 
 from layout_conformance.config.load import load_config
-from layout_conformance.runner import Suite
+from layout_conformance.running.runner import Suite
 
 LINE_ADAPTER = Path(__file__).with_name("line_adapter.py")
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--layout-conformance"]

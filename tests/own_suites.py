@@ -4,9 +4,9 @@ from pathlib import Path
 
 from contract_fixtures import load_contract
 from layout_conformance.config.load import parse_config
-from layout_conformance.runner import Suite
+from layout_conformance.running.runner import Suite
+from layout_conformance.running.trial.case import run_check
 from layout_conformance.selftest.specimen import in_process
-from layout_conformance.trial.case import run_check
 
 
 def suite_of(role, function, format, *, level="standard", suite=None, options=None, **keys):

@@ -9,7 +9,7 @@ from contract_fixtures import load_contract
 from contract_fixtures.suite.accuracy import Accuracy
 from contract_fixtures.suite.scope import Limits
 from layout_conformance.config.model import Config, Options
-from layout_conformance.runner import Suite
+from layout_conformance.running.runner import Suite
 from layout_conformance.selftest.specimen import in_process
 from layout_conformance.subjects.spec import SubjectSpec
 

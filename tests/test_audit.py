@@ -20,8 +20,8 @@ from checkpoint_files import (
     write_gguf,
 )
 from contract_fixtures import PackedWeight, load_contract
-from layout_conformance.checkpoints import comparison, matrices
 from layout_conformance.cli import main
+from layout_conformance.models.checkpoints import comparison, matrices
 
 ATTENTION, EXPERTS, ROUTER = "blk.0.attn.weight", "blk.0.experts.weight", "blk.0.router.weight"
 MODEL = small_model()

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from checkpoint_files import cli, random_tensor, small_model, write_gguf
 from contract_fixtures import ContractError, load_contract
-from layout_conformance.checkpoints.opening import open_checkpoint
+from layout_conformance.models.checkpoints.opening import open_checkpoint
 from subjects import IN_GGUF
 
 CONTRACT = load_contract()

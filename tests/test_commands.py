@@ -29,7 +29,7 @@ from child_projects import (
 from contract_fixtures import load_contract
 from layout_conformance.config.load import load_config
 from layout_conformance.errors import ConfigError
-from layout_conformance.runner import Suite
+from layout_conformance.running.runner import Suite
 from layout_conformance.subjects import connection
 from layout_conformance.subjects.base import Call, Weight
 

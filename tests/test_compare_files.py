@@ -135,7 +135,7 @@ def test_faults_come_before_what_is_only_described(source, tmp_path):
 
 
 def test_processes_find_what_one_does(source, model, monkeypatch):
-    monkeypatch.setattr("layout_conformance.compare.workers._BATCH_VALUES", 1 << 18)
+    monkeypatch.setattr("layout_conformance.models.compare.workers._BATCH_VALUES", 1 << 18)
     assert report_of(source, model, "--jobs", 3) == report_of(source, model, "--jobs", 1)
 
 

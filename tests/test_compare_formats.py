@@ -11,9 +11,9 @@ from safetensors.numpy import save_file
 from compare_models import CONFIG, findings, gaussian, report_of, source_tensors, write_folder
 from contract_fixtures import fixture, load_contract
 from contract_fixtures.spec.checkpoints import config_of, stored_tensors
-from layout_conformance.checkpoints.choosing import open_named
-from layout_conformance.compare.model import model_of
-from layout_conformance.compare.modules import other_readings
+from layout_conformance.models.checkpoints.choosing import open_named
+from layout_conformance.models.compare.model import model_of
+from layout_conformance.models.compare.modules import other_readings
 
 CONTRACT, SOURCE, GROUP = load_contract(), source_tensors(), 64
 UP = "model.layers.1.mlp.up_proj"

@@ -24,11 +24,11 @@ from compare_models import (
 )
 from contract_fixtures import load_contract
 from contract_fixtures.spec.schema import check_schema
-from layout_conformance.checkpoints.choosing import open_named
-from layout_conformance.compare.model import model_of
-from layout_conformance.compare.recipe import BUILT_IN, Recipes
-from layout_conformance.compare.steps import KINDS, applied, step, undoing
-from layout_conformance.compare.views import ShapeError
+from layout_conformance.models.checkpoints.choosing import open_named
+from layout_conformance.models.compare.model import model_of
+from layout_conformance.models.compare.recipe import BUILT_IN, Recipes
+from layout_conformance.models.compare.steps import KINDS, applied, step, undoing
+from layout_conformance.models.compare.views import ShapeError
 
 ROOT = Path(__file__).parents[1]
 NOVEL = CONFIG | {"model_type": "novel"}

@@ -15,10 +15,10 @@ import pytest
 
 from contract_fixtures.suite.accuracy import Stages
 from layout_conformance.diagnosis.examiner import diagnosed
-from layout_conformance.diagnosis.rounding import rounded
+from layout_conformance.diagnosis.kernels.rounding import rounded
 from layout_conformance.reports.records import case_record, run_report
 from layout_conformance.reports.text import failure_text, summary_lines
-from layout_conformance.trial.case import run_check
+from layout_conformance.running.trial.case import run_check
 from subjects import decode, dequantize, failures, grid, multiply, suite
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")  # faulty kernels overflow

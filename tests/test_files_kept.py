@@ -17,8 +17,8 @@ import safetensors.numpy
 from bundle_tools import CASE, built, bundle, case_of, editing, forge
 from checkpoint_files import audit, cli, in_kernel_order, random_tensor, small_model, write_gguf
 from contract_fixtures import ContractError, fixture, load_contract
-from layout_conformance.checkpoints import relayout
-from layout_conformance.checkpoints.opening import open_checkpoint
+from layout_conformance.models.checkpoints import relayout
+from layout_conformance.models.checkpoints.opening import open_checkpoint
 
 MOVE, BACK = ("--layout", "INPUT_BLOCK_MAJOR"), ("--layout", "ROW_MAJOR")
 
@@ -167,7 +167,7 @@ def test_metadata_is_kept_or_named(tmp_path):
 def test_a_limit_is_checked_before_any_tensor_is_written(tmp_path, monkeypatch, limit):
     source = write_gguf(tmp_path / "m.gguf", small_model())
     if limit == "keys":  # the record is one more
-        monkeypatch.setattr("layout_conformance.checkpoints.gguf_header.MAX_KEYS", 2)
+        monkeypatch.setattr("layout_conformance.models.checkpoints.gguf_header.MAX_KEYS", 2)
     else:
         monkeypatch.setattr(shutil, "disk_usage", lambda path, usage=shutil.disk_usage: usage(path)._replace(free=9))
     monkeypatch.setattr(relayout, "_write_tensor", None)

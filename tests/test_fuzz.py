@@ -22,7 +22,7 @@ from layout_conformance.config.load import load_config
 from layout_conformance.config.model import Config, Options
 from layout_conformance.errors import ConfigError
 from layout_conformance.roles import ROLES
-from layout_conformance.runner import Suite
+from layout_conformance.running.runner import Suite
 from layout_conformance.selftest import engine, honest
 from layout_conformance.selftest.specimen import calling
 from layout_conformance.subjects.base import Unavailable
@@ -174,7 +174,7 @@ def test_honest_subjects_survive_the_search(format):
 
 
 def test_without_hypothesis_the_error_names_the_extra(project, monkeypatch):
-    monkeypatch.delitem(sys.modules, "layout_conformance.cases.fuzz", raising=False)
+    monkeypatch.delitem(sys.modules, "layout_conformance.running.cases.fuzz", raising=False)
     with (
         monkeypatch.context() as patch,
         pytest.raises(ConfigError, match=r"needs Hypothesis.*contract-fixtures\[fuzz\]"),

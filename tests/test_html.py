@@ -11,7 +11,7 @@ from contract_fixtures import load_contract
 from layout_conformance.config.model import Config
 from layout_conformance.reports.html import render_html
 from layout_conformance.reports.records import case_record, run_report
-from layout_conformance.runner import Suite
+from layout_conformance.running.runner import Suite
 from layout_conformance.selftest import engine
 from layout_conformance.selftest.specimen import in_process
 from layout_conformance.subjects.spec import SubjectSpec

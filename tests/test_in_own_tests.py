@@ -15,7 +15,7 @@ from contract_fixtures import ContractError, PackedWeight, fixture, matmul_weigh
 from contract_fixtures.foreign import _TensorStart, from_foreign
 from layout_conformance.config.load import load_config
 from layout_conformance.errors import ConfigError
-from layout_conformance.runner import Suite
+from layout_conformance.running.runner import Suite
 from layout_conformance.testing import assert_conforms, cases
 from subjects import decode, dequantize, multiply
 

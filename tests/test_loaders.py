@@ -9,7 +9,7 @@ import pytest
 
 from checkpoint_files import faults_of, run_subject
 from contract_fixtures import load_contract
-from contract_fixtures.suite.loader_files import TENSOR_NAME, file_contents, loader_files
+from contract_fixtures.suite.plans.loader_files import TENSOR_NAME, file_contents, loader_files
 from contract_fixtures.suite.scope import Scope
 from layout_conformance.errors import ConfigError
 

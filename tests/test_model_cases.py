@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from checkpoint_files import cli, faults_of, random_tensor, run_subject, swap_grid, write_gguf
-from layout_conformance.cases import model
 from layout_conformance.errors import ConfigError
+from layout_conformance.running.cases import model
 from test_loaders import load
 
 CANONICAL = 'layout = "ROW_MAJOR"\n'

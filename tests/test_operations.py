@@ -17,7 +17,7 @@ from contract_fixtures import PackedWeight
 from layout_conformance.cli import main
 from layout_conformance.config.load import load_config
 from layout_conformance.errors import ConfigError
-from layout_conformance.runner import Suite
+from layout_conformance.running.runner import Suite
 from layout_conformance.subjects.activation_types import ACTIVATION_TYPES
 from layout_conformance.subjects.c_signature import symbol_for
 from layout_conformance.subjects.spec import SubjectSpec

@@ -13,9 +13,9 @@ from contract_fixtures.bundles.bundle import write_bundle
 from contract_fixtures.suite import probes as probes_module
 from contract_fixtures.suite.probes import Probe
 from layout_conformance.config.load import load_config
-from layout_conformance.pinning import pin_bundle
 from layout_conformance.reports.reproduction import write_reproduction
-from layout_conformance.runner import Suite
+from layout_conformance.running.pinning import pin_bundle
+from layout_conformance.running.runner import Suite
 
 ADAPTER = """
 import gguf

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from layout_conformance.metadata import settings
-from layout_conformance.metadata.patterns import Patterns
+from layout_conformance.models.metadata import settings
+from layout_conformance.models.metadata.patterns import Patterns
 from whole_models import said
 
 pytestmark = [pytest.mark.slow, pytest.mark.torch]

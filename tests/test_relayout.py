@@ -21,7 +21,7 @@ from checkpoint_files import (
     write_gguf,
 )
 from contract_fixtures import PackedWeight, load_contract
-from layout_conformance.checkpoints import matrices
+from layout_conformance.models.checkpoints import matrices
 
 KERNEL, KEY = "INPUT_BLOCK_MAJOR", "contract_fixtures.layouts"
 MODEL = small_model()

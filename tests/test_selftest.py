@@ -8,17 +8,17 @@ from click.testing import CliRunner
 
 from contract_fixtures import fixture, load_contract
 from contract_fixtures.suite import tolerance
-from layout_conformance.cases import probes
 from layout_conformance.cli import main
 from layout_conformance.diagnosis.faults import FAULTS
 from layout_conformance.roles import ROLES
+from layout_conformance.running.cases import probes
+from layout_conformance.running.trial.case import Diagnosis
 from layout_conformance.selftest import anatomy, engine
 from layout_conformance.selftest.run import FAILURES_JUDGED, Failure, Finding, examine, library
 from layout_conformance.selftest.score import holds, score_lines
 from layout_conformance.selftest.tensor_engine import Engine
 from layout_conformance.selftest.tensor_parts import TENSOR_FORMATS
 from layout_conformance.subjects.base import Weight
-from layout_conformance.trial.case import Diagnosis
 from subjects import IN_GGUF
 
 

@@ -46,7 +46,7 @@ GRAPH = imports_by_part(PACKAGES)
 
 def test_no_folder_imports_one_that_imports_it_back():
     TopologicalSorter(GRAPH).prepare()
-    assert "layout_conformance.trial" in GRAPH["layout_conformance.diagnosis"]
+    assert "layout_conformance.running.trial" in GRAPH["layout_conformance.diagnosis"]
 
 
 def test_a_cycle_would_be_seen(tmp_path):

@@ -11,11 +11,11 @@ from click.testing import CliRunner
 from bundle_tools import bundle
 from child_projects import faults, outcomes, run_cases, run_pytest, write_config
 from contract_fixtures import load_contract
-from contract_fixtures.suite.conversions import Conversion
+from contract_fixtures.suite.plans.conversions import Conversion
 from layout_conformance.cli import main
 from layout_conformance.config.load import load_config
 from layout_conformance.errors import ConfigError
-from layout_conformance.runner import Suite
+from layout_conformance.running.runner import Suite
 
 HERE = Path(__file__).parent
 WAYS = ["python", "isolate", "command"]

@@ -20,8 +20,8 @@ from .reports.escaping import printable
 from .reports.markdown import render_markdown
 from .reports.records import Record, case_record, run_report
 from .reports.text import failure_text, headline, representatives, summary_lines
-from .runner import Suite
-from .trial.case import Case, Verdict
+from .running.runner import Suite
+from .running.trial.case import Case, Verdict
 
 _WORST_FIRST = ("failed", "error", "xfailed", "skipped", "passed")
 

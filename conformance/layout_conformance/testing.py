@@ -17,7 +17,6 @@ from contract_fixtures.spec.contract import Contract
 from contract_fixtures.suite.real_weights import UnevenInputs, rounded_to
 from contract_fixtures.suite.rows import sweep_of
 
-from .cases.probes import judge
 from .config.load import parse_config
 from .config.model import Config
 from .errors import ConfigError
@@ -25,11 +24,12 @@ from .reports.escaping import printable
 from .reports.records import case_record
 from .reports.text import failure_text
 from .roles import ROLES
-from .runner import Suite
+from .running.cases.probes import judge
+from .running.runner import Suite
+from .running.trial.bench import Bench, Trial
+from .running.trial.case import Case, Verdict
 from .subjects.base import Ask, Subject, Weight
 from .subjects.python import PythonSubject
-from .trial.bench import Bench, Trial
-from .trial.case import Case, Verdict
 
 __all__ = ["ConformanceCase", "assert_conforms", "cases"]
 

@@ -7,7 +7,7 @@ from typing import Any
 from ..spec.contract import Contract
 from ..spec.parsing import Json
 from ..suite.accuracy import PRECISIONS, Accuracy
-from ..suite.loader_files import file_contents, loader_files
+from ..suite.plans.loader_files import file_contents, loader_files
 from ..suite.probes import VARIED, Inputs, Probe, inputs_for, make_inputs
 from ..suite.revisions import NEWEST_REVISION
 from ..suite.scope import Scope

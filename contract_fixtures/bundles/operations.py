@@ -7,12 +7,12 @@ from ..formats.layout import Layout
 from ..spec.contract import AnyFormat, Contract
 from ..spec.parsing import Json
 from ..suite.accuracy import PRECISIONS, Accuracy
-from ..suite.fusions import fuse_plan
-from ..suite.lookups import lookup_plan
 from ..suite.operations import Operation, Planner, Step, fixtures_of
-from ..suite.routing import experts_plan
+from ..suite.plans.experts import experts_plan
+from ..suite.plans.fuse import fuse_plan
+from ..suite.plans.lookup import lookup_plan
+from ..suite.plans.shard import shard_plan
 from ..suite.scope import Limits, Scope
-from ..suite.shards import shard_plan
 from ..weight import PackedWeight
 from .catalogue import covered_layouts
 from .files import Files, packed_entry

@@ -24,9 +24,9 @@ from fault import FieldFault
 
 from layout_conformance.config.load import load_config
 from layout_conformance.diagnosis.examiner import diagnosed
-from layout_conformance.runner import Suite
+from layout_conformance.running.runner import Suite
+from layout_conformance.running.trial.case import run_check
 from layout_conformance.selftest.specimen import in_process
-from layout_conformance.trial.case import run_check
 
 LEAST_RIGHT = 0.8
 

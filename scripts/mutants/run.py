@@ -28,11 +28,11 @@ from contract_fixtures.arrays import Array
 from layout_conformance.config.model import Config
 from layout_conformance.diagnosis.examiner import diagnosed
 from layout_conformance.roles import ROLES
-from layout_conformance.runner import Suite
+from layout_conformance.running.runner import Suite
+from layout_conformance.running.trial.case import Case, run_check
 from layout_conformance.subjects.c_signature import block_facts
 from layout_conformance.subjects.library import LibrarySubject
 from layout_conformance.subjects.spec import SubjectSpec
-from layout_conformance.trial.case import Case, run_check
 
 SOURCE = Path(__file__).with_name("kernels.c").read_text(encoding="utf-8")
 # The role and the formats that each function serves.

@@ -26,7 +26,7 @@ from click.testing import CliRunner
 from safetensors.numpy import load_file, save_file
 
 from layout_conformance.cli import main as command
-from layout_conformance.compare.recipe import Recipes
+from layout_conformance.models.compare.recipe import Recipes
 
 HERE = Path(__file__).parent
 MODELS = tomllib.loads((HERE / "models.toml").read_text())["models"]

@@ -6,7 +6,7 @@ from typing import NoReturn
 import click
 from tqdm import tqdm
 
-from ..checkpoints.placement import Placement
+from ..models.checkpoints.placement import Placement
 from ..reports.escaping import printable
 from . import COULD_NOT_CHECK, VIOLATION
 

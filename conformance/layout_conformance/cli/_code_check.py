@@ -10,7 +10,7 @@ from contract_fixtures.spec.contract import Contract
 from ..config.discovery import CONFIG_NAME, nearest_config, read_table
 from ..config.load import load_config, read_config
 from ..config.model import Config
-from ..interfaces import rule_on_code
+from ..running.interfaces import rule_on_code
 from ..subjects.spec import SubjectSpec
 
 

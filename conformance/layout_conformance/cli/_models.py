@@ -10,7 +10,7 @@ import click
 from contract_fixtures import ContractError
 from contract_fixtures.atomic import write_file
 
-from ..compare.report import Report, text_lines
+from ..models.compare.report import Report, text_lines
 from ..reports.files import clear_earlier
 from ._checkpoints import EXIT_CODES, echo_line
 
@@ -46,7 +46,7 @@ def finish(report: Report, as_json: bool, page: Path | None, is_verbose: bool) -
         for line in text_lines(report, is_verbose):
             echo_line(line)
     if page:
-        from ..compare.page import render_page  # Jinja is slow to import
+        from ..models.compare.page import render_page  # Jinja is slow to import
 
         write_file(page, render_page(report).encode())
     raise SystemExit(EXIT_CODES[report["outcome"]])

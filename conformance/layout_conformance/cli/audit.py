@@ -11,11 +11,11 @@ from contract_fixtures import ContractError
 from contract_fixtures.formats.layout import ROW_MAJOR
 from contract_fixtures.spec.contract import Contract
 
-from ..checkpoints.audit import STATUSES, Finding, audit
-from ..checkpoints.gguf_flaws import refuse_flaws
-from ..checkpoints.opening import open_checkpoint, open_model
-from ..checkpoints.placement import Rules, check_patterns, match, place, renamed
-from ..checkpoints.tensors import Tensor
+from ..models.checkpoints.audit import STATUSES, Finding, audit
+from ..models.checkpoints.gguf_flaws import refuse_flaws
+from ..models.checkpoints.opening import open_checkpoint, open_model
+from ..models.checkpoints.placement import Rules, check_patterns, match, place, renamed
+from ..models.checkpoints.tensors import Tensor
 from ._checkpoints import EXIT_CODES, echo_line, layout_option, override_option, progress_bar, split_rules
 from ._options import contract_option
 

@@ -8,18 +8,18 @@ from contract_fixtures import ContractError
 from contract_fixtures.atomic import write_file
 from contract_fixtures.spec.contract import Contract
 
-from ..checkpoints.placement import Rules
-from ..compare.checks import Checks
-from ..compare.inferring import RECIPE_HEADER, recipe_text
-from ..compare.intent import Intent
-from ..compare.judging import Judge, planned, values_to_read
-from ..compare.keys import apply_expectations, compare_keys
-from ..compare.measuring import SAMPLE_ROWS
-from ..compare.recipe import Recipes
-from ..compare.report import make_report
-from ..compare.sides import check_recipe_options, open_sides
-from ..compare.steps import parse_steps
-from ..compare.workers import Workers, usable_cores
+from ..models.checkpoints.placement import Rules
+from ..models.compare.checks import Checks
+from ..models.compare.inferring import RECIPE_HEADER, recipe_text
+from ..models.compare.intent import Intent
+from ..models.compare.judging import Judge, planned, values_to_read
+from ..models.compare.keys import apply_expectations, compare_keys
+from ..models.compare.measuring import SAMPLE_ROWS
+from ..models.compare.recipe import Recipes
+from ..models.compare.report import make_report
+from ..models.compare.sides import check_recipe_options, open_sides
+from ..models.compare.steps import parse_steps
+from ..models.compare.workers import Workers, usable_cores
 from ._checkpoints import bar_of, split_rules
 from ._models import clear_page, finish, report_options
 from ._options import contract_option

@@ -8,18 +8,19 @@ from contract_fixtures.errors import unknown_name
 from contract_fixtures.formats.tensors.format import TensorFormat
 from contract_fixtures.suite.plan import READ_BACK_BATCH
 
-from ..cases.probes import judge
 from ..config.model import Config
-from ..diagnosis import block_order, dialects
+from ..diagnosis.bits import block_order
 from ..diagnosis.examiner import diagnosed
+from ..diagnosis.tensors import dialects
 from ..reports.escaping import printable
 from ..reports.text import block_map_lines
 from ..roles import ROLES
-from ..runner import open_bench, open_subject
+from ..running.cases.probes import judge
+from ..running.runner import open_bench, open_subject
+from ..running.trial.bench import Bench
+from ..running.trial.read_back import ReadBack, exam_shape, read_fixture
 from ..subjects.base import SubjectError, Violation
 from ..subjects.opening import Opener
-from ..trial.bench import Bench
-from ..trial.read_back import ReadBack, exam_shape, read_fixture
 from . import COULD_NOT_CHECK, VIOLATION, CouldNotCheck
 from ._options import config_option
 

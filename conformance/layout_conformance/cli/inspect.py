@@ -7,17 +7,17 @@ import click
 from contract_fixtures import ContractError
 from contract_fixtures.spec.contract import Contract
 
-from ..checkpoints.choosing import open_named
-from ..checkpoints.placement import Rules
-from ..compare.inspecting import inspect_keys
-from ..compare.keys import apply_expectations
-from ..compare.leftovers import IS_IGNORED
-from ..compare.model import model_of
-from ..compare.names import matches
-from ..compare.report import make_inspection
-from ..compare.soundness import soundness
-from ..compare.steps import IGNORED, Step
-from ..compare.workers import Workers, usable_cores
+from ..models.checkpoints.choosing import open_named
+from ..models.checkpoints.placement import Rules
+from ..models.compare.inspecting import inspect_keys
+from ..models.compare.keys import apply_expectations
+from ..models.compare.leftovers import IS_IGNORED
+from ..models.compare.model import model_of
+from ..models.compare.names import matches
+from ..models.compare.report import make_inspection
+from ..models.compare.soundness import soundness
+from ..models.compare.steps import IGNORED, Step
+from ..models.compare.workers import Workers, usable_cores
 from ._checkpoints import bar_of, split_rules
 from ._models import clear_page, finish, report_options
 from ._options import contract_option

@@ -8,9 +8,9 @@ import click
 from contract_fixtures.errors import listed
 from contract_fixtures.spec.contract import Contract
 
-from ..checkpoints.opening import open_model
-from ..checkpoints.placement import Rules, place
-from ..checkpoints.relayout import lost_metadata, relayout
+from ..models.checkpoints.opening import open_model
+from ..models.checkpoints.placement import Rules, place
+from ..models.checkpoints.relayout import lost_metadata, relayout
 from ._checkpoints import echo_line, layout_option, override_option, progress_bar
 from ._options import contract_option
 

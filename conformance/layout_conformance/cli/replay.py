@@ -10,13 +10,13 @@ from contract_fixtures.suite.plan import MAX_FITTED_ELEMENTS, fit
 from contract_fixtures.suite.probes import KINDS, Probe
 from contract_fixtures.suite.scope import LEVELS
 
-from ..cases.probes import probe_case
 from ..config.model import Config, Options
 from ..reports.escaping import printable
 from ..reports.records import case_record
 from ..reports.text import failure_text
-from ..runner import Suite
-from ..trial.case import Case
+from ..running.cases.probes import probe_case
+from ..running.runner import Suite
+from ..running.trial.case import Case
 from . import COULD_NOT_CHECK, VIOLATION, CouldNotCheck
 from ._options import config_option
 

@@ -12,7 +12,7 @@ from contract_fixtures.errors import unknown_name
 from ..config.model import Config
 from ..errors import ConfigError
 from ..reports.escaping import printable
-from ..runner import open_bench, open_subject
+from ..running.runner import open_bench, open_subject
 from ..subjects.base import Subject, SubjectError, Unsupported, Violation
 from ..subjects.opening import Opener
 from ..subjects.spec import SubjectSpec

@@ -13,15 +13,19 @@ import numpy as np
 
 from contract_fixtures.suite.plan import plan
 
+from ..running.trial.bench import Bench, Learnt, Trial
+from ..running.trial.case import Diagnosis, Rounding, Verdict
+from ..running.trial.read_back import ReadBack, read_back, read_fixture
 from ..subjects.base import SubjectError, Violation
 from ..subjects.metered import DiagnosisStopped
-from ..trial.bench import Bench, Learnt, Trial
-from ..trial.case import Diagnosis, Rounding, Verdict
-from ..trial.read_back import ReadBack, read_back, read_fixture
-from . import activations, calls, conditions, gaps, history, matrices, operands, rounding, scales, sums, whole_rows
-from .linearity import is_the_matrix
-from .location import locate_trial
+from .bits import scales
+from .kernels import activations, calls, history, rounding, sums
+from .kernels.linearity import is_the_matrix
+from .matrix import gaps, matrices, whole_rows
+from .observe import reduce as conditions
+from .observe.location import locate_trial
 from .own_result import for_trial, going_beyond
+from .tensors import operands
 
 Check = Callable[[Bench, Trial], Diagnosis | None]
 

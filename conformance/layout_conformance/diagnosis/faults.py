@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..trial.case import Diagnosis
-from ..trial.read_back import ReadBack
-from . import block_order, codes, dialects, gaps, operands, places, scales, variations, wiring
-from .samples import of_blocks
+from ..running.trial.case import Diagnosis
+from ..running.trial.read_back import ReadBack
+from .bits import block_order, codes, scales, variations, wiring
+from .bits.samples import of_blocks
+from .matrix import gaps, places
+from .tensors import dialects, operands
 
 # The first sentence of each rule on the normative page.
 RULES = {

@@ -9,11 +9,11 @@ from contract_fixtures import ContractError, PackedWeight
 from contract_fixtures.arrays import Array, Shape, round_up
 from contract_fixtures.suite.probes import Inputs, Probe
 
+from ..running.trial.bench import Bench, Trial
+from ..running.trial.case import Diagnosis
 from ..subjects.base import SubjectError, Violation
-from ..trial.bench import Bench, Trial
-from ..trial.case import Diagnosis
-from . import conditions
-from .history import one_call
+from .kernels.history import one_call
+from .observe import reduce as conditions
 
 _FEWEST_RESULTS = 8  # below which results can be zero, or far off, by chance
 _SAME_FACTOR = 1 / 16  # how far from a multiple of the right results some may be, in relative norm

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..runner import Suite
+from ..running.runner import Suite
 
 
 def advice(suite: Suite, records: Mapping[str, Mapping[str, Any]]) -> Iterator[dict[str, Any]]:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..interfaces import formats_without_subject, released_interfaces_without_subject
-from ..runner import Suite
+from ..running.interfaces import formats_without_subject, released_interfaces_without_subject
+from ..running.runner import Suite
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import glob
 import re
 from collections.abc import Iterator, Sequence
 
-from ..trial.case import id_matches, listed_fault
+from ..running.trial.case import id_matches, listed_fault
 from .escaping import printable
 from .records import Record
 

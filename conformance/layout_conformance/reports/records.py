@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from ..diagnosis.faults import diagnosis_json
-from ..runner import Suite
-from ..trial.bench import Trial
-from ..trial.case import Case, Verdict
+from ..running.runner import Suite
+from ..running.trial.bench import Trial
+from ..running.trial.case import Case, Verdict
 from .advice import advice
 from .conclusion import conclude
 

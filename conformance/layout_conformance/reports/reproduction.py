@@ -15,7 +15,7 @@ from contract_fixtures.spec.contract import Contract
 from contract_fixtures.suite.probes import Inputs
 
 from ..diagnosis.faults import diagnosis_json
-from ..trial.case import Case, Evidence, Verdict
+from ..running.trial.case import Case, Evidence, Verdict
 
 _NAME_LENGTH = 80
 

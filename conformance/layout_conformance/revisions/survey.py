@@ -32,10 +32,10 @@ from contract_fixtures.suite.tolerance import LONG_ROW, RMS_ALLOWED, RUN_RMS_ALL
 from ..config.model import Config
 from ..errors import ConfigError
 from ..roles import ROLES
-from ..runner import Suite
+from ..running.runner import Suite
+from ..running.trial.case import Case
+from ..running.trial.role import Role
 from ..subjects.spec import SubjectSpec
-from ..trial.case import Case
-from ..trial.role import Role
 
 # Two subjects of each role, by the levels that each is surveyed at, and what it declares.
 _SUBJECTS: dict[str, tuple[tuple[str, ...], Limits, str]] = {

@@ -1,7 +1,7 @@
 """The table of roles. Each has one file, which says all that is particular to it."""
 
+from ..running.trial.role import Role
 from ..subjects.spec import SubjectSpec
-from ..trial.role import Role
 from . import convert, decode, experts, fuse, load, lookup, matmul, quantize, shard
 
 _LISTED = (

@@ -10,19 +10,19 @@ from contract_fixtures import PackedWeight
 from contract_fixtures.arrays import DATA, Array
 from contract_fixtures.suite.probes import Inputs
 
-from ..cases.model import first_failure, slabs
-from ..cases.pairs import pair_cases, private_pair_cases
-from ..cases.probes import judge
-from ..cases.weights import weight_cases
-from ..checkpoints.tensors import Checkpoint, Tensor
+from ..models.checkpoints.tensors import Checkpoint, Tensor
+from ..running.cases.model import first_failure, slabs
+from ..running.cases.pairs import pair_cases, private_pair_cases
+from ..running.cases.probes import judge
+from ..running.cases.weights import weight_cases
+from ..running.trial.bench import Bench, Use
+from ..running.trial.case import Cases, Verdict
+from ..running.trial.expectations import SameBytes
+from ..running.trial.read_back import ReadBack, keep_columns
+from ..running.trial.role import Role, hold_weight
 from ..subjects.base import Signature, Weight
 from ..subjects.prepacked import prepack
 from ..subjects.spec import SubjectSpec
-from ..trial.bench import Bench, Use
-from ..trial.case import Cases, Verdict
-from ..trial.expectations import SameBytes
-from ..trial.read_back import ReadBack, keep_columns
-from ..trial.role import Role, hold_weight
 from . import convert_format
 
 

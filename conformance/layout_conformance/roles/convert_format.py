@@ -11,29 +11,29 @@ from contract_fixtures import PackedWeight
 from contract_fixtures.arrays import Array, Bytes
 from contract_fixtures.formats.tensors.format import TensorFormat
 from contract_fixtures.spec.contract import AnyFormat, Contract
-from contract_fixtures.suite.conversions import REQUANTIZING_SINCE, Conversion
 from contract_fixtures.suite.plan import pair_plan
+from contract_fixtures.suite.plans.conversions import REQUANTIZING_SINCE, Conversion
 from contract_fixtures.suite.probes import Inputs, Probe, inputs_for
 from contract_fixtures.suite.quantizer_inputs import PURPOSES
 from contract_fixtures.suite.real_weights import without_disputed_blocks
 from contract_fixtures.suite.scope import case_name
 
-from ..cases.guards import guard_cases
-from ..cases.model import first_failure, slabs
-from ..cases.pairs import feed_conflict, through_consumer
-from ..cases.probes import probe_case
-from ..cases.quantizing import quantizer_case, quantizer_probes
-from ..checkpoints.tensors import Checkpoint, Tensor
 from ..diagnosis.examiner import examine_trial
-from ..diagnosis.writers import examine_writer, misread_source
+from ..diagnosis.writers.tensors import examine_writer, misread_source
 from ..errors import ConfigError
+from ..models.checkpoints.tensors import Checkpoint, Tensor
+from ..running.cases.guards import guard_cases
+from ..running.cases.model import first_failure, slabs
+from ..running.cases.pairs import feed_conflict, through_consumer
+from ..running.cases.probes import probe_case
+from ..running.cases.quantizing import quantizer_case, quantizer_probes
+from ..running.trial.approximation import AGAINST_PLAIN, Approximates
+from ..running.trial.bench import Bench, Use
+from ..running.trial.case import PASSED, Case, Cases, Diagnosis, Evidence, Verdict
+from ..running.trial.expectations import WithinBound
+from ..running.trial.read_back import exam_shape, read_values
+from ..running.trial.role import Role, hold_weight
 from ..subjects.base import Refused, Weight
-from ..trial.approximation import AGAINST_PLAIN, Approximates
-from ..trial.bench import Bench, Use
-from ..trial.case import PASSED, Case, Cases, Diagnosis, Evidence, Verdict
-from ..trial.expectations import WithinBound
-from ..trial.read_back import exam_shape, read_values
-from ..trial.role import Role, hold_weight
 
 
 @lru_cache(maxsize=64)

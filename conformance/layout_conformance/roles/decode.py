@@ -3,14 +3,14 @@
 from contract_fixtures.suite.probes import Inputs
 from contract_fixtures.suite.real_weights import without_disputed_blocks
 
-from ..cases.model import first_failure, slabs
-from ..cases.probes import judge
-from ..cases.weights import weight_cases
-from ..checkpoints.tensors import Checkpoint, Tensor
+from ..models.checkpoints.tensors import Checkpoint, Tensor
+from ..running.cases.model import first_failure, slabs
+from ..running.cases.probes import judge
+from ..running.cases.weights import weight_cases
+from ..running.trial.bench import Bench
+from ..running.trial.case import Verdict
+from ..running.trial.role import Role
 from ..subjects.base import Signature
-from ..trial.bench import Bench
-from ..trial.case import Verdict
-from ..trial.role import Role
 
 
 def _check_tensor(bench: Bench, _model: Checkpoint, tensor: Tensor, every_expert: bool) -> Verdict:

@@ -8,13 +8,13 @@ from functools import partial
 import numpy as np
 
 from contract_fixtures.arrays import Array
-from contract_fixtures.suite.routing import experts_plan
+from contract_fixtures.suite.plans.experts import experts_plan
 
-from ..cases.operations import judge_numbers, operation_cases
-from ..diagnosis.routing import examine_experts
+from ..diagnosis.kernels.routing import examine_experts
+from ..running.cases.operations import judge_numbers, operation_cases
+from ..running.trial.bench import Bench, Use
+from ..running.trial.role import call_with, hold_weight
 from ..subjects.base import Call, Signature, Weight
-from ..trial.bench import Bench, Use
-from ..trial.role import call_with, hold_weight
 from . import matmul
 
 

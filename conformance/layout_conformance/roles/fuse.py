@@ -3,12 +3,12 @@
 from functools import partial
 
 from contract_fixtures.arrays import DATA
-from contract_fixtures.suite.fusions import fuse_plan
+from contract_fixtures.suite.plans.fuse import fuse_plan
 
-from ..cases.operations import call_first, judge_weight, operation_cases
-from ..diagnosis.fusions import examine_fusion
+from ..diagnosis.parts.fusions import examine_fusion
+from ..running.cases.operations import call_first, judge_weight, operation_cases
+from ..running.trial.role import Role
 from ..subjects.base import Signature
-from ..trial.role import Role
 
 ROLE = Role(
     Signature("fuse", ("weights",), DATA, pointers={"w": "weights", "heights": "heights"}),

@@ -12,7 +12,7 @@ from contract_fixtures import PackedWeight
 from contract_fixtures.arrays import Array, Bytes
 from contract_fixtures.formats.layout import ROW_MAJOR
 from contract_fixtures.formats.tensors.format import TensorFormat
-from contract_fixtures.suite.loader_files import (
+from contract_fixtures.suite.plans.loader_files import (
     TENSOR_NAME,
     FileTensor,
     LoaderFile,
@@ -23,12 +23,8 @@ from contract_fixtures.suite.loader_files import (
 from contract_fixtures.suite.probes import Inputs
 from contract_fixtures.suite.real_weights import without_disputed_blocks
 
-from ..cases.model import DECODED_SLAB, first_failure, slabs
-from ..cases.probes import judge
-from ..checkpoints.matrices import expert_of
-from ..checkpoints.tensors import Checkpoint, Tensor
-from ..diagnosis.file_parts import failing_part
-from ..diagnosis.files import (
+from ..diagnosis.files.file_parts import failing_part
+from ..diagnosis.files.loading import (
     diagnose_axes,
     diagnose_neighbours,
     diagnose_place,
@@ -37,10 +33,14 @@ from ..diagnosis.files import (
     diagnose_values,
 )
 from ..errors import ConfigError
+from ..models.checkpoints.matrices import expert_of
+from ..models.checkpoints.tensors import Checkpoint, Tensor
+from ..running.cases.model import DECODED_SLAB, first_failure, slabs
+from ..running.cases.probes import judge
+from ..running.trial.bench import Bench, Trial, Use
+from ..running.trial.case import PASSED, Case, Cases, Diagnosis, Evidence, Verdict
+from ..running.trial.role import Role
 from ..subjects.base import Call, Refused, Signature, SubjectError, Unavailable, Unsupported, Violation, Weight
-from ..trial.bench import Bench, Trial, Use
-from ..trial.case import PASSED, Case, Cases, Diagnosis, Evidence, Verdict
-from ..trial.role import Role
 from . import load_folder
 
 # A loader returns a whole tensor, which the kit must then hold twice.

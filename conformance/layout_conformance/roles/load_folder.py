@@ -12,15 +12,21 @@ import numpy as np
 
 from contract_fixtures.arrays import Array
 from contract_fixtures.formats.tensors.format import TensorFormat
-from contract_fixtures.suite.loader_folders import MODULE, WEIGHT_NAME, LoaderFolder, folder_contents, loader_folders
+from contract_fixtures.suite.plans.loader_folders import (
+    MODULE,
+    WEIGHT_NAME,
+    LoaderFolder,
+    folder_contents,
+    loader_folders,
+)
 from contract_fixtures.suite.probes import Inputs
 
-from ..cases.probes import judge
 from ..diagnosis.examiner import examine_trial
 from ..errors import ConfigError
+from ..running.cases.probes import judge
+from ..running.trial.bench import Bench, Use
+from ..running.trial.case import Case, Cases, Diagnosis, Evidence, Verdict
 from ..subjects.base import Call, SubjectError, Violation, Weight
-from ..trial.bench import Bench, Use
-from ..trial.case import Case, Cases, Diagnosis, Evidence, Verdict
 
 _AS_OUT_BY_IN = {"fix": "Whichever way its tensors lie, a weight is [out, in]."}
 

@@ -8,14 +8,14 @@ from functools import partial
 import numpy as np
 
 from contract_fixtures.arrays import Array
-from contract_fixtures.suite.lookups import lookup_plan
+from contract_fixtures.suite.plans.lookup import lookup_plan
 
-from ..cases.operations import judge_numbers, operation_cases
-from ..cases.weights import weight_cases
-from ..diagnosis.routing import examine_lookup
+from ..diagnosis.kernels.routing import examine_lookup
+from ..running.cases.operations import judge_numbers, operation_cases
+from ..running.cases.weights import weight_cases
+from ..running.trial.bench import Bench, Use
+from ..running.trial.role import call_with
 from ..subjects.base import Signature, Weight
-from ..trial.bench import Bench, Use
-from ..trial.role import call_with
 from . import decode
 
 

@@ -8,16 +8,16 @@ from contract_fixtures.suite.activations import NEARLY_ONE, one_hot
 from contract_fixtures.suite.probes import Inputs
 from contract_fixtures.suite.real_weights import real_product, without_disputed_blocks
 
-from ..cases.model import first_failure, slabs
-from ..cases.probes import judge
-from ..cases.ranges import range_cases
-from ..cases.weights import weight_cases
-from ..checkpoints.tensors import Checkpoint, Tensor
+from ..models.checkpoints.tensors import Checkpoint, Tensor
+from ..running.cases.model import first_failure, slabs
+from ..running.cases.probes import judge
+from ..running.cases.ranges import range_cases
+from ..running.cases.weights import weight_cases
+from ..running.trial.bench import Bench
+from ..running.trial.case import Cases, Verdict
+from ..running.trial.read_back import ReadBack, sample_columns
+from ..running.trial.role import Role
 from ..subjects.base import Signature
-from ..trial.bench import Bench
-from ..trial.case import Cases, Verdict
-from ..trial.read_back import ReadBack, sample_columns
-from ..trial.role import Role
 
 # A read-back costs the subject about calls × elements. Past these limits only some columns are read.
 _WORK = 1 << 27

@@ -8,13 +8,13 @@ from contract_fixtures.arrays import DATA, Array, Bytes
 from contract_fixtures.suite.bad_inputs import BadInput, ragged_matrices
 from contract_fixtures.suite.scope import Limits
 
-from ..cases.quantizing import quantizer_case, quantizer_probes
 from ..errors import ConfigError
+from ..running.cases.quantizing import quantizer_case, quantizer_probes
+from ..running.trial.bench import Bench
+from ..running.trial.case import Cases, Verdict
+from ..running.trial.expectations import expect_refusal
+from ..running.trial.role import Role
 from ..subjects.base import Call, Signature
-from ..trial.bench import Bench
-from ..trial.case import Cases, Verdict
-from ..trial.expectations import expect_refusal
-from ..trial.role import Role
 
 
 def _cases(bench: Bench) -> Cases:

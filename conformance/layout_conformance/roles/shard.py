@@ -3,13 +3,13 @@
 from functools import partial
 
 from contract_fixtures.arrays import DATA
-from contract_fixtures.suite.shards import shard_plan
+from contract_fixtures.suite.plans.shard import shard_plan
 from contract_fixtures.weight import AXES
 
-from ..cases.operations import call_first, judge_weight, operation_cases
-from ..diagnosis.shards import examine_shard
+from ..diagnosis.parts.shards import examine_shard
+from ..running.cases.operations import call_first, judge_weight, operation_cases
+from ..running.trial.role import Role
 from ..subjects.base import Signature
-from ..trial.role import Role
 
 ROLE = Role(
     Signature(

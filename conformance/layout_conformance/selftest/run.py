@@ -14,7 +14,7 @@ from contract_fixtures import load_contract
 from contract_fixtures.suite.scope import Limits
 
 from ..config.model import Config, Options
-from ..runner import Suite
+from ..running.runner import Suite
 from ..subjects.spec import SubjectSpec
 from . import (
     activation_faults,

@@ -1,0 +1,1 @@
+"""Checks that trace the stored bits of a block."""

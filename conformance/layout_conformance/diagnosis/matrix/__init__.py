@@ -1,0 +1,1 @@
+"""Checks of values, which serve every format and every route."""

@@ -1,0 +1,53 @@
+"""Name a fault of whole rows from a trial's own results, where a read-back would cost seconds.
+
+A count or an index that overflows loses rows or gives them the results of others, whatever they are multiplied by.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from contract_fixtures.arrays import Array
+
+from ...running.trial.bench import Bench, Trial
+from ...running.trial.case import Diagnosis
+from ...running.trial.read_back import ReadBack, sample_columns
+from . import gaps, places
+
+_FEWEST_RESULTS, _MOST_RESULTS = 8, 32  # of each row
+
+
+def _by_row(trial: Trial, results: Array) -> Array:
+    return results if trial.inputs.x is None else results.T
+
+
+@dataclass(frozen=True, eq=False)
+class _Results(ReadBack):
+    """A kernel's has a column for each row of `x`."""
+
+    @property
+    def is_complete(self) -> bool:
+        return False
+
+    @cached_property
+    def expected(self) -> Array:
+        return _by_row(self.trial, self.trial.answer.expected)[:, self.columns]
+
+    @cached_property
+    def allowed(self) -> Array:
+        assert self.trial.answer.allowed is not None
+        return _by_row(self.trial, self.trial.answer.allowed)[:, self.columns]
+
+
+def lost_or_misplaced(bench: Bench, trial: Trial) -> Diagnosis | None:
+    """For a subject that is right with fewer rows."""
+    if trial.answer.allowed is None or (found := _by_row(trial, trial.found)).shape[1] < _FEWEST_RESULTS:
+        return None
+    columns = sample_columns(bench.format, found.shape[1], _MOST_RESULTS)
+    results = _Results(bench, trial, columns, found[:, columns].astype(np.float64))
+    if not np.array_equal(np.any(results.wrong, axis=1), np.any(_by_row(trial, trial.answer.wrong), axis=1)):
+        return None
+    if gaps.is_blank(results):
+        return gaps.no_output(results)
+    return gaps.unwritten_rows(results) or places.row_sources(results)

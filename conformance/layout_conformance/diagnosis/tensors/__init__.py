@@ -1,0 +1,1 @@
+"""Checks that try the dialects and the operands of a format of several tensors."""

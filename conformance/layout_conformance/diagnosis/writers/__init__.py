@@ -1,0 +1,1 @@
+"""Checks of the codes and scales that a quantizer or a converter chose."""

@@ -1,0 +1,217 @@
+"""Hold the codes that a quantizer chose against those that the scales it stored call for."""
+
+from dataclasses import astuple, dataclass
+from functools import cached_property
+
+import numpy as np
+
+from contract_fixtures.arrays import DATA, Array
+from contract_fixtures.formats.anatomy import Terms
+from contract_fixtures.suite.quantizer_inputs import code_ladder
+
+from ...running.trial.case import Diagnosis
+from ...running.trial.expectations import DecodesTo, DecodesToOnAverage
+from ..observe.location import listing
+
+NEAREST = 0.62  # steps from the ideal: half, and room for a scale that was rounded after the codes were made
+_BEYOND = 1.6  # steps past the last code, which no choice of scale that fits the block asks for
+_FEWEST_PLACES = 4
+_STRAYS = 0.02  # the share of values that need not follow a rule
+
+
+@dataclass(frozen=True)
+class _Choices:
+    """Each array has a row for each sub-block that went wrong. Codes count as rungs of the ladder of their values."""
+
+    ladder: Array
+    wanted: Array
+    decoded: Array
+    multipliers: Array
+    values: Array  # of the codes chosen
+    offsets: Array
+
+    @cached_property
+    def chosen(self) -> Array:
+        return self.rungs(self.values)
+
+    @cached_property
+    def ideal(self) -> Array:
+        """Between the rungs, and beyond them."""
+        return self.rungs((self.wanted - self.offsets) / self.multipliers)
+
+    @property
+    def top(self) -> int:
+        return len(self.ladder) - 1
+
+    @cached_property
+    def errors(self) -> Array:
+        return np.asarray(self.chosen - np.clip(self.ideal, 0, self.top))
+
+    @cached_property
+    def usual(self) -> dict[float, float]:
+        """The code that is written in place of each nearest one. Empty unless that is always one and the same."""
+        is_clear = np.abs(self.ideal - np.rint(self.ideal)) < 0.35
+        nearest, chosen = np.rint(np.clip(self.ideal, 0, self.top))[is_clear], self.chosen[is_clear]
+        if len(np.unique(chosen)) < min(3, self.top + 1):
+            return {}  # one code for everything is no table
+        usual = {}
+        for rung in np.unique(nearest):
+            written = chosen[nearest == rung]
+            if (written != np.median(written)).mean() > 5 * _STRAYS:
+                return {}
+            usual[rung] = np.median(written) if len(written) >= _FEWEST_PLACES else rung
+        return usual
+
+    @property
+    def moves(self) -> dict[float, float]:
+        return {rung: to for rung, to in self.usual.items() if to != rung}
+
+    def rungs(self, values: Array) -> Array:
+        below = np.clip(np.searchsorted(self.ladder, values) - 1, 0, self.top - 1)
+        return np.asarray(below + (values - self.ladder[below]) / np.diff(self.ladder)[below])
+
+    def example(self) -> str:
+        at = np.unravel_index(np.nan_to_num(np.abs(self.chosen - self.ideal)).argmax(), self.wanted.shape)
+        return f"{self.wanted[at]:.5g} comes back as {self.decoded[at] + 0:.5g}"
+
+
+def wrong_choice(failed: DecodesTo) -> Diagnosis | None:
+    format = failed.format
+    if format.codes is None:
+        return None
+    terms = format.terms({DATA: failed.data}, (len(failed.values), failed.values.shape[1]))
+    runs = np.any(failed.wrong.reshape(-1, terms.run), axis=1) | isinstance(failed, DecodesToOnAverage)
+    return choice_in_runs(terms, code_ladder(format.codes), failed.values, failed.decoded, runs)
+
+
+def choice_in_runs(terms: Terms, ladder: Array, values: Array, decoded: Array, runs: Array) -> Diagnosis | None:
+    if not runs.any():
+        return None
+    arrays = (values, decoded, terms.multipliers, terms.values, terms.offsets)
+    choices = _Choices(ladder, *(each.reshape(-1, terms.run)[runs] for each in arrays))
+    return _explain(choices, terms.has_table) or _explain_places(choices, terms.has_table)
+
+
+def _explain(choices: _Choices, has_table: bool) -> Diagnosis | None:
+    return (
+        _unfit_scale(choices)
+        or _rounding(choices)
+        or _neighbours(choices)
+        or _clipping(choices)
+        or _another_scale(choices)
+        or _other_codes(choices, has_table)
+    )
+
+
+def _explain_places(choices: _Choices, has_table: bool) -> Diagnosis | None:
+    """The same, if only some places of a sub-block go wrong, such as those of the high nibbles."""
+    places = np.asarray(np.any(np.abs(choices.errors) > NEAREST, axis=0))
+    if places.all() or places.sum() < _FEWEST_PLACES:
+        return None
+    some = _Choices(choices.ladder, *(each[:, places] for each in astuple(choices)[1:]))
+    found = _rounding(some) or _clipping(some) or _other_codes(some, has_table)
+    return found and Diagnosis(found.fault, f"at element{listing(places)} of {len(places)}, {found.message}")
+
+
+def _unfit_scale(choices: _Choices) -> Diagnosis | None:
+    """Where a right code exists it was chosen, so the scale is all that can be wrong."""
+    has_no_scale = ~np.any(choices.multipliers != 0, axis=1)
+    if has_no_scale.all():
+        return Diagnosis("quantizer-scale", f"stores a scale of zero for values that are not: {choices.example()}")
+    ideal, errors = choices.ideal[~has_no_scale], choices.errors[~has_no_scale]
+    beyond = np.maximum(-ideal, ideal - choices.top)
+    is_far = beyond.max() > _BEYOND
+    if (np.abs(errors[beyond <= 0] if is_far else errors) > NEAREST).any():
+        return None
+    if (beyond <= 0).mean() < 0.1 and (np.abs(errors) > NEAREST).any():
+        return None
+    how = "too small for its block's extremes" if beyond.max() > 0.5 else "too large, so that few codes are used"
+    what = "scale or min" if choices.offsets.any() else "scale"
+    return Diagnosis("quantizer-scale", f"takes the nearest codes under a {what} that is {how}: {choices.example()}")
+
+
+def _clipping(choices: _Choices) -> Diagnosis | None:
+    """Values in the middle of the range get the nearest code, and those at an end do not."""
+    missed, ideal = np.abs(choices.errors) > NEAREST, choices.ideal
+    right = ideal[~missed & np.isfinite(ideal)]
+    if not missed.any() or (np.maximum(-ideal, ideal - choices.top) > _BEYOND).any():
+        return None
+    is_outer = np.abs(ideal - choices.top / 2) > choices.top / 4 if choices.top > 3 else np.abs(ideal - 1.5) > 0
+    is_end = (ideal >= right.max(initial=0) - 1) | (ideal <= right.min(initial=choices.top) + 1)
+    is_inward = choices.errors * (ideal - choices.top / 2) < 0
+    if not (is_outer & is_end & is_inward)[missed].all():
+        return None
+    wraps = np.abs(choices.errors).max() > choices.top / 2
+    how = "lets the code of an extreme value wrap round" if wraps else "clamps its codes before the format's last one"
+    return Diagnosis("clipping", f"{how}: {choices.example()}")
+
+
+def _rounding(choices: _Choices) -> Diagnosis | None:
+    """The error depends on no more than the value's sign, and neither on its size nor on its block."""
+    inner = (choices.ideal > 1) & (choices.ideal < choices.top - 1) if choices.top > 4 else np.isfinite(choices.ideal)
+    errors, sizes = choices.errors[inner], (choices.ideal - choices.rungs(np.zeros(1)))[inner]
+    sides = [side for side in (sizes > 0, sizes < 0) if side.any()]
+    if not sides or any((np.abs(errors[side] - errors[side].mean()) > NEAREST).mean() > _STRAYS for side in sides):
+        return None
+    for side in sides:  # a slightly wrong scale also moves each code by little, but the large ones by more
+        is_large = np.abs(sizes[side]) > np.median(np.abs(sizes[side]))
+        if choices.top > 4 and abs(errors[side][is_large].mean() - errors[side][~is_large].mean()) > 0.2:
+            return None
+    shifts = tuple(round(2 * float(errors[side].mean())) / 2 for side in (sides[0], sides[-1]))
+    if shifts[0] == shifts[1] and abs(shifts[0]) > 1:
+        return Diagnosis("wrong-offset", f"writes every code {shifts[0]:+g} from the nearest: {choices.example()}")
+    if not any(shifts) or max(map(abs, shifts)) > 1:
+        return None
+    how = {
+        (-0.5, -0.5): "rounds down",
+        (0.5, 0.5): "rounds up",
+        (-0.5, 0.5): "rounds toward zero",
+        (0.5, -0.5): "rounds away from zero",
+        (1, 1): "writes the code above the nearest, as with a bias that is one too large",
+        (-1, -1): "writes the code below the nearest, as with a bias that is one too small",
+    }.get((shifts[0], shifts[1]), "takes a neighbour of the nearest code for values of one sign")
+    return Diagnosis("quantizer-rounding", f"{how}: {choices.example()}")
+
+
+def _another_scale(choices: _Choices) -> Diagnosis | None:
+    """The codes are the nearest under some other scale and min."""
+    values, wanted = choices.values, choices.wanted
+    used = ((choices.chosen > 0) & (choices.chosen < choices.top)) | (choices.top < 4)  # the others may be clamped
+    basis = np.stack([values, np.full_like(values, choices.offsets.any() or choices.ladder[0] >= 0)], axis=2)
+    fit = np.linalg.pinv(basis * used[..., None]) @ (wanted * used)[..., None]
+    scales, mins = fit[:, 0], fit[:, 1]
+    missed = ~(np.abs(choices.chosen - np.clip(choices.rungs((wanted - mins) / scales), 0, choices.top)) < 0.75)
+    is_telling = np.ptp(np.where(used, values, np.median(values, axis=1, keepdims=True)), axis=1) > 0
+    if is_telling.mean() < 0.5 or missed[is_telling].mean() > _STRAYS:
+        return None
+    ratios = (choices.multipliers[:, :1] / scales)[is_telling]
+    if np.abs(ratios - 1).max() < 0.1 and choices.offsets.any():
+        return Diagnosis("quantizer-scale", f"stores another min than it made the codes with: {choices.example()}")
+    ratio = ratios.reshape(-1)[np.abs(ratios - 1).argmax()]
+    message = f"stores another scale than it made the codes with, such as {ratio + 0:.3g} times that one"
+    return Diagnosis("quantizer-scale", f"{message}: {choices.example()}")
+
+
+def _neighbours(choices: _Choices) -> Diagnosis | None:
+    """Most codes give way to the next one. This needs neither a long ladder nor an even one."""
+    moves = choices.moves
+    if 2 * len(moves) <= len(choices.usual) or any(abs(to - rung) != 1 for rung, to in moves.items()):
+        return None
+    return Diagnosis("quantizer-rounding", f"takes a neighbour of the nearest code: {_changes(choices)}")
+
+
+def _other_codes(choices: _Choices, has_table: bool) -> Diagnosis | None:
+    """In place of each right code it always writes one and the same other."""
+    moves = choices.moves
+    if not moves:
+        return None
+    kept = [rung for rung in choices.usual if rung not in moves]
+    if len(moves) > 1 and kept and all(to == np.clip(rung, kept[0], kept[-1]) for rung, to in moves.items()):
+        return Diagnosis("clipping", f"clamps its codes before the format's last one: {choices.example()}")
+    return Diagnosis("codebook" if has_table else "code-values", f"writes other codes: {_changes(choices)}")
+
+
+def _changes(choices: _Choices) -> str:
+    """The first few moves, in the values that the codes stand for."""
+    pairs = np.interp(list(choices.moves.items())[:3], np.arange(choices.top + 1), choices.ladder)
+    return "; ".join(f"that of {written + 0:g} for {meant + 0:g}" for meant, written in pairs)

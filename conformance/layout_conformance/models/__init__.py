@@ -1,0 +1,1 @@
+"""Real models on disk: reading them, `audit`, `relayout`, `compare` and `inspect`."""

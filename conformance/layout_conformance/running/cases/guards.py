@@ -1,0 +1,60 @@
+"""Cases for `guards = true`: a bad weight must be refused."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from contract_fixtures.arrays import Array
+from contract_fixtures.suite.bad_inputs import BadInput, bad_weights
+
+from ...subjects.base import Weight
+from ..trial.bench import Bench
+from ..trial.case import PASSED, Case, Verdict
+from ..trial.expectations import expect_refusal
+from ..trial.role import hold_alone
+
+
+def guard_cases(bench: Bench) -> list[Case]:
+    return [
+        bench.case(bad.name, bad.purpose, partial(_check, bench, bad), partial(_buffers, bench, bad), work=bad.work)
+        for bad in bad_weights(bench.format, bench.scope, multiplies=bench.role.multiplies)
+    ]
+
+
+def _bad_weights(bench: Bench, bad: BadInput) -> list[tuple[str, Weight]]:
+    """Each with the words for what is wrong with it."""
+    good = replace(bench.give(bench.standard_weight()), shape=bad.shape)
+    if not good.tensors:
+        return [
+            (bad.describe(bench.format, size), replace(good, data=np.resize(good.data, size))) for size in bad.sizes
+        ]
+    if bad.kind != "short":
+        return [(bad.describe(bench.format), good)]
+    name, largest = max(good.tensors.items(), key=lambda item: item[1].nbytes)
+    what = f"a tensor `{name}` of {list(largest[:-1].shape)}, where {list(bad.shape)} takes {list(largest.shape)}"
+    return [(what, good.holding({**good.tensors, name: largest[:-1]}))]
+
+
+def _buffers(bench: Bench, bad: BadInput) -> list[Array]:
+    return [array for _, weight in _bad_weights(bench, bad) for array in weight.arrays.values()]
+
+
+def _check(bench: Bench, bad: BadInput) -> Verdict:
+    x = np.ones((bad.batch, bad.shape[1]), np.float32) if bad.batch else None
+
+    def attempt(weight: Weight) -> None:
+        # A ragged weight has no tensors to expect, so there must be room for those of the next whole shape.
+        packed = (
+            bench.target.packed(bench.limits.shape(bench.format, bad.shape))
+            if bench.role.signature.returns_bytes
+            else None
+        )
+        with hold_alone(bench.subject, weight) as ask:
+            ask(replace(bench.role.plain_call(weight, x), packed=packed))
+
+    for what, weight in _bad_weights(bench, bad):
+        verdict = expect_refusal(partial(attempt, weight), what)
+        if verdict is not PASSED:
+            return verdict
+    return PASSED

@@ -1,0 +1,1 @@
+"""The cases that are particular to one role."""
