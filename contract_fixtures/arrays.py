@@ -1,7 +1,7 @@
 """Array types, and taking arrays as bytes and bytes as arrays."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ Bytes = NDArray[np.uint8]
 Shape = tuple[int, int]
 Arrays = Mapping[str, Array]  # a weight or a result, by the name of each array
 
+AXES = ("out", "in")
 DATA = "data"  # the name of a block format's only array
 
 
@@ -69,3 +70,8 @@ def two_sizes(shape: Any) -> Shape:
     if out < 1 or in_ < 1:
         raise ContractError(f"shape must be positive, not {(out, in_)}")
     return out, in_
+
+
+def rows_of(arrays: Arrays, batched: Collection[str], rows: slice) -> Arrays:
+    """The same arrays, with only some rows of those that are `batched`."""
+    return {name: array[rows] if name in batched else array for name, array in arrays.items()}

@@ -11,15 +11,13 @@ from typing import Any, NoReturn, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .arrays import Array, Arrays, Bytes, Shape, joined
+from .arrays import AXES, Array, Arrays, Bytes, Shape, joined
 from .errors import ContractError
 from .foreign import from_foreign
 from .formats.layout import Layout
 from .formats.protocol import Format
 from .formats.tensors.format import TensorFormat
 from .spec.contract import Contract, builtin_contract
-
-AXES = ("out", "in")
 
 
 class _NoTranspose(ContractError, AttributeError):

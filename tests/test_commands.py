@@ -31,7 +31,7 @@ from layout_conformance.config.load import load_config
 from layout_conformance.errors import ConfigError
 from layout_conformance.running.runner import Suite
 from layout_conformance.subjects import connection
-from layout_conformance.subjects.base import Call, Weight
+from layout_conformance.subjects.base import Question, Weight
 
 posix = pytest.mark.skipif(os.name != "posix", reason="it uses signals")
 # Three cases in a row, of which the adapter misbehaves in the second: the only one with three rows.
@@ -78,7 +78,7 @@ def test_paths_and_tensor_names_arrive_whole(tmp_path, monkeypatch, way):
     for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
         step()
     with closing(Suite(load_config(write_config(tmp_path, s={"role": "load", "formats": ["F32"], **way})))) as suite:
-        call = Call({"path": Path("a $b; ü.gguf").absolute(), "tensor_name": name})
+        call = Question({"path": Path("a $b; ü.gguf").absolute(), "tensor_name": name})
         assert np.array_equal(suite.subjects["s"].ask(call)["W"], values)
 
 
@@ -89,7 +89,7 @@ def test_the_documented_exchange_is_what_the_kit_sends(tmp_path):
     subject = line_subject(role="matmul", formats=["F16"], command=[sys.executable, "-Su", "-c", script])
     with closing(Suite(load_config(write_config(tmp_path, s=subject))).subjects["s"]) as adapter:
         with adapter.hold(Weight("F16", "ROW_MAJOR", (1, 2), np.array([1, 2], "<f2").view(np.uint8))) as ask:
-            assert ask(Call({"x": np.ones((1, 2), np.float32)}, "F16", (1, 2), 1))["y"].tolist() == [[3.0]]
+            assert ask(Question({"x": np.ones((1, 2), np.float32)}, "F16", (1, 2), 1))["y"].tolist() == [[3.0]]
         adapter.end_case()
     seen = (tmp_path / "seen").read_text().replace(f"contract={load_contract().version}", "contract=1.0.0")
     assert seen.splitlines() == requests

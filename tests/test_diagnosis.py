@@ -15,7 +15,6 @@ import pytest
 
 from contract_fixtures.suite.accuracy import Stages
 from layout_conformance.diagnosis.examiner import diagnosed
-from layout_conformance.diagnosis.kernels.rounding import rounded
 from layout_conformance.reports.records import case_record, run_report
 from layout_conformance.reports.text import failure_text, summary_lines
 from layout_conformance.running.trial.case import run_check
@@ -242,19 +241,6 @@ def test_bits_that_are_cut_off_are_no_rounding_to_declare():
 
     for verdict in islice(failures(suite("matmul", multiply, "Q8_0", prepare=cutting)), 5):
         assert "declaration" not in verdict.diagnosis.details
-
-
-@pytest.mark.parametrize(
-    ("name", "dtype"), [("f16", np.float16), ("bf16", ml_dtypes.bfloat16), ("ue4m3", ml_dtypes.float8_e4m3fn)]
-)
-def test_the_roundings_that_are_tried_are_those_of_the_real_types(name, dtype):
-    patterns = np.random.default_rng(0).integers(0, 1 << 32, 50_000, np.uint32)
-    ties = [patterns >> shift << shift for shift in (12, 15, 19)]
-    values = np.concatenate([patterns, *ties]).view(np.float32)
-    values = values[np.isfinite(values)]
-    found, expected = rounded(values, name), through(dtype, values)
-    assert np.array_equal(np.isfinite(found), np.isfinite(expected))
-    assert np.array_equal(found[np.isfinite(found)], expected[np.isfinite(found)])
 
 
 def test_a_diagnosis_does_not_import_ml_dtypes():

@@ -10,8 +10,9 @@ import pytest
 from contract_fixtures import ContractError, fixture
 from contract_fixtures.stream import Stream
 from contract_fixtures.suite.activations import lattice, spots
+from contract_fixtures.suite.calls import make_call
 from contract_fixtures.suite.plan import BATCHES, ROWS, plan
-from contract_fixtures.suite.probes import Probe, make_inputs
+from contract_fixtures.suite.probes import Probe
 from contract_fixtures.suite.scope import LEVELS, Limits, Scope
 from subjects import CONTRACT
 
@@ -61,7 +62,7 @@ def test_no_fixture_holds_bytes_that_engines_disagree_on(content):
 
 
 def test_every_finite_f16_pattern_occurs():
-    values = make_inputs(Probe("patterns", "F16", (248, 256)), CONTRACT).weight.data.view("<f2")
+    values = make_call(Probe("patterns", "F16", (248, 256)), CONTRACT).weight.data.view("<f2")
     assert np.isfinite(values).all()
     assert len(np.unique(values.view("<u2"))) == 2**16 - 2 * 1024
 
@@ -86,7 +87,7 @@ def test_activations_survive_rounding(make, run):
 
 @pytest.mark.parametrize("name", ["F32", "Q5_1", "Q6_K", "Q5_K", "MXFP4"])
 def test_expected_products_are_exact(name):
-    inputs = make_inputs(Probe("dense", name, (1, 11008), 1), CONTRACT)
+    inputs = make_call(Probe("dense", name, (1, 11008), 1), CONTRACT)
     terms = zip(inputs.x[0].tolist(), inputs.weight.decode()[0].tolist(), strict=True)
     assert Fraction(inputs.expected[0, 0]) == sum(Fraction(a) * Fraction(b) for a, b in terms)
 

@@ -255,7 +255,7 @@ def test_the_kits_own_reference_passes_in_every_family_and_role(format, examples
 def test_every_kind_of_probe_can_be_made_for_the_shortest_rows(format):
     bench = suite_of("matmul", REFERENCES["matmul"], format, level="quick").benches["it", format]
     for kind, in_ in product(fuzzed_kinds(bench.format, bench.scope, multiplies=True), (1, 2, 3, 17)):
-        assert bench.trial(bench.inputs(Probe(kind, format, (1, in_), 3))).holds
+        assert bench.trial(bench.call_for(Probe(kind, format, (1, in_), 3))).holds
 
 
 def test_fuzzing_reaches_weights_that_are_large_on_both_axes():

@@ -10,7 +10,7 @@ import pytest
 from checkpoint_files import write_gguf
 from contract_fixtures import PackedWeight
 from contract_fixtures.suite.accuracy import Accuracy, Stages
-from contract_fixtures.suite.probes import Inputs
+from contract_fixtures.suite.calls import matrix_call
 from kernel_parts import TYPES, failing_kinds, through
 from subjects import decode, dequantize, grid, suite
 
@@ -121,7 +121,7 @@ def test_signed_codes_may_be_lifted_and_their_bias_added_apart(tmp_path, name, p
 def test_the_manuals_worked_example():
     block = np.array([0.5], np.float16).tobytes() + bytes([0x99] * 16)
     x = np.eye(1, 32, dtype=np.float32)
-    inputs = Inputs(PackedWeight("Q4_0", "ROW_MAJOR", (1, 32), block), "wide", x, (1,))
+    inputs = matrix_call(PackedWeight("Q4_0", "ROW_MAJOR", (1, 32), block), "wide", x, (1,))
     bound = inputs.bounds(Accuracy(Stages(weights="f16", output="bf16"))).item()
     assert bound == pytest.approx((2**-19 + 3 * 2**-11 + 3 * 2**-8) * 4, abs=2e-7)
     assert f"· 4` = {bound:.3f}." in (Path(__file__).parents[1] / "docs/verdicts.md").read_text(encoding="utf-8")

@@ -10,9 +10,9 @@ import subjects
 import tensor_subjects
 from contract_fixtures import PackedWeight, fixture, load_contract
 from contract_fixtures.suite.accuracy import Accuracy, Stages
+from contract_fixtures.suite.calls import make_call
 from contract_fixtures.suite.large import large_shape
 from contract_fixtures.suite.plan import plan
-from contract_fixtures.suite.probes import make_inputs
 from contract_fixtures.suite.scope import Scope
 from contract_fixtures.suite.tolerance import outside
 from layout_conformance.errors import ConfigError
@@ -213,7 +213,7 @@ def test_at_each_shape_some_case_fails_zeros_the_negated_answer_and_any_lost_til
     probes = plan(CONTRACT.format(format), Scope(accuracy=accuracy), multiplies=True).probes
     for probe in sorted(probes, key=lambda probe: probe.kind != "sweep"):
         if not np.all(failed.get(probe.shape, False)):
-            failed[probe.shape] = failed.get(probe.shape, False) | what_fails(make_inputs(probe, CONTRACT), accuracy)
+            failed[probe.shape] = failed.get(probe.shape, False) | what_fails(make_call(probe, CONTRACT), accuracy)
     assert len(failed) > 60
     assert {shape: np.flatnonzero(~each).tolist() for shape, each in failed.items() if not each.all()} == {}
 
@@ -222,7 +222,7 @@ def test_without_its_sweeps_a_wide_bound_would_hide_a_tile():
     accuracy, format = ACCURACIES["approximate"], CONTRACT.format("Q4_0")
     probes = plan(format, Scope(accuracy=accuracy), multiplies=True).probes
     long_rows = [probe for probe in probes if probe.shape == (64, 4096) and probe.kind != "sweep"]
-    assert long_rows and not any(what_fails(make_inputs(probe, CONTRACT), accuracy).all() for probe in long_rows)
+    assert long_rows and not any(what_fails(make_call(probe, CONTRACT), accuracy).all() for probe in long_rows)
 
 
 def test_a_projects_own_shapes_run_at_every_level_and_under_a_pin():

@@ -7,7 +7,7 @@ import pytest
 from kit_copy import KitCopy
 
 ROW_SUMS = """
-from contract_fixtures.suite.probes import Inputs, Probe
+from contract_fixtures.suite.probes import Call, Probe
 
 from ..subjects.base import Signature
 from ..trial.case import Cases, Verdict
@@ -20,7 +20,7 @@ def _expect(bench, inputs, found):
 
 
 def _check(bench):
-    answer = bench.trial(Inputs(bench.standard_weight(), "wide")).answer
+    answer = bench.trial(matrix_call(bench.standard_weight(), "wide")).answer
     return Verdict("passed" if answer.holds else "failed", "" if answer.holds else answer.summary())
 
 

@@ -11,7 +11,7 @@ from child_projects import run_pytest
 from layout_conformance.config.model import Options
 from layout_conformance.errors import ConfigError
 from layout_conformance.roles import ROLES
-from layout_conformance.subjects import metered
+from layout_conformance.running.trial import meter as metered
 from own_suites import failing, suite_of
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from contract_fixtures.spec.contract import INTERFACE_ROLES
 from layout_conformance.roles import ROLES
 
 ROOT = Path(__file__).parents[1]
@@ -67,11 +66,6 @@ def test_shared_code_names_no_role(folder):
     for path in (PACKAGES[1] / folder).glob("*.py"):
         strings = {node.value for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.Constant)}
         assert not strings & set(ROLES), path
-
-
-def test_an_interface_names_the_layouts_that_its_role_takes():
-    for name, keys in INTERFACE_ROLES.items():
-        assert set(keys) == set(ROLES[name].keys) & {"layout", "source"}
 
 
 @pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.name)

@@ -12,7 +12,8 @@ from contract_fixtures import ContractError, PackedWeight, fixture, load_contrac
 from contract_fixtures.formats.tensors import streams
 from contract_fixtures.spec.contract import parse_contract
 from contract_fixtures.strategies import packed_weights
-from contract_fixtures.suite.probes import Probe, make_inputs
+from contract_fixtures.suite.calls import make_call
+from contract_fixtures.suite.probes import Probe
 from tensor_subjects import awq_nibbles, decode_awq, decode_gptq, decode_gptq_v1, decode_mlx
 
 CONTRACT = load_contract()
@@ -106,7 +107,7 @@ def test_a_weight_survives_pickling():
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_sums_are_exact_so_that_no_blas_can_change_a_bundle(name):
     for kind in ("natural", "uneven", "dense"):
-        inputs = make_inputs(Probe(kind, name, fixture(name).canonical.shape, 1), CONTRACT)
+        inputs = make_call(Probe(kind, name, fixture(name).canonical.shape, 1), CONTRACT)
         terms = inputs.x[:, None].astype(np.float64) * inputs.weight.decode()
         assert np.array_equal(terms[..., ::-1].cumsum(axis=2)[..., -1], inputs.expected)
 
@@ -114,7 +115,7 @@ def test_sums_are_exact_so_that_no_blas_can_change_a_bundle(name):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_a_thin_weight_repeats_its_rows_and_its_reference(name):
     format = CONTRACT.format(name)
-    inputs = make_inputs(Probe("thin", name, (1024, format.unit), 2), CONTRACT)
+    inputs = make_call(Probe("thin", name, (1024, format.unit), 2), CONTRACT)
     assert np.allclose(inputs.expected, inputs.x @ inputs.weight.decode().T.astype(np.float64), rtol=1e-12, atol=0)
     assert len(np.unique(inputs.weight.decode(), axis=0)) < 1024
 

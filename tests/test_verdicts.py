@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from contract_fixtures.suite.accuracy import Accuracy
-from contract_fixtures.suite.probes import Probe, make_inputs
+from contract_fixtures.suite.calls import make_call
+from contract_fixtures.suite.probes import Probe
 from contract_fixtures.suite.tolerance import outside
 from layout_conformance.selftest import engine
 from subjects import CONTRACT, IN_GGUF, decode, dequantize, failures, grid, multiply, suite
@@ -54,7 +55,7 @@ def test_gguf_passes_as_a_decoder(name):
 def test_misreading_any_one_bit_fails_the_first_case_even_in_bf16(name):
     """Each bit of a block in turn, but for the scales', is read inverted in a single block."""
     format = CONTRACT.format(name)
-    inputs = make_inputs(Probe("narrow", name, (4, 3 * format.elements), 32), CONTRACT)
+    inputs = make_call(Probe("narrow", name, (4, 3 * format.elements), 32), CONTRACT)
     expected, allowed = (each.T.reshape(12, -1)[7] for each in (inputs.expected, inputs.bounds(Accuracy("bf16"))))
     block = inputs.weight.data.reshape(12, -1)[7]
     misread = block ^ np.packbits(np.eye(8 * format.bytes, dtype=np.uint8), axis=1, bitorder="little")

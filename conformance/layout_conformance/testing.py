@@ -14,7 +14,7 @@ from contract_fixtures import ContractError, PackedWeight
 from contract_fixtures.arrays import Array
 from contract_fixtures.foreign import from_foreign
 from contract_fixtures.spec.contract import Contract
-from contract_fixtures.suite.real_weights import UnevenInputs, rounded_to
+from contract_fixtures.suite.real_weights import RealCall, rounded_to
 from contract_fixtures.suite.rows import sweep_of
 
 from .config.load import parse_config
@@ -26,8 +26,9 @@ from .reports.text import failure_text
 from .roles import ROLES
 from .running.cases.probes import judge
 from .running.runner import Suite
-from .running.trial.bench import Bench, Trial
+from .running.trial.bench import Bench
 from .running.trial.case import Case, Verdict
+from .running.trial.trial import Trial
 from .subjects.base import Ask, Subject, Weight
 from .subjects.python import PythonSubject
 
@@ -114,22 +115,22 @@ def assert_conforms(
     table = {"role": "decode" if x is None else "matmul", "formats": [weight.format], "layout": weight.layout}
     plan = _plan("assert_conforms()", {**table, "level": "quick", **keys}, weight.contract)
     bench = plan.suite.benches[_NAME, weight.format]
-    inputs = UnevenInputs(weight.to_layout(bench.format.canonical_layout), "wide")
+    call = RealCall((weight.to_layout(bench.format.canonical_layout),))
     if x is not None:
         rows = rounded_to(_activations(x, weight), bench.accuracy.stages.activations)
-        inputs = UnevenInputs(inputs.weight, "rounded" if int8 else "dense", rows, (len(rows),))
-    if not np.isfinite(inputs.expected).all():
+        call = replace(call.with_x(rows, (len(rows),)), grade="rounded" if int8 else "dense")
+    if not np.isfinite(call.expected).all():
         raise ContractError("the weight or x holds NaN or infinity, so there is no right answer")
 
     def fits_int8(trial: Trial) -> bool:
-        return bench.compare(replace(inputs, grade="rounded"), trial.given, trial.found).holds
+        return bench.compare(replace(call, grade="rounded"), trial.given, trial.found).holds
 
     def check() -> Verdict:
-        trial = bench.trial(inputs)
+        trial = bench.trial(call)
         if trial.holds and (int8 or not bench.accuracy.is_tight or not _fails_zeros(trial)):
             return _check_with_sparse_rows(bench, trial)
         verdict = judge(bench, trial)
-        if trial.holds or inputs.grade != "dense" or not fits_int8(trial):
+        if trial.holds or call.grade != "dense" or not fits_int8(trial):
             return verdict
         return replace(verdict, note="The error is within that of int8 activations. If it uses those, pass int8=True.")
 
@@ -138,14 +139,15 @@ def assert_conforms(
 
 
 def _fails_zeros(trial: Trial) -> bool:
-    return not replace(trial.answer, found=np.zeros_like(trial.found)).holds
+    return bool((np.abs(trial.answer.expected) > trial.answer.allowed).any())
 
 
 def _check_with_sparse_rows(bench: Bench, given: Trial) -> Verdict:
     """The verdict on the same weight and batch with rows that hide little, after a pass that may hide much."""
-    trial, weight = given, given.inputs.weight
-    if given.inputs.x is not None:
-        trial = bench.trial(UnevenInputs(weight, "dense", *sweep_of(weight, len(given.inputs.x))))
+    trial = given
+    weight = given.call.weight
+    if given.call.x is not None:
+        trial = bench.trial(replace(given.call.with_x(*sweep_of(weight, len(given.call.x))), grade="dense"))
     if trial.holds and not _fails_zeros(trial) and weight.decode().any():
         raise ContractError(
             "this weight is so small that zeros would pass under the declared precision, so a pass would show nothing"

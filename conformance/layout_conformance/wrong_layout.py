@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import permutations
 
 from contract_fixtures.arrays import Shape
 from contract_fixtures.formats.blocks.arranging import segments_of
@@ -9,6 +10,8 @@ from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.formats.layout import Layout, Segment
 from contract_fixtures.spec.contract import Contract
 from contract_fixtures.spec.describe import describe_tile
+
+_MOST_PLANES = 4  # whose every order is tried
 
 
 @dataclass(frozen=True)
@@ -30,10 +33,7 @@ def find_layout(
     others = (layout for layout in contract.layouts.values() if layout is not declared and layout.holds(format, out))
     if names := tuple(layout.name for layout in others if fits(layout)):
         return RealLayout(names, " or ".join(names))
-    if declared.keeps_blocks_whole or not variations:
-        return None
-    for segments in _tile_variations(segments_of(format, declared)):
-        variant = replace(declared, tiles={format.name: segments})
+    for variant in _variations(format, declared) if variations else ():
         if fits(variant):
             return RealLayout((), f"tiles of ({describe_tile(variant, format)})")
     return None
@@ -42,6 +42,16 @@ def find_layout(
 def declared_text(declared: Layout, format: BlockFormat, real: RealLayout) -> str:
     """The declared layout, in as much detail as tells it from the real one."""
     return declared.name if real.names else f"{declared.name} ({describe_tile(declared, format)})"
+
+
+def _variations(format: BlockFormat, declared: Layout) -> Iterator[Layout]:
+    """The tile with one change or, if blocks are declared whole, each field of all blocks together, in any order."""
+    if not declared.keeps_blocks_whole:
+        tiles = _tile_variations(segments_of(format, declared))
+        yield from (replace(declared, tiles={format.name: segments}) for segments in tiles)
+    elif 1 < len(format.fields) <= _MOST_PLANES:
+        for order in permutations(Segment(field, field.bytes) for field in format.fields):
+            yield replace(declared, planar=True, tiles={format.name: order})
 
 
 def _tile_variations(segments: tuple[Segment, ...]) -> Iterator[tuple[Segment, ...]]:

@@ -7,8 +7,9 @@ from typing import Any
 from ..spec.contract import Contract
 from ..spec.parsing import Json
 from ..suite.accuracy import PRECISIONS, Accuracy
+from ..suite.calls import Call, call_for, make_call
 from ..suite.plans.loader_files import file_contents, loader_files
-from ..suite.probes import VARIED, Inputs, Probe, inputs_for, make_inputs
+from ..suite.probes import VARIED, Probe
 from ..suite.revisions import NEWEST_REVISION
 from ..suite.scope import Scope
 from ..suite.tolerance import applied_tolerance
@@ -48,8 +49,8 @@ def chosen_formats(contract: Contract, formats: Iterable[str]) -> list[str]:
     return in_order(contract, {contract.format(name).name for name in formats}) or covered_formats(contract)
 
 
-def digest_of_inputs(inputs: Inputs) -> str:
-    return inputs_digest(sha256(inputs.weight.data), None if inputs.x is None else sha256(raw(inputs.x)))
+def digest_of_inputs(call: Call) -> str:
+    return inputs_digest(sha256(call.weight.data), None if call.x is None else sha256(raw(call.x)))
 
 
 def generated_digests(probes: list[Probe], contract: Contract) -> dict[str, str]:
@@ -59,9 +60,9 @@ def generated_digests(probes: list[Probe], contract: Contract) -> dict[str, str]
         groups.setdefault(probe.weight_key, []).append(probe)
     digests = {}
     for first, *others in groups.values():
-        inputs = make_inputs(first, contract)
-        digests[first.id] = digest_of_inputs(inputs)
-        digests |= {probe.id: digest_of_inputs(inputs_for(probe, inputs.weight)) for probe in others}
+        call = make_call(first, contract)
+        digests[first.id] = digest_of_inputs(call)
+        digests |= {probe.id: digest_of_inputs(call_for(probe, call.weight)) for probe in others}
     return digests
 
 
@@ -72,27 +73,25 @@ def weight_entry(weight: PackedWeight, stem: str, files: Files, layouts: Iterabl
 
 
 def _stored_case(probe: Probe, contract: Contract, revision: int, files: Files) -> Json:
-    inputs, format = make_inputs(probe, contract), contract.format(probe.format)
-    weight, x = inputs.weight, inputs.x
+    call, format = make_call(probe, contract), contract.format(probe.format)
+    weight, x = call.weight, call.x
     stem = f"{format.name}/{probe.name.replace('/', '-')}"
     layouts = [layout.name for layout in covered_layouts(contract) if layout.fits(format, probe.shape)]
     case = {"id": probe.id, "purpose": probe.purpose, **weight_entry(weight, stem, files, layouts)}
     if x is not None:
         name = stem
         if probe.is_identity:
-            name = f"shared/{inputs.grade}-one-hot-{len(x)}x{probe.shape[1]}"
+            name = f"shared/{call.grade}-one-hot-{len(x)}x{probe.shape[1]}"
         elif probe.kind in VARIED:
             name = f"shared/{probe.kind}-{len(x)}x{probe.shape[1]}"
         case["activations"] = files.add(f"{name}.activations.bin", x)
-        case["calls"] = list(inputs.calls)
-        case["expected"] = files.add(f"{stem}.expected.bin", inputs.expected)
+        case["calls"] = list(call.batches)
+        case["expected"] = files.add(f"{stem}.expected.bin", call.expected)
     if revision > 1:  # the first revision's bounds follow from `tolerance` alone
-        case["grade"] = inputs.grade
+        case["grade"] = call.grade
     classes = {precision: Accuracy(precision, revision=revision) for precision in PRECISIONS}
-    case["tolerance"] = {name: applied_tolerance(weight, x, inputs.grade, each) for name, each in classes.items()}
-    case["bounds"] = {
-        name: files.add(f"{stem}.bounds-{name}.bin", inputs.bounds(each)) for name, each in classes.items()
-    }
+    case["tolerance"] = {name: applied_tolerance(weight, x, call.grade, each) for name, each in classes.items()}
+    case["bounds"] = {name: files.add(f"{stem}.bounds-{name}.bin", call.bounds(each)) for name, each in classes.items()}
     return case
 
 

@@ -15,7 +15,7 @@ from ..formats.layout import CHECKPOINT, ROW_MAJOR
 from ..spec.contract import Contract, builtin_contract, parse_contract
 from ..spec.parsing import Json
 from ..spec.schema import parse_json
-from ..suite.probes import Inputs
+from ..suite.calls import Call, matrix_call
 from ..weight import PackedWeight
 from .documents import MAX_DOCUMENT_BYTES, inputs_digest, parse_document, render, revision_of, sha256
 from .operations import operation_paths
@@ -68,15 +68,15 @@ class Bundle:
         self.check_size(path, dtype, shape)
         return np.frombuffer(self.read(path), dtype).reshape(shape)
 
-    def inputs(self, case: Json, grade: str = "wide") -> Inputs:
+    def inputs(self, case: Json, grade: str = "wide") -> Call:
         """A case's inputs, under the bundle's own contract."""
         layout = canonical_layout(case)
         data = self.read(case["layouts"][layout])
         weight = PackedWeight(case["format"], layout, case["shape"], data, contract=self.contract)
         if "activations" not in case:
-            return Inputs(weight, grade)
+            return matrix_call(weight, grade)
         x = self.array(case["activations"], "<f4", (sum(case["calls"]), weight.shape[1]))
-        return Inputs(weight, grade, x, tuple(case["calls"]))
+        return matrix_call(weight, grade, x, tuple(case["calls"]))
 
     def damage(self) -> list[str]:
         """What is wrong with the files that the manifest lists."""

@@ -11,8 +11,9 @@ from ..formats.layout import ROW_MAJOR, Layout
 from ..formats.protocol import Format
 from ..spec.contract import Contract
 from ..suite.accuracy import PRECISIONS, Accuracy
+from ..suite.calls import call_for, make_call, matrix_call
 from ..suite.plan import varied_probes
-from ..suite.probes import Inputs, Probe, inputs_for, make_inputs
+from ..suite.probes import Probe
 from ..suite.scope import Limits, Scope
 from ..suite.tolerance import envelope, outside
 from ..weight import PackedWeight
@@ -82,13 +83,13 @@ class Exported:
         return name
 
     def _fixture(self, format: Format, layout: Layout, shape: Shape) -> ExportedFixture:
-        plain = make_inputs(Probe("wide", format.name, shape), self._contract)
+        plain = make_call(Probe("wide", format.name, shape), self._contract)
         weight, moved = plain.weight, plain.weight.to_layout(layout.name)
         varied = Scope(accuracy=self._accuracies[0]).select(varied_probes(format.name, shape, 1))
         dense = Probe("dense", format.name, shape, 1)
         if varied:  # then `x` is large, so every format gets the same one
             dense = Probe("dense", "any", (1, shape[1]), 1)
-        products = [inputs_for(probe, weight) for probe in (dense, *varied)]
+        products = [call_for(probe, weight) for probe in (dense, *varied)]
         run = shape[1] // envelope(weight).shape[1]
         parts = {
             "canonical": weight.data,
@@ -114,9 +115,9 @@ class Exported:
             if not layout.holds(format, weight.shape[0]):
                 continue
             misread = PackedWeight(weight.format, layout.name, weight.shape, weight.data, contract=self._contract)
-            inputs = Inputs(misread.to_layout(format.canonical_layout), "dense", x, (1,))
+            call = matrix_call(misread.to_layout(format.canonical_layout), "dense", x, (1,))
             with np.errstate(all="ignore"):
-                y, bounds = inputs.expected[0], inputs.bounds(loosest)[0]
+                y, bounds = call.expected[0], call.bounds(loosest)[0]
                 usable = np.isfinite((np.abs(y) + 1024 * bounds).astype(np.float32))
             # It is worth naming only if neither the right result nor zeros would be taken for it.
             if all((outside(other, y, bounds) & usable).any() for other in (right, np.zeros_like(right))):

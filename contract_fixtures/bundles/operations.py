@@ -4,20 +4,19 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..formats.layout import Layout
+from ..roles import SIGNATURES
 from ..spec.contract import AnyFormat, Contract
 from ..spec.parsing import Json
 from ..suite.accuracy import PRECISIONS, Accuracy
-from ..suite.operations import Operation, Planner, Step, fixtures_of
-from ..suite.plans.experts import experts_plan
-from ..suite.plans.fuse import fuse_plan
-from ..suite.plans.lookup import lookup_plan
-from ..suite.plans.shard import shard_plan
+from ..suite.calls import Call, Demand
+from ..suite.operations import Operation, Regrouping, fixtures_of
+from ..suite.plans import operations_of
 from ..suite.scope import Limits, Scope
 from ..weight import PackedWeight
 from .catalogue import covered_layouts
 from .files import Files, packed_entry
 
-PLANS: dict[str, Planner] = {"experts": experts_plan, "lookup": lookup_plan, "shard": shard_plan, "fuse": fuse_plan}
+_ROLES = [name for name, signature in SIGNATURES.items() if signature.has_operations]
 # A built-in bundle of many formats has these cases for small blocks alone, which keeps the whole one under 20 MB.
 _MANY_FORMATS, _SMALL_BLOCK = 12, 64
 
@@ -31,9 +30,9 @@ def operation_entries(contract: Contract, formats: Sequence[str], revision: int,
         for role, layout in _uses(contract, format):
             scope = Scope("quick", Limits().within(layout), Accuracy(revision=revision))
             firsts: dict[str, Operation] = {}
-            for operation in PLANS[role](format, layout, scope):
+            for operation in operations_of(role, format, layout, scope):
                 # A file can hold neither an unmapped page nor a choice of right answers.
-                if not (operation.is_too_large or operation.is_fenced or operation.is_uneven):
+                if not (operation.is_too_large or operation.is_fenced or operation.demand is Demand.NOTHING_LOST):
                     firsts.setdefault(operation.name.partition("/")[0], operation)
             for operation in firsts.values():
                 if (name := f"{format.name}/{operation.name}") not in entries:
@@ -43,39 +42,41 @@ def operation_entries(contract: Contract, formats: Sequence[str], revision: int,
 
 def _uses(contract: Contract, format: AnyFormat) -> Iterator[tuple[str, Layout]]:
     if contract.base is None:
-        yield from ((role, contract.layout(format.canonical_layout)) for role in PLANS)
+        yield from ((role, contract.layout(format.canonical_layout)) for role in _ROLES)
     for interface in contract.interfaces.values():
-        if interface.role in PLANS and format.name in interface.formats:
+        if interface.role in _ROLES and format.name in interface.formats:
             yield interface.role, contract.layout(interface.layout)
 
 
 def _entry(contract: Contract, format: AnyFormat, operation: Operation, revision: int, files: Files) -> dict[str, Any]:
-    work = operation.make(fixtures_of(format.name, contract))
+    calls = operation.calls(fixtures_of(format.name, contract))
     stem = f"{format.name}/{operation.name.replace('/', '-').replace('+', '-')}"
-    weights = [*work.weights, *(step.weight for step in work.steps if step.weight)]
+    weights = [*calls[0].weights, *(call.exact for call in calls if isinstance(call, Regrouping) and call.exact)]
     layouts = [each.name for each in covered_layouts(contract) if all(each.fits(format, it.shape) for it in weights)]
 
     def packed(weight: PackedWeight, part: str) -> Json:
         return packed_entry(weight, f"{stem}.{part}", files, layouts)
 
-    def call(step: Step, part: str) -> Json:
+    def described(call: Call, part: str) -> Json:
         entry: dict[str, Any] = {
-            "settings": dict(step.settings),
-            "arrays": {name: files.described(f"{stem}.{part}.{name}.bin", each) for name, each in step.arrays.items()},
+            "settings": dict(call.settings),
+            "arrays": {name: files.described(f"{stem}.{part}.{name}.bin", each) for name, each in call.arrays.items()},
         }
-        if step.expected is not None:
-            entry["expected"] = files.described(f"{stem}.{part}.expected.bin", step.expected)
-        if step.bounds:
-            bounds = {name: step.bounds(Accuracy(name, revision=revision)) for name in PRECISIONS}
+        if call.has_answer:
+            entry["expected"] = files.described(f"{stem}.{part}.expected.bin", call.expected)
+        if not isinstance(call, Regrouping):
+            bounds = {name: call.bounds(Accuracy(name, revision=revision)) for name in PRECISIONS}
             entry["bounds"] = {name: files.add(f"{stem}.{part}.bounds-{name}.bin", bounds[name]) for name in bounds}
-        return entry | ({"weight": packed(step.weight, part)} if step.weight else {})
+        elif call.exact:
+            entry["weight"] = packed(call.exact, part)
+        return entry
 
     return {
         "purpose": operation.purpose,
         "format": format.name,
-        "may_be_refused": operation.may_be_refused,
-        "weights": [packed(weight, f"weight{index}") for index, weight in enumerate(work.weights)],
-        "calls": [call(step, f"call{index}") for index, step in enumerate(work.steps)],
+        "may_be_refused": operation.demand is Demand.ANSWERS_OR_REFUSAL,
+        "weights": [packed(weight, f"weight{index}") for index, weight in enumerate(calls[0].weights)],
+        "calls": [described(call, f"call{index}") for index, call in enumerate(calls)],
     }
 
 

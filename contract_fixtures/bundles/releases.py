@@ -57,13 +57,13 @@ def release_of(manifest: Json, contract: Contract) -> Release:
             "bounds": {precision: digest([case["bounds"][precision]]) for precision in precisions},
             "tolerance": {precision: case["tolerance"][precision] for precision in precisions},
         }
-    cases |= {name: {"inputs": inputs[:DIGEST_LENGTH]} for name, inputs in manifest["large_cases"].items()}
+    cases |= {name: {"inputs": call[:DIGEST_LENGTH]} for name, call in manifest["large_cases"].items()}
     return Release(manifest["contract_version"], contract, manifest["tolerances"], cases, revision_of(manifest))
 
 
 def parse_release(data: bytes, where: str) -> Release:
     document, contract = parse_document("release", data, where)
-    large = {name: {"inputs": inputs} for name, inputs in document["large_cases"].items()}
+    large = {name: {"inputs": call} for name, call in document["large_cases"].items()}
     return Release(
         document["contract_version"], contract, document["tolerances"], document["cases"] | large, revision_of(document)
     )

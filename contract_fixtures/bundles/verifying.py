@@ -11,7 +11,8 @@ from ..formats.layout import ROW_MAJOR
 from ..spec.contract import Contract, builtin_contract
 from ..spec.parsing import Json
 from ..suite.accuracy import Accuracy
-from ..suite.probes import Inputs, Probe, inputs_for
+from ..suite.calls import Call, call_for
+from ..suite.probes import Probe
 from ..suite.revisions import NEWEST_REVISION
 from ..suite.tolerance import EXPONENTS, applied_tolerance, first_bounds
 from ..weight import PackedWeight
@@ -49,9 +50,9 @@ def verify(bundle: Bundle) -> Findings:
     return Findings(list(_departures(bundle, base)), regenerated=True)
 
 
-def case_problems(bundle: Bundle, case: Json, inputs: Inputs) -> Iterator[str]:
+def case_problems(bundle: Bundle, case: Json, call: Call) -> Iterator[str]:
     """Recompute each of a case's files from its canonical bytes and activations."""
-    weight, x = inputs.weight, inputs.x
+    weight, x = call.weight, call.x
     # Sizes first, so that nothing larger than a file is ever computed.
     results = weight.shape if x is None else (len(x), weight.shape[0])
     bundle.check_size(case["decoded"], "<f4", weight.shape)
@@ -63,13 +64,13 @@ def case_problems(bundle: Bundle, case: Json, inputs: Inputs) -> Iterator[str]:
             yield f"`tensors` does not list those of the weight in {layout}"
     yield from _compare(bundle, case["decoded"], weight.decode(), "what the weight decodes to")
     if "expected" in case:
-        yield from _compare(bundle, case["expected"], inputs.expected, "the product of the activations and the weight")
+        yield from _compare(bundle, case["expected"], call.expected, "the product of the activations and the weight")
     for precision, path in case.get("bounds", {}).items():
         t = case["tolerance"][precision]
         if bundle.revision == 1:
             computed = first_bounds(weight, x, t, precision == "f16")
         elif _has_these_tolerances(bundle) and case.get("grade") in EXPONENTS:
-            computed = replace(inputs, grade=case["grade"]).bounds(Accuracy(precision, revision=bundle.revision))
+            computed = replace(call, grade=case["grade"]).bounds(Accuracy(precision, revision=bundle.revision))
         else:
             continue
         yield from _compare(bundle, path, computed, f"the bounds for t = {t:.3g}")
@@ -171,9 +172,9 @@ def _without_paths(value: object) -> object:
 def _looser_bounds(bundle: Bundle, probe: Probe) -> Iterator[str]:
     """Whatever grade and tolerance the case claims. Tighter ones are from a release that had yet to correct them."""
     case = bundle.cases[probe.id]
-    inputs = inputs_for(probe, bundle.inputs(case).weight)
+    call = call_for(probe, bundle.inputs(case).weight)
     for precision, path in case.get("bounds", {}).items():
         accuracy = Accuracy(precision, revision=bundle.revision)
-        allowed, t = inputs.bounds(accuracy), applied_tolerance(inputs.weight, inputs.x, inputs.grade, accuracy)
+        allowed, t = call.bounds(accuracy), applied_tolerance(call.weight, call.x, call.grade, accuracy)
         if case["tolerance"][precision] > t or not (bundle.array(path, "<f8", allowed.shape) <= allowed).all():
             yield f"{probe.id}: its bounds for {precision} are looser than suite revision {bundle.revision} allows"

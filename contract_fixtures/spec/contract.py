@@ -16,6 +16,7 @@ from ..formats.blocks.format import BlockFormat
 from ..formats.layout import CHECKPOINT, OPAQUE, ROW_MAJOR, Layout
 from ..formats.tensors.format import TensorFormat
 from ..formats.tensors.layout import TensorLayout
+from ..roles import SIGNATURES
 from .families import Family, family_of, parse_family
 from .parsing import Json, parse_format, parse_layout
 from .schema import check_schema, parse_json
@@ -23,18 +24,6 @@ from .tensor_parsing import check_storage, parse_tensor_layout
 
 ENTRY_POINT_GROUP = "contract_fixtures.contracts"
 MAX_CONTRACT_BYTES = 1 << 20
-# The roles that an interface can have, and the keys with which each names its layouts.
-INTERFACE_ROLES = {
-    "convert": ("layout", "source"),
-    "decode": ("layout",),
-    "matmul": ("layout",),
-    "experts": ("layout",),
-    "lookup": ("layout",),
-    "shard": ("layout",),
-    "fuse": ("layout",),
-    "quantize": (),
-    "load": (),
-}
 
 # The names of contract 1.0.0, which mean the same in every engine's contract. This list never grows: an engine may
 # have used any other name before the built-in contract did, and then the engine's meaning wins.
@@ -61,7 +50,7 @@ class Interface:
 
     @property
     def writes_layout(self) -> bool:
-        return "source" in INTERFACE_ROLES[self.role]
+        return SIGNATURES[self.role].has_source
 
     @property
     def reads(self) -> str:
@@ -303,13 +292,13 @@ def _inherited_layouts(base: Contract | None, own_formats: Collection[str]) -> d
 
 def _interface(contract: Contract, name: str, data: Json) -> Interface:
     role = data["role"]
-    if role not in INTERFACE_ROLES:
-        raise ContractError(unknown_name("role", role, INTERFACE_ROLES))
+    if role not in SIGNATURES:
+        raise ContractError(unknown_name("role", role, SIGNATURES))
     listed = [contract.format(each) for each in data["formats"]]
     canonical = listed[0].canonical_layout
-    if "layout" in INTERFACE_ROLES[role] and "layout" not in data and canonical == ROW_MAJOR:
+    if SIGNATURES[role].layouts and "layout" not in data and canonical == ROW_MAJOR:
         raise ContractError(f'a {role} interface needs a "layout"')
-    if "source" in data and "source" not in INTERFACE_ROLES[role]:
+    if "source" in data and not SIGNATURES[role].has_source:
         raise ContractError('only a convert interface has a "source"')
     layout, source = (contract.layout(data.get(key, canonical)) for key in ("layout", "source"))
     for format in listed:

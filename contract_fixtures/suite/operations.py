@@ -1,19 +1,21 @@
-"""What the cases of lookups, experts, shards and fusions have in common: some weights, and calls with their answers."""
+"""An operation is one case of a lookup, some experts, a shard or a fusion: several calls on the same weights."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Protocol
 
-from ..arrays import Array, Arrays, Shape
+import numpy as np
+
+from ..arrays import Array, Shape
 from ..formats.layout import Layout
 from ..formats.protocol import Format
 from ..formats.tensors.format import TensorFormat
 from ..spec.contract import Contract
 from ..weight import PackedWeight
-from .accuracy import Accuracy
+from .calls import Call, CallMaker, Demand, make_call
 from .plan import MAX_FITTED_ELEMENTS
-from .probes import InputsMaker, Probe, make_inputs
-from .scope import Scope
+from .probes import Probe
 
 
 class Fixtures(Protocol):
@@ -21,7 +23,7 @@ class Fixtures(Protocol):
         """The canonical weight of that kind of probe, which a pinned bundle vouches for."""
 
 
-def fixtures_of(format: str, contract: Contract, make: InputsMaker = make_inputs) -> Fixtures:
+def fixtures_of(format: str, contract: Contract, make: CallMaker = make_call) -> Fixtures:
     def fixtures(shape: Shape, seed: int = 0, kind: str = "wide") -> PackedWeight:
         return make(Probe(kind, format, shape, seed=seed), contract).weight
 
@@ -29,41 +31,41 @@ def fixtures_of(format: str, contract: Contract, make: InputsMaker = make_inputs
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
-    """One call, and the values that it must give. With none, it must be refused."""
+class Regrouping(Call):
+    """Its answer is a weight: the rows of all that it is given or, with a `rank`, one part of them."""
 
-    arrays: Arrays = field(default_factory=dict)
-    settings: Mapping[str, int] = field(default_factory=dict)
-    expected: Array | None = None
-    bounds: Callable[[Accuracy], Array] | None = None  # of an answer that is numbers
-    grade: str = "wide"  # of those bounds
-    weight: PackedWeight | None = None  # the answer, if it is a weight and the format can hold it exactly
+    exact: PackedWeight | None = field(default=None, kw_only=True)  # that answer, if the format can hold it exactly
 
+    @property
+    def whole(self) -> Shape:
+        return sum(weight.shape[0] for weight in self.weights), self.weight.shape[1]
 
-@dataclass(frozen=True, eq=False)
-class Work:
-    weights: tuple[PackedWeight, ...]  # canonical
-    steps: tuple[Step, ...]
-
-    def given(self) -> list[Array]:
-        """All that a subject gets."""
-        arrays = [array for weight in self.weights for array in weight.arrays.values()]
-        return arrays + [array for step in self.steps for array in step.arrays.values()]
+    @cached_property
+    def expected(self) -> Array:
+        if self.exact is not None:
+            return self.exact.decode()
+        whole = np.concatenate([weight.decode() for weight in self.weights])
+        if not self.settings:
+            return whole
+        return np.split(whole, self.settings["world"], self.settings["axis"])[self.settings["rank"]]
 
 
 @dataclass(frozen=True)
 class Operation:
     name: str
     purpose: str
-    make: Callable[[Fixtures], Work]
+    make: Callable[[Fixtures], list[Call]]
     elements: int  # of its weights or its result, whichever has more
-    may_be_refused: bool = False
+    demand: Demand = Demand.ANSWERS
     needs_guards: bool = False
+    bad_input: str = ""  # the words for what must be refused
     since: int = 2
     is_fenced: bool = False  # in a child process, an unmapped page follows each input
     is_own: bool = False  # of a shape that the project asked for
-    is_uneven: bool = False  # its steps have no answers of their own, but together must give all of the weight
     products: int = 0  # in one call, if it multiplies
+
+    def calls(self, fixtures: Fixtures) -> list[Call]:
+        return [replace(call, demand=self.demand) for call in self.make(fixtures)]
 
     @property
     def is_too_large(self) -> bool:
@@ -72,9 +74,6 @@ class Operation:
     @property
     def work(self) -> int:
         return self.products or self.elements
-
-
-Planner = Callable[[Format, Layout, Scope], list[Operation]]
 
 
 def has_edges(format: Format, layout: Layout, shape: Shape) -> bool:

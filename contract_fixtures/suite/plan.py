@@ -239,7 +239,7 @@ def _thin(format: Format, scope: Scope, multiplies: bool) -> Iterator[Probe]:
 
 
 def _fenced(format: Format, scope: Scope) -> Iterator[Probe]:
-    """Each axis in turn ends inside a tile. Inputs stay aligned, so these are sizes that leave no gap before a page."""
+    """Each axis in turn ends inside a tile. Call stay aligned, so these are sizes that leave no gap before a page."""
     unit = format.unit
     calls = [((64, 3 * unit), 1), ((67, 9 * unit), 9)]
     if scope.level != "quick":

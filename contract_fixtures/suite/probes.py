@@ -1,21 +1,10 @@
 """A probe is one weight, the activations to multiply it by, and the fault that it is there to catch."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
 
-import numpy as np
-
-from ..arrays import Array, Shape
-from ..fixtures import fixture
-from ..formats.protocol import Format
-from ..matmul import matmul_weight_transposed
-from ..spec.contract import Contract
-from ..stream import Stream
-from ..weight import PackedWeight
-from . import activations, rows, tolerance
-from .accuracy import Accuracy
+from ..arrays import Shape
+from . import activations, rows
 from .scope import case_name
 
 
@@ -100,8 +89,6 @@ KINDS = {
 # The kinds that vary the activations on ordinary weights.
 VARIED = ("uneven", "zeros", "one-signed", "outliers", "between", "natural")
 
-_SMALL_ELEMENTS = 1 << 20
-
 
 @dataclass(frozen=True)
 class Probe:
@@ -127,7 +114,15 @@ class Probe:
     @property
     def weight_key(self) -> object:
         """Probes with one key have one weight."""
-        return self.format, KINDS[self.kind].content, self.shape, self.seed, _may_repeat(self)
+        return self.format, KINDS[self.kind].content, self.shape, self.seed, self.may_repeat_rows
+
+    @property
+    def may_repeat_rows(self) -> bool:
+        return KINDS[self.kind].repeats_rows and self.shape[0] > rows.PERIOD
+
+    @property
+    def can_be_judged(self) -> bool:
+        return True
 
     @property
     def work(self) -> int:
@@ -138,112 +133,3 @@ class Probe:
     def is_identity(self) -> bool:
         """Whether the activations are a whole identity matrix, with as many rows as the weight has columns."""
         return self.batch is not None and KINDS[self.kind].activations is rows.every_column
-
-
-@dataclass(frozen=True, eq=False)
-class Inputs:
-    """A probe's inputs. The rows of `x` go to one prepared weight, `calls[i]` of them in call `i`.
-
-    For generated inputs every product and sum is exact in float64, so no BLAS can change `expected` or `bounds`.
-    """
-
-    weight: PackedWeight
-    grade: str
-    x: Array | None = None
-    calls: tuple[int, ...] = ()
-    probe: Probe | None = None  # that made them
-
-    @cached_property
-    def expected(self) -> Array:
-        """`x · Wᵀ` in float64 or, without `x`, the decoded weight."""
-        return self.weight.decode() if self.x is None else matmul_weight_transposed(self.x, self.weight)
-
-    def given(self) -> list[Array]:
-        """All that a subject gets."""
-        return [*self.weight.arrays.values(), *([] if self.x is None else [self.x, np.array(self.calls, "<i8")])]
-
-    def bounds(self, accuracy: Accuracy) -> Array:
-        return tolerance.bounds(self.weight, self.x, self.grade, accuracy)
-
-
-InputsMaker = Callable[[Probe, Contract], Inputs]
-
-
-@dataclass(frozen=True, eq=False)
-class _RepeatedInputs(Inputs):
-    """The weight's rows repeat, so the reference is worked out for one period of them."""
-
-    @cached_property
-    def _period(self) -> Inputs:
-        count = _period_rows(self.weight.contract.format(self.weight.format), self.weight.shape[1])
-        return Inputs(_with_rows(self.weight, count), self.grade, self.x, self.calls)
-
-    def _repeated(self, results: Array) -> Array:
-        rows = np.arange(self.weight.shape[0]) % self._period.weight.shape[0]
-        return results.take(rows, axis=0 if self.x is None else 1)
-
-    @cached_property
-    def expected(self) -> Array:
-        return self._repeated(self._period.expected)
-
-    def bounds(self, accuracy: Accuracy) -> Array:
-        return self._repeated(self._period.bounds(accuracy))
-
-
-def _with_rows(weight: PackedWeight, out: int) -> PackedWeight:
-    arrays = weight.contract.format(weight.format).repeat_rows(weight.arrays, weight.shape, out)
-    return PackedWeight(weight.format, weight.layout, (out, weight.shape[1]), arrays, contract=weight.contract)
-
-
-def _may_repeat(probe: Probe) -> bool:
-    return KINDS[probe.kind].repeats_rows and probe.shape[0] > rows.PERIOD
-
-
-def _repeats(probe: Probe, format: Format) -> bool:
-    out, in_ = probe.shape
-    return _may_repeat(probe) and out > _period_rows(format, in_) and out % format.separable_rows(in_) == 0
-
-
-def _period_rows(format: Format, in_: int) -> int:
-    """An odd number of the parts that a weight can be cut into, so that no power of two is a multiple of it."""
-    part = format.separable_rows(in_)
-    return part * max(3, rows.PERIOD // part | 1)
-
-
-def _weight(format: str, shape: Shape, content: str, seed: int, contract: Contract) -> PackedWeight:
-    return fixture(format, shape, content=content, seed=seed, contract=contract).canonical
-
-
-def make_inputs(probe: Probe, contract: Contract, weight: Callable[..., PackedWeight] = _weight) -> Inputs:
-    (out, in_), format, content = probe.shape, contract.format(probe.format), KINDS[probe.kind].content
-    if not _repeats(probe, format):
-        return inputs_for(probe, weight(probe.format, probe.shape, content, probe.seed, contract))
-    period = weight(probe.format, (_period_rows(format, in_), in_), content, probe.seed, contract)
-    return inputs_for(probe, _with_rows(period, out))
-
-
-def remembering_maker() -> InputsMaker:
-    """`make_inputs` that keeps the latest weights, since a converter and a kernel are given the same ones."""
-    small, large = lru_cache(128)(_weight), lru_cache(2)(_weight)
-
-    def make(probe: Probe, contract: Contract) -> Inputs:
-        is_small = _repeats(probe, contract.format(probe.format)) or math.prod(probe.shape) <= _SMALL_ELEMENTS
-        return make_inputs(probe, contract, small if is_small else large)
-
-    return make
-
-
-def grade_for(format: Format, grade: str) -> str:
-    return grade if format.has_narrow_weights else tolerance.WIDER_GRADES.get(grade, grade)
-
-
-def inputs_for(probe: Probe, weight: PackedWeight) -> Inputs:
-    """The probe's activations, with its weight from anywhere."""
-    kind, format = KINDS[probe.kind], weight.contract.format(weight.format)
-    make, grade = _RepeatedInputs if _repeats(probe, format) else Inputs, grade_for(format, kind.grade)
-    if probe.batch is None:
-        return make(weight, "narrow" if grade == "narrow" else "wide", probe=probe)
-    shared = Stream(f"{probe.kind}/{probe.shape[1]}/b{probe.batch}/seed{probe.seed}")
-    hot = 1.0 if grade == "narrow" else activations.NEARLY_ONE
-    x, calls = kind.activations(rows.Wanted(weight, probe.batch, Stream(f"{probe.id}/x"), shared, hot))
-    return make(weight, grade, x, calls, probe)

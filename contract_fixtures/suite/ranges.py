@@ -14,9 +14,9 @@ from ..weight import PackedWeight
 from . import tolerance
 from .accuracy import Accuracy
 from .activations import at_peak
+from .calls import Call, matrix_call
 from .large import prefill_call
 from .plan import MAX_FITTED_ELEMENTS, paths
-from .probes import Inputs
 from .scope import Scope, case_name
 from .tolerance import LARGEST_F16
 
@@ -54,9 +54,9 @@ class RangeProbe:
         between = [] if self.is_costly else [2.0**exponent for exponent in range(first, last, step)]
         return list(dict.fromkeys([*ends, *between]))
 
-    def inputs(self, weight: PackedWeight, peak: float) -> Inputs:
+    def inputs(self, weight: PackedWeight, peak: float) -> Call:
         x = at_peak(round_up(4, self.batch), self.shape[1], peak, Stream(self.name))
-        return Inputs(weight, self.grade, x, (self.batch,) * (len(x) // self.batch))
+        return matrix_call(weight, self.grade, x, (self.batch,) * (len(x) // self.batch))
 
 
 def measuring_probes(format: Format, scope: Scope) -> list[RangeProbe]:
@@ -79,12 +79,11 @@ def _fitted(kind: str, wanted: list[tuple[Shape, int]], format: Format, scope: S
     return scope.select(probe for probe in fitted if math.prod(probe.shape) <= MAX_FITTED_ELEMENTS)
 
 
-def beyond_output(inputs: Inputs, accuracy: Accuracy) -> Array:
+def beyond_output(call: Call, accuracy: Accuracy) -> Array:
     """The results that a subject need not get right, because their terms add up to more than its fp16 output holds."""
-    assert inputs.x is not None
+    assert call.x is not None
     sizes = (
-        np.abs(inputs.x, dtype=np.float64)
-        @ spread(tolerance.envelope(inputs.weight, with_bias=True), inputs.x.shape[1]).T
+        np.abs(call.x, dtype=np.float64) @ spread(tolerance.envelope(call.weight, with_bias=True), call.x.shape[1]).T
     )
     is_f16 = "f16" in (accuracy.stages.sums, accuracy.stages.output)
     beyond: Array = sizes > (LARGEST_F16 / 2 if is_f16 else np.inf)

@@ -13,7 +13,7 @@ from ..stream import Stream
 from ..weight import PackedWeight
 from . import activations, tolerance
 from .accuracy import DTYPES, Accuracy
-from .probes import Inputs
+from .calls import Call
 from .scope import Scope
 
 REAL_BATCH = 16
@@ -21,7 +21,7 @@ _LARGEST_FOR_F16 = 16.0
 
 
 @dataclass(frozen=True, eq=False)
-class UnevenInputs(Inputs):
+class RealCall(Call):
     """A real row may hold an outlier, and then every later addition rounds at the outlier's size.
 
     The tolerances are set for rows of even size, so each run is bounded as if it were as large as the row's largest.
@@ -45,11 +45,11 @@ def rounded_to(x: Array, precision: str) -> Array:
         return x.astype(dtype_named(DTYPES[precision])).astype(np.float32)
 
 
-def real_product(weight: PackedWeight, scope: Scope) -> Inputs:
+def real_product(weight: PackedWeight, scope: Scope) -> Call:
     batch, in_ = scope.limits.batch(REAL_BATCH), weight.shape[1]
     stream = Stream(f"{weight.format}/model/{in_}")
     x = np.vstack([make(batch + 1, in_, stream) for make in (activations.lattice, activations.spots)])
-    return UnevenInputs(weight, "dense", x, (batch, 1) * 2)
+    return RealCall((weight,), {"x": x}, grade="dense", batches=(batch, 1) * 2)
 
 
 def without_disputed_blocks(weight: PackedWeight, scope: Scope) -> PackedWeight:

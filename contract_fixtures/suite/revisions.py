@@ -13,6 +13,7 @@ from ..errors import ContractError
 NEWEST_REVISION = 3
 # From this revision on, what follows an input in memory is NaN, and `x` is refilled at one address.
 POISON_SINCE = 2
+RESERVED_CODES_FAIL_SINCE = 2
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ from ..stream import Stream
 from ..weight import PackedWeight
 from .accuracy import Accuracy
 from .activations import spots
-from .probes import Inputs
+from .calls import Call, matrix_call
 from .scope import Scope, case_name
 
 
@@ -55,14 +55,14 @@ def series_plan(format: Format, scope: Scope, *, multiplies: bool) -> list[Serie
 
 
 @dataclass(frozen=True, eq=False)
-class SeriesInputs:
+class SeriesCalls:
     """The weights differ in one inner block alone, which defeats a key made of some bytes."""
 
-    each: list[Inputs]
-    stacked: Inputs | None = None  # the weights as one, whose references are cheaper
+    each: list[Call]
+    stacked: Call | None = None  # the weights as one, whose references are cheaper
 
     def given(self) -> list[Array]:
-        return [array for inputs in ([self.stacked] if self.stacked else self.each) for array in inputs.given()]
+        return [array for call in ([self.stacked] if self.stacked else self.each) for array in call.given()]
 
     def references(self, accuracy: Accuracy) -> tuple[list[Array], list[Array]]:
         """What is expected for each weight, and the bounds."""
@@ -72,22 +72,22 @@ class SeriesInputs:
         return np.split(self.stacked.expected, count, axis), np.split(self.stacked.bounds(accuracy), count, axis)
 
 
-def series_inputs(series: Series, format: AnyFormat, contract: Contract) -> SeriesInputs:
+def series_calls(series: Series, format: AnyFormat, contract: Contract) -> SeriesCalls:
     x = None
     if series.batch:
         x = np.zeros((series.batch, series.shape[1]), np.float32)
         x[:, format.unit : 2 * format.unit] = spots(series.batch, format.unit, Stream(f"{format.name}/stale"))
 
-    def inputs(data: Array | Arrays, count: int = 1) -> Inputs:
+    def call(data: Array | Arrays, count: int = 1) -> Call:
         shape = (count * series.shape[0], series.shape[1])
         weight = PackedWeight(format.name, format.canonical_layout, shape, data, contract=contract)
-        return Inputs(weight, "wide") if x is None else Inputs(weight, "dense", x, (len(x),))
+        return matrix_call(weight, "wide") if x is None else matrix_call(weight, "dense", x, (len(x),))
 
     if isinstance(format, BlockFormat):
         grids = _block_series(series, format, contract)
-        return SeriesInputs([inputs(grid) for grid in grids], inputs(grids, series.weights))
+        return SeriesCalls([call(grid) for grid in grids], call(grids, series.weights))
     each, stacked = _tensor_series(series, format, contract)
-    return SeriesInputs([inputs(arrays) for arrays in each], inputs(stacked, series.weights) if stacked else None)
+    return SeriesCalls([call(arrays) for arrays in each], call(stacked, series.weights) if stacked else None)
 
 
 def _block_series(series: Series, format: BlockFormat, contract: Contract) -> Array:

@@ -10,12 +10,15 @@ import numpy as np
 
 from ..arrays import Array, Shape
 from ..formats.blocks.format import BlockFormat
+from ..formats.blocks.parts import Integers
 from ..formats.floats import FloatType
 from ..formats.tensors.grids import Grids
 from ..formats.tensors.operands import BIAS, CODE, OUTER, OUTER_OFFSET, SCALE, ZERO
 from ..spec.contract import AnyFormat
-from .quantizer_inputs import code_ladder, sub_block_count
+from .revisions import in_revision
+from .tolerance import FP16_STEP, PEAK_SHARE_ALLOWED, STEPS_ALLOWED
 
+_FEW_BITS_BELOW = 500  # times the least scale. Above that, its rounding moves no value by over an eighth of a step.
 _CODED_SCALE_STEP = 1 / 64  # of the largest scale: just over the widest gap in bitsandbytes' table for scales
 
 
@@ -127,10 +130,68 @@ class PlainRounding:
         return np.asarray(np.maximum(np.abs(self.values) - self._reach * lower, 0))
 
     @property
-    def errors(self) -> Array:
+    def rounding_errors(self) -> Array:
         nearest = self._ladder[self._rungs((self.values - self._start) / self._scales)] * self._scales + self._start
-        return np.asarray(np.maximum(np.abs(nearest - self.values), self._clipped))
+        return np.asarray(np.abs(nearest - self.values))
+
+    @property
+    def errors(self) -> Array:
+        return np.asarray(np.maximum(self.rounding_errors, self._clipped))
+
+
+def row_rms(errors: Array) -> Array:
+    return np.asarray(np.sqrt(np.mean(np.square(errors, dtype=np.float64), axis=1)))
 
 
 def float_steps(kind: FloatType, values: Array) -> Array:
     return np.asarray(np.ldexp(1.0, np.maximum(np.frexp(values)[1] - 1, 1 - kind.bias) - kind.mantissa_bits))
+
+
+def sub_block_count(format: BlockFormat) -> int:
+    subs = format.sub_scales
+    return subs.packing.count // (2 if subs.with_mins else 1) if subs else format.scale.count
+
+
+def code_ladder(codes: Integers) -> Array:
+    """The values that any quantizer may use, from the least."""
+    return np.unique(codes.meanings[np.setdiff1d(codes.allowed, codes.optional)]).astype(np.float64)
+
+
+def spanning_bounds(format: BlockFormat, values: Array, revision: int) -> Array:
+    """The error allowed in each element, where the values of each block span its codes."""
+    if format.codes is None:  # either neighbour: bf16 is often cut short, not rounded
+        kind = format.scale.type
+        exponents = np.maximum(np.frexp(values)[1] - 1, 1 - kind.bias)
+        unit: Array = np.ldexp(1 - 2.0**-20, exponents - kind.mantissa_bits) * (values != 0)
+        return unit
+    ladder = code_ladder(format.codes)
+    runs = values.reshape(-1, format.elements // format.scale.count).astype(np.float64)
+    peaks = np.abs(runs).max(axis=1, keepdims=True)
+    # A block of zeros is held to the smallest of the others' bounds.
+    peaks = np.where(peaks > 0, peaks, peaks[peaks > 0].min(initial=peaks.max()))
+    if format.min:
+        spans = np.maximum(runs.max(axis=1, keepdims=True), 0) - np.minimum(runs.min(axis=1, keepdims=True), 0)
+        multipliers = np.maximum(spans, peaks) / np.ptp(ladder)
+    else:
+        multipliers = peaks / np.abs(ladder).max()
+    # In an uneven table the step is the wider gap beside the nearest entry, for either sign of the scale.
+    gaps = np.pad(np.diff(ladder), 1, mode="edge")
+    beside, middles = np.maximum(gaps[:-1], gaps[1:]), (ladder[:-1] + ladder[1:]) / 2
+    with np.errstate(invalid="ignore"):  # all of a tiny weight may have been rounded to zero
+        steps = np.maximum(*(beside[np.searchsorted(middles, sign * runs / multipliers)] for sign in (1, -1)))
+    steps_allowed, share_allowed = in_revision(STEPS_ALLOWED, revision), in_revision(PEAK_SHARE_ALLOWED, revision)
+    bounds: Array = np.minimum(steps_allowed * steps * multipliers, share_allowed * peaks)
+    # No scale is small enough for a tiny block, so it may be as far off as the smallest scale's largest value.
+    smallest = FP16_STEP * format.codes.peak * (format.sub_scales.peak if format.sub_scales else 1)
+    if format.scale.type.name == "f16":  # in which a faint block's scale is subnormal, and keeps few bits
+        scales = multipliers / (format.sub_scales.peak if format.sub_scales else 1)
+        bounds = bounds + np.where(scales < _FEW_BITS_BELOW * FP16_STEP, smallest, 0)
+    return np.where(peaks < FP16_STEP, smallest, bounds).reshape(values.shape)
+
+
+def code_meanings(format: AnyFormat) -> Array:
+    """The value of each code, in a format whose elements have codes."""
+    if isinstance(format, BlockFormat):
+        assert format.codes is not None
+        return format.codes.meanings.astype(np.float64)
+    return format.operands[CODE].meanings.astype(np.float64)

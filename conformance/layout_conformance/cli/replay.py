@@ -44,9 +44,8 @@ def _case(suite: Suite, case_id: str) -> Case:
     bench, probe = suite.benches[subject, format], Probe(kind, format, (out, in_), batch or None, seed)
     rows_of_x = in_ if probe.is_identity else batch
     problems = {
-        f"{subject} is a {spec.role} subject, which has only its listed cases": not bench.role.takes_weight
-        or not bench.role.takes_any_probe,
-        "the id of a matmul case has a /bBATCH, and no other has": bool(batch) != bench.role.multiplies,
+        f"{subject} is a {spec.role} subject, which has only its listed cases": not spec.takes_any_probe,
+        "the id of a matmul case has a /bBATCH, and no other has": bool(batch) != bench.multiplies,
         f"it is not whole blocks, or outside the limits of {subject}": fit(probe, bench.format, bench.limits) != probe,
         "it is too large": max(out, batch, rows_of_x) * in_ > MAX_FITTED_ELEMENTS,
     }

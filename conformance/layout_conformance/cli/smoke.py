@@ -12,6 +12,7 @@ from contract_fixtures.errors import unknown_name
 from ..config.model import Config
 from ..errors import ConfigError
 from ..reports.escaping import printable
+from ..roles import role_of
 from ..running.runner import open_bench, open_subject
 from ..subjects.base import Subject, SubjectError, Unsupported, Violation
 from ..subjects.opening import Opener
@@ -59,7 +60,7 @@ def _outcomes(config: Config, name: str, opener: Opener, stack: ExitStack) -> It
             return
     for format in spec.formats:
         bench = open_bench(subject, format, opener.contract)
-        yield f"{spec.role} {format}", _attempt(partial(bench.role.call_once, bench), subject)
+        yield f"{spec.role} {format}", _attempt(partial(role_of(spec).call_once, bench), subject)
 
 
 def _build(opener: Opener, spec: SubjectSpec) -> None:

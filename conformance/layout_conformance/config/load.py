@@ -7,12 +7,12 @@ from pathlib import Path
 from contract_fixtures import ContractError, load_contract
 from contract_fixtures.errors import unknown_name
 from contract_fixtures.formats.layout import OPAQUE
+from contract_fixtures.roles import SIGNATURES
 from contract_fixtures.spec.contract import Contract, registered_names
 from contract_fixtures.spec.schema import check_schema
 from contract_fixtures.suite.revisions import check_revision
 
 from ..errors import ConfigError
-from ..roles import ROLES
 from ..subjects.building import build_key
 from ..subjects.spec import SubjectSpec
 from .discovery import PYPROJECT, TOOL_KEY, read_table
@@ -142,7 +142,7 @@ def _check_feeds(spec: SubjectSpec, subjects: Mapping[str, SubjectSpec], contrac
     if fed is None:
         others = [name for name in (*subjects, *contract.interfaces) if name != spec.name]
         raise ContractError(unknown_name("subject or interface", spec.feeds, others))
-    if fed is spec or not ROLES[fed.role].takes_weight:
+    if fed is spec or not SIGNATURES[fed.role].takes_any_weight:
         raise ContractError(
             f"a converter feeds another subject, which converts, decodes or multiplies; {fed.name!r} does not"
         )
@@ -152,12 +152,11 @@ def _check_feeds(spec: SubjectSpec, subjects: Mapping[str, SubjectSpec], contrac
 
 def _check_opaque(spec: SubjectSpec, subjects: Mapping[str, SubjectSpec]) -> None:
     """A private layout is known only to one converter and the one subject that it feeds."""
-    role = ROLES[spec.role]
     if spec.guards or spec.to or spec.implements:
         raise ContractError(f"{OPAQUE} goes with none of `guards`, `to` and `implements`, which need known bytes")
-    if role.writes_layout:
+    if SIGNATURES[spec.role].has_source:
         fed = subjects.get(spec.feeds or "")
-        if fed is None or not fed.is_opaque or ROLES[fed.role].writes_layout:
+        if fed is None or not fed.is_opaque or SIGNATURES[fed.role].has_source:
             raise ContractError(
                 f"only its kernel can judge {OPAQUE}, so `feeds` must name a subject that reads {OPAQUE}"
             )

@@ -10,6 +10,7 @@ from contract_fixtures import ContractError
 from contract_fixtures.arrays import Shape
 from contract_fixtures.errors import unknown_name
 from contract_fixtures.formats.layout import OPAQUE, ROW_MAJOR, Layout
+from contract_fixtures.roles import SIGNATURES
 from contract_fixtures.spec.contract import AnyFormat, Contract
 from contract_fixtures.suite.accuracy import Accuracy, Stages
 from contract_fixtures.suite.scope import Limits
@@ -155,8 +156,9 @@ def _layouts(
             )
         return dict.fromkeys(("layout", "source"), contract.layout(canonical))
     if "layout" not in keys and any(format.canonical_layout == ROW_MAJOR for format in written):
+        verb = "writes" if role.signature.has_source else "reads"
         raise ConfigError(
-            f"{where}.layout: say which layout this subject {role.verb}, such as ROW_MAJOR or INPUT_BLOCK_MAJOR. It is "
+            f"{where}.layout: say which layout this subject {verb}, such as ROW_MAJOR or INPUT_BLOCK_MAJOR. It is "
             "never guessed; if you do not know, declare either and run `layout-conformance identify`"
         )
     if len({each.canonical_layout for each in formats}) > 1:
@@ -174,7 +176,7 @@ def _layouts(
 
 def _accuracy(keys: Table) -> Accuracy:
     precision = keys.get("precision", "f32")
-    approximate = keys.get("activations") == "approximate" and ROLES[keys["role"]].multiplies
+    approximate = keys.get("activations") == "approximate" and SIGNATURES[keys["role"]].multiplies
     return Accuracy(precision if isinstance(precision, str) else Stages(**precision), approximate)
 
 
@@ -192,7 +194,7 @@ def _activation_range(keys: Table, where: str) -> tuple[float, float] | None:
 
 def warnings(spec: SubjectSpec, table: Table) -> Iterator[str]:
     """For keys that have no effect, but that configs have long been allowed to hold."""
-    role = ROLES[spec.role]
+    role = SIGNATURES[spec.role]
     for key, applies in {"activations": role.multiplies, "max_batch": role.takes_batch}.items():
         if key in table and not applies:
             yield f"{spec.where}.{key} is ignored: a {spec.role} subject takes no activations"

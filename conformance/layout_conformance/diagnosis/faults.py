@@ -1,16 +1,9 @@
-"""The table of faults."""
+"""What each fault id means, and what to do about it. checks.py has the ways in which they are recognised."""
 
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from ..running.trial.case import Diagnosis
-from ..running.trial.read_back import ReadBack
-from .bits import block_order, codes, scales, variations, wiring
-from .bits.samples import of_blocks
-from .matrix import gaps, places
-from .tensors import dialects, operands
 
 # The first sentence of each rule on the normative page.
 RULES = {
@@ -26,169 +19,130 @@ RULES = {
 }
 
 
-Explanation = Callable[[ReadBack], Diagnosis | None]
-
-
 @dataclass(frozen=True)
 class Fault:
     meaning: str
     fix: str
     rule: int | None
-    # The explanations that can give this name to a read-back, each with the most elements that it is worth trying on.
-    # A fault that needs other evidence, such as a second call, has none.
-    explanations: Mapping[Explanation, float] = field(default_factory=dict)
 
 
 _EXPLAIN = "`layout-conformance explain FORMAT`"
 
-_SMALL, _MEDIUM, _ANY = 1 << 16, 1 << 19, math.inf
-
-# Explanations are tried in this order. After the gaps, which nothing else resembles, those that predict every value
-# come before those that only fit a pattern.
 FAULTS = {
     "subnormal-scale": Fault(
         "Subnormal or zero scales are flushed or misread.",
         "An fp16 with exponent 0 is mantissa · 2^-24. Also look for flush-to-zero, which -ffast-math turns on.",
         8,
-        {scales.subnormal_scale: _ANY},
     ),
     "unwritten-rows": Fault(
         "Some rows of the weight give no output.",
         "Handle the rows that remain after the last whole tile or thread share, and count rows in a wide integer.",
         5,
-        {gaps.unwritten_rows: _ANY},
     ),
     "dropped-blocks": Fault(
         "Some blocks of a row are left out.",
         "Handle the blocks that remain after the unrolled loop.",
         5,
-        {gaps.dropped_blocks: _ANY},
     ),
     "wrong-layout": Fault(
         "The subject reads or writes another layout than it declares.",
         "Move the blocks, not just the shape label; or declare the layout that the code really uses.",
         4,
-        {block_order.wrong_layout: _ANY},
     ),
     "permuted-twice": Fault(
         "The blocks are moved twice: by the converter and again by the engine, or twice by one of them.",
         "Give the move one owner, and skip it when the weight is already in the target layout.",
         4,
-        {block_order.misapplied_move: 4 * _MEDIUM},
     ),
     "swapped-grid": Fault(
         "Rows and blocks per row are exchanged, or the grid is taken from GGUF's unreversed `ne`.",
         "The grid is `out` rows by `in / block_elements` blocks. Check the order of the arguments.",
         1,
-        {block_order.misapplied_move: 4 * _MEDIUM},
     ),
     "wrong-float-codec": Fault(
         "A weight or scale is widened as the wrong 16-bit float.",
         "fp16 has 5 exponent bits and needs a real conversion. Only bf16 is a shift by 16.",
         8,
-        {variations.float_codec: _MEDIUM, of_blocks(variations.float_codec): _ANY},
     ),
     "wrong-format": Fault(
         "The bytes are decoded as another format.",
         "Check the table from GGUF type id or name to decoder.",
         8,
-        {variations.other_format: _SMALL},
     ),
     "constant-factor": Fault(
         "Every value is off by one factor.",
         "Look for a factor applied twice or never, such as the half that goes with a doubled FP4 table.",
         8,
-        {scales.constant_factor: _MEDIUM},
     ),
     "field-offset": Fault(
         "A field is read from the wrong bytes of the block.",
         f"Check the struct's order and padding against {_EXPLAIN}.",
         8,
-        {variations.field_offset: _MEDIUM, of_blocks(variations.field_offset): _ANY},
     ),
     "misplaced-rows": Fault(
         "A row of the weight gets the result of another: rows are exchanged, shifted or repeated.",
         "Check the row's index in a tile or a thread's share, and the width of the integer that holds it.",
         5,
-        {places.row_sources: _ANY},
     ),
     "double-counted": Fault(
         "Part of a row is added in more than once.",
         "Make the parts of a split row, or the unrolled loop and its tail, meet without overlap.",
         5,
-        {places.column_counts: _ANY},
     ),
     "misplaced-blocks": Fault(
         "Blocks or their codes come from the wrong place, or meet the wrong part of `x`, in no known layout.",
         "Check the strides between blocks and between rows, and that the weight and `x` advance together.",
         4,
-        {
-            places.block_sources: _MEDIUM,
-            variations.block_stride: _SMALL,
-            places.distant_columns: _MEDIUM,
-            places.borrowed_part: _MEDIUM,
-            places.column_sources: _MEDIUM,
-        },
     ),
     "scale-sign": Fault(
         "A negative scale, min or sub-scale loses its sign.",
         "Keep fp16's sign bit, and read int8 as signed.",
         8,
-        {scales.scale_sign: _ANY},
     ),
     "code-order": Fault(
         "The right codes end up at the wrong elements of their block or packed words.",
         f"A byte's codes belong to elements a run apart, seldom to neighbours. See {_EXPLAIN}.",
         8,
-        {codes.element_sources: _ANY},
     ),
     "ignored-bits": Fault(
         "Some stored bits of a block have no effect on the result.",
         f"Check the masks, the shifts and the loop over a block's bytes against {_EXPLAIN}.",
         8,
-        {wiring.wrong_reach: _ANY},
     ),
     "high-bits": Fault(
         "The low bits of each code are right, and the high bits are not.",
         f"The high plane has a width and run of its own. See {_EXPLAIN}.",
         8,
-        {wiring.wrong_reach: _ANY, wiring.wrong_high_steps: _ANY},
     ),
     "wrong-offset": Fault(
         "What is added to the scaled codes is wrong or missing: a min, a bias, or the sum of `x` that it multiplies.",
         f"Check the bias and the min's sign against {_EXPLAIN}, and the type and range of each block's sum of `x`.",
         8,
-        {scales.wrong_bias: _ANY},
     ),
     "codebook": Fault(
         "Entries of the value table are wrong.",
         "Generate the table instead of retyping it.",
         8,
-        {codes.value_map: _ANY, codes.codebook_entries: _MEDIUM},
     ),
     "code-values": Fault(
         "A code stands for the wrong number, wherever it occurs.",
         f"Check whether the codes are signed, and how they are widened, against {_EXPLAIN}.",
         8,
-        {codes.value_map: _ANY},
     ),
     "wrong-scale": Fault(
         "The codes are right, and the scale that multiplies them is not.",
         "Load each block's own scale, and check its conversion for every exponent.",
         8,
-        {scales.block_factors: _ANY},
     ),
     "sub-scales": Fault(
         "The codes and the block's scale are right, and a sub-block's scale or min is not.",
         f"Check the top bits, the bias and the later sub-blocks against {_EXPLAIN}.",
         8,
-        {scales.sub_scales: _ANY},
     ),
     "miswired-bits": Fault(
         "Some stored bits move other elements than the format says, or move them by another amount.",
         f"Hold the indices, masks and shifts of those bits against {_EXPLAIN}.",
         8,
-        {wiring.wrong_steps: _ANY},
     ),
     "zero-point": Fault(
         "The codes and scales are right, and the zero point that is taken from the codes is not.",
@@ -233,7 +187,7 @@ FAULTS = {
     ),
     "batch-rows": Fault(
         "A row of `x` that is right alone is wrong inside a batch.",
-        "Check the strides between batch rows, and the rows that remain after the last whole group.",
+        "Look at all that the path for a batch indexes by row or shares among rows, and the path for one row does not.",
         5,
     ),
     "activation-scale": Fault(
@@ -291,7 +245,6 @@ FAULTS = {
         "Results are added to what the output, or an accumulator, held before.",
         "Assign to the output, and start each sum from zero.",
         5,
-        {places.carried_rows: _ANY},
     ),
     "unwritten-memory": Fault(
         "Part of the result comes from memory that this call never set.",
@@ -405,25 +358,16 @@ FAULTS = {
         "Give scales and zero points the same cut as the codes, each along its own axis and in its own unit.",
         9,
     ),
+    "changed-bytes": Fault(
+        "Bytes that are only to be moved are changed, because they pass through a float type.",
+        "Copy packed bytes as integers. As floats, some of them are NaN, which a copy or a clean-up may rewrite.",
+        4,
+    ),
     "unknown": Fault(
         "The result is wrong, and no known fault explains it.",
         f"Start from where it is wrong. {_EXPLAIN} shows the bytes, and --layout-repro DIR saves the inputs.",
         None,
     ),
-}
-
-EXPLANATIONS = {explanation: most for fault in FAULTS.values() for explanation, most in fault.explanations.items()}
-
-# For a format of several tensors: those of the above that know nothing of blocks, and its own.
-TENSOR_EXPLANATIONS: dict[Explanation, float] = {
-    gaps.unwritten_rows: _ANY,
-    gaps.dropped_blocks: _ANY,
-    dialects.other_dialect: _MEDIUM,
-    places.row_sources: _ANY,
-    places.column_counts: _ANY,
-    places.carried_rows: _ANY,
-    operands.ragged_edge: _MEDIUM,
-    operands.misread_operand: 4 * _MEDIUM,
 }
 
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from ..diagnosis.faults import diagnosis_json
 from ..running.runner import Suite
-from ..running.trial.bench import Trial
 from ..running.trial.case import Case, Verdict
+from ..running.trial.trial import Trial
 from .advice import advice
 from .conclusion import conclude
 
@@ -47,7 +47,7 @@ def case_record(case: Case, verdict: Verdict) -> Record:
 
 def _heat_map(trial: Trial) -> Record:
     """The worst error in each cell of a small grid over the result, as a share of its bound."""
-    shares, axes = trial.answer.shares, ["out", "in"] if trial.inputs.x is None else ["row of x", "out"]
+    shares, axes = trial.answer.shares, ["out", "in"] if trial.call.x is None else ["row of x", "out"]
     if shares.ndim == 1:
         shares, axes = shares.reshape(math.gcd(shares.size, trial.given.shape[0]), -1), ["part of the buffer", "byte"]
     shape = list(shares.shape)

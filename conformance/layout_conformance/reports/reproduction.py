@@ -12,7 +12,7 @@ from contract_fixtures.bundles.bundle import MAX_FILE_BYTES, check_target, write
 from contract_fixtures.bundles.documents import new_document, sha256
 from contract_fixtures.bundles.files import Files
 from contract_fixtures.spec.contract import Contract
-from contract_fixtures.suite.probes import Inputs
+from contract_fixtures.suite.calls import Call
 
 from ..diagnosis.faults import diagnosis_json
 from ..running.trial.case import Case, Evidence, Verdict
@@ -36,12 +36,12 @@ def write_reproduction(folder: Path, case: Case, verdict: Verdict, contract: Con
     if evidence is None:
         _remove_reproduction(folder, case)
         return None
-    files, inputs = Files(), evidence.inputs
+    files, call = Files(), evidence.call
     arrays = {name: array for name, array in evidence.arrays.items() if array is not None}
-    decoded_bytes = 4 * math.prod(inputs.weight.shape) if inputs else 0
+    decoded_bytes = 4 * math.prod(call.weight.shape) if call else 0
     if max([decoded_bytes, *(array.nbytes for array in arrays.values())]) > MAX_FILE_BYTES:
         raise ContractError(f"its values would pass the limit of {MAX_FILE_BYTES:,} bytes for a file")
-    cases = [_case_entry(case, inputs, files)] if inputs else []
+    cases = [_case_entry(case, call, files)] if call else []
     failure = {
         "case": case.id,
         "outcome": verdict.outcome,
@@ -58,11 +58,11 @@ def write_reproduction(folder: Path, case: Case, verdict: Verdict, contract: Con
     return _folder_of(folder, case)
 
 
-def _case_entry(case: Case, inputs: Inputs, files: Files) -> dict[str, Any]:
-    entry = {"id": case.id, "purpose": case.purpose, **weight_entry(inputs.weight, f"{case.format}/weight", files)}
-    if inputs.x is not None:
-        entry["activations"] = files.add(f"{case.format}/activations.bin", inputs.x.astype("<f4"))
-        entry["calls"] = list(inputs.calls or [len(inputs.x)])
+def _case_entry(case: Case, call: Call, files: Files) -> dict[str, Any]:
+    entry = {"id": case.id, "purpose": case.purpose, **weight_entry(call.weight, f"{case.format}/weight", files)}
+    if call.x is not None:
+        entry["activations"] = files.add(f"{case.format}/activations.bin", call.x.astype("<f4"))
+        entry["calls"] = list(call.batches or [len(call.x)])
     return entry
 
 

@@ -46,8 +46,8 @@ def failure_text(record: Record) -> str:
         rows.append(("seen", record["message"]))
     if "beyond" in diagnosis:
         rows.append(("also", beyond_text(diagnosis)))
-    if inputs := inputs_text(diagnosis):
-        rows.append(("inputs", inputs))
+    if call := inputs_text(diagnosis):
+        rows.append(("inputs", call))
     if "block_bits" in diagnosis:
         rows.append(("bits", "\n".join(block_bits_lines(diagnosis["block_bits"]))))
     if "block_map" in diagnosis:

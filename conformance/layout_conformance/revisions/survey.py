@@ -15,18 +15,21 @@ from contract_fixtures.bundles.releases import DIGEST_LENGTH
 from contract_fixtures.fixtures import standard_shape
 from contract_fixtures.formats.layout import CHECKPOINT
 from contract_fixtures.formats.tensors.format import TensorFormat
+from contract_fixtures.roles import SIGNATURES
 from contract_fixtures.spec.contract import AnyFormat, Contract
 from contract_fixtures.spec.parsing import Json
 from contract_fixtures.suite.accuracy import PRECISIONS, Accuracy, Stages
+from contract_fixtures.suite.calls import make_call
 from contract_fixtures.suite.plan import fuzzed_kinds, plan
-from contract_fixtures.suite.probes import KINDS, Probe, make_inputs
-from contract_fixtures.suite.quantizer_inputs import quantizer_bounds, quantizer_input, quantizer_plan, rms_bounds
+from contract_fixtures.suite.plans.block_values import block_values
+from contract_fixtures.suite.plans.quantize import quantizer_plan
+from contract_fixtures.suite.plans.tensor_values import tensor_values
+from contract_fixtures.suite.probes import KINDS, Probe
 from contract_fixtures.suite.ranges import measuring_probes, promise_probes
 from contract_fixtures.suite.real_weights import real_product, without_disputed_blocks
 from contract_fixtures.suite.revisions import in_revision
 from contract_fixtures.suite.scope import LEVELS, Limits, Scope
-from contract_fixtures.suite.steps import PlainRounding, grouping
-from contract_fixtures.suite.tensor_values import tensor_quantizer_input
+from contract_fixtures.suite.steps import PlainRounding, grouping, row_rms, spanning_bounds
 from contract_fixtures.suite.tolerance import LONG_ROW, RMS_ALLOWED, RUN_RMS_ALLOWED, STEPS_ALLOWED, WHOLE_RMS_ALLOWED
 
 from ..config.model import Config
@@ -101,7 +104,9 @@ class Surveyor:
     def _digest(self, case: Case, revision: int) -> str:
         # A weight follows from the case's name alone, in any role. The file around one may be corrected by a revision.
         variant, _, role = case.subject.partition("-")
-        key = (f"{variant}/{case.format}/{case.name}", None) if ROLES[role].takes_weight else (case.id, revision)
+        key = (
+            (f"{variant}/{case.format}/{case.name}", None) if SIGNATURES[role].takes_any_weight else (case.id, revision)
+        )
         if key not in self._digests:
             self._digests[key] = _digest_of_arrays(case.given() if case.given else ())
         return self._digests[key]
@@ -123,7 +128,7 @@ class Surveyor:
             for probe in plan(format, scope, multiplies=multiplies).probes:
                 if not KINDS[probe.kind].repeats_rows:  # those are large, and bounded as `dense` is
                     probes.setdefault(f"{role}-{probe.kind}", probe)
-        samples = {name: make_inputs(probe, self.contract) for name, probe in probes.items()}
+        samples = {name: make_call(probe, self.contract) for name, probe in probes.items()}
         for each in (*measuring_probes(format, scope)[:1], *promise_probes(format, scope)[:1]):
             samples.setdefault(each.grade, each.inputs(each.weight(format.name, self.contract), 1.0))
         samples["model"] = real_product(fixture(format.name).canonical, scope)
@@ -138,17 +143,18 @@ class Surveyor:
             for name, inputs in samples.items()
         }
         if isinstance(format, TensorFormat):
-            values = tensor_quantizer_input(format, "steps", standard_shape(format))
+            values = tensor_values(format, "steps", standard_shape(format))
             steps = PlainRounding(grouping(format, standard_shape(format)), values).steps
             factors = {"f32": STEPS_ALLOWED, "run": RUN_RMS_ALLOWED, "whole": WHOLE_RMS_ALLOWED, "rms": RMS_ALLOWED}
             sizes[f"{format.name}/quantizer"] = {
                 label: _size(in_revision(table, revision) * steps) for label, table in factors.items()
             }
         elif not format.has_codebook:
-            values = quantizer_input(format, "steps", standard_shape(format))
-            sizes[f"{format.name}/quantizer"] = {"f32": _size(quantizer_bounds(format, values, revision))}
+            values = block_values(format, "steps", standard_shape(format))
+            sizes[f"{format.name}/quantizer"] = {"f32": _size(spanning_bounds(format, values, revision))}
             if any(probe.kind == "natural" for probe in quantizer_plan(format, scope)):
-                sizes[f"{format.name}/quantizer"]["rms"] = _size(rms_bounds(format, values, revision))
+                errors = PlainRounding(grouping(format, values.shape, finest=True), values).rounding_errors
+                sizes[f"{format.name}/quantizer"]["rms"] = _size(in_revision(RMS_ALLOWED, revision) * row_rms(errors))
         return sizes
 
 

@@ -1,21 +1,13 @@
-"""The table of roles. Each has one file, which says all that is particular to it."""
+"""Each role that `contract_fixtures.roles` lists has one file here, which says all that is particular to it."""
+
+from importlib import import_module
+
+from contract_fixtures.roles import SIGNATURES
 
 from ..running.trial.role import Role
 from ..subjects.spec import SubjectSpec
-from . import convert, decode, experts, fuse, load, lookup, matmul, quantize, shard
 
-_LISTED = (
-    convert.ROLE,
-    decode.ROLE,
-    matmul.ROLE,
-    experts.ROLE,
-    lookup.ROLE,
-    shard.ROLE,
-    fuse.ROLE,
-    quantize.ROLE,
-    load.ROLE,
-)
-ROLES = {role.name: role for role in _LISTED}
+ROLES: dict[str, Role] = {name: import_module(f".{name}", __name__).ROLE for name in SIGNATURES}
 
 
 def role_of(spec: SubjectSpec) -> Role:

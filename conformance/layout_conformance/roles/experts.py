@@ -1,47 +1,34 @@
 """`experts(weights, x, ids)` returns `[batch, k, out]`. With one expert it is a matmul, and has those cases too."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from contract_fixtures.arrays import Array
-from contract_fixtures.suite.plans.experts import experts_plan
+from contract_fixtures.arrays import Arrays
+from contract_fixtures.roles import SIGNATURES
+from contract_fixtures.suite.calls import Call
+from contract_fixtures.suite.plans.experts import Routed
 
-from ..diagnosis.kernels.routing import examine_experts
-from ..running.cases.operations import judge_numbers, operation_cases
-from ..running.trial.bench import Bench, Use
-from ..running.trial.role import call_with, hold_weight
-from ..subjects.base import Call, Signature, Weight
+from ..running.cases.model import check_slabs
+from ..running.cases.operations import operation_cases
+from ..running.trial.bench import Bench
+from ..running.trial.role import Role
+from ..running.trial.trial import Trial
+from ..subjects.base import Weight
 from . import matmul
 
 
-def _to_the_only_expert(given: Weight, x: Array | None) -> Call:
-    assert x is not None
-    return call_with(given, {"x": x, "ids": np.zeros((len(x), 1), np.int32)}, k=1)
+class ExpertsBench(Bench):
+    def in_own_terms(self, call: Call) -> Call:
+        if isinstance(call, Routed):
+            return call
+        ids = np.zeros((len(call.arrays["x"]), 1), np.int32)
+        return replace(call, arrays={"x": call.arrays["x"], "ids": ids, **call.arrays}, settings={"k": 1})
+
+    def read(self, call: Call, given: Weight, results: Arrays) -> Trial:
+        return self.compare(call, given, results["y"] if isinstance(call, Routed) else results["y"][:, 0])
 
 
-@contextmanager
-def _hold(bench: Bench, given: Weight, recycle: bool) -> Iterator[Use]:
-    with hold_weight(bench, given, recycle) as use:
-        yield lambda x: use(x)[:, 0]
-
-
-ROLE = replace(
-    matmul.ROLE,
-    signature=Signature(
-        "experts",
-        ("weights", "x", "ids"),
-        "y",
-        ("batch", "k", "out"),
-        pointers={"w": "weights", "x": "x", "ids": "ids"},
-        settings={"k": ()},
-    ),
-    cases=lambda bench: operation_cases(
-        bench, experts_plan, partial(judge_numbers, examine_experts), matmul.ROLE.cases
-    ),
-    hold=_hold,
-    plain_call=_to_the_only_expert,
-)
+_cases = partial(operation_cases, inherited=matmul.ROLE.cases)
+ROLE = Role(SIGNATURES["experts"], _cases, ExpertsBench, check_tensor=check_slabs)

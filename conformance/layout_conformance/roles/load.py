@@ -1,17 +1,19 @@
 """`load(path, tensor_name)` returns a tensor of a GGUF file, decoded and with all its axes."""
 
 import math
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from contract_fixtures import PackedWeight
-from contract_fixtures.arrays import Array, Bytes
+from contract_fixtures.arrays import Array, Arrays, Bytes
 from contract_fixtures.formats.layout import ROW_MAJOR
 from contract_fixtures.formats.tensors.format import TensorFormat
+from contract_fixtures.roles import SIGNATURES
+from contract_fixtures.suite.calls import Call, matrix_call
 from contract_fixtures.suite.plans.loader_files import (
     TENSOR_NAME,
     FileTensor,
@@ -20,27 +22,21 @@ from contract_fixtures.suite.plans.loader_files import (
     loader_files,
     plain_file,
 )
-from contract_fixtures.suite.probes import Inputs
+from contract_fixtures.suite.plans.loader_folders import MODULE, folder_contents
 from contract_fixtures.suite.real_weights import without_disputed_blocks
 
+from ..diagnosis.examiner import examine_loading
 from ..diagnosis.files.file_parts import failing_part
-from ..diagnosis.files.loading import (
-    diagnose_axes,
-    diagnose_neighbours,
-    diagnose_place,
-    diagnose_shape,
-    diagnose_type,
-    diagnose_values,
-)
+from ..diagnosis.files.loading import Loading, other_tensor, wrong_shape
 from ..errors import ConfigError
 from ..models.checkpoints.matrices import expert_of
 from ..models.checkpoints.tensors import Checkpoint, Tensor
-from ..running.cases.model import DECODED_SLAB, first_failure, slabs
+from ..running.cases.model import DECODED_SLAB, slabs
 from ..running.cases.probes import judge
-from ..running.trial.bench import Bench, Trial, Use
-from ..running.trial.case import PASSED, Case, Cases, Diagnosis, Evidence, Verdict
+from ..running.trial.bench import Bench
+from ..running.trial.case import PASSED, Case, Cases, Diagnosis, Evidence, Verdict, first_failure
 from ..running.trial.role import Role
-from ..subjects.base import Call, Refused, Signature, SubjectError, Unavailable, Unsupported, Violation, Weight
+from ..subjects.base import Question, Refused, SubjectError, Unavailable, Unsupported, Violation, Weight
 from . import load_folder
 
 # A loader returns a whole tensor, which the kit must then hold twice.
@@ -72,7 +68,7 @@ def _case(bench: Bench, file: LoaderFile) -> Case:
 
 
 def _load(bench: Bench, path: Path, name: str = TENSOR_NAME) -> Array:
-    return bench.subject.ask(Call({"path": path.absolute(), "tensor_name": name}))["W"]
+    return bench.ask(Question({"path": path.absolute(), "tensor_name": name}))["W"]
 
 
 @contextmanager
@@ -88,31 +84,24 @@ def _without_ones(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size > 1]
 
 
-def _hold(bench: Bench, given: Weight, _recycle: bool) -> AbstractContextManager[Use]:
+class LoaderBench(Bench):
+    """With each weight in a file or a folder of its own, a loader can be examined as a decoder."""
+
+    @contextmanager
+    def asking(self, given: Weight, recycle: bool = False) -> Iterator[Callable[[Call], Arrays]]:
+        def ask(_call: Call) -> Arrays:
+            found = _load_alone(self, self.weight_of(given.arrays, given.shape))
+            if _without_ones(found.shape) != _without_ones(given.shape):
+                raise SubjectError(f"returned shape {list(found.shape)}, not {list(given.shape)}")
+            return {"W": found.reshape(given.shape)}
+
+        yield ask
+
+
+def _load_alone(bench: Bench, weight: PackedWeight) -> Array:
     if isinstance(bench.format, TensorFormat):
-        return load_folder.hold(bench, bench.format, given)
-    return _hold_in_file(bench, given)
-
-
-@contextmanager
-def _hold_in_file(bench: Bench, given: Weight) -> Iterator[Use]:
-    """With each weight in a file of its own, a loader can be examined as a decoder."""
-    weight = PackedWeight(given.format, ROW_MAJOR, given.shape, given.data, contract=bench.contract)
-
-    def use(_x: Array | None) -> Array:
-        found = _load(bench, path)
-        if _without_ones(found.shape) != _without_ones(given.shape):
-            raise SubjectError(f"returned shape {list(found.shape)}, not {list(given.shape)}")
-        return found.reshape(given.shape)
-
+        return load_folder.load(bench, folder_contents(bench.format, {MODULE: weight}))
     with _on_disk(file_contents(*plain_file(weight, bench.scope.revision))[0]) as path:
-        yield use
-
-
-def _call_once(bench: Bench) -> Array:
-    if isinstance(bench.format, TensorFormat):
-        return bench.answer(bench.standard_weight(), None)
-    with _on_disk(file_contents(*plain_file(bench.standard_weight(), bench.scope.revision))[0]) as path:
         return _load(bench, path)
 
 
@@ -152,25 +141,20 @@ def _check_file(bench: Bench, file: LoaderFile, tensors: list[FileTensor]) -> Ve
         found = _load(bench, path)
         if path.is_file() and path.read_bytes() != contents.tobytes():
             raise Violation("changed-by-use", "altered the file that it was loading")
+    others = {tensor.name: tensor.weight for tensor in tensors if tensor is not wanted}
+    narrow = partial(_narrow, bench, file, tensors)
+    loading = Loading(TENSOR_NAME, wanted.shape, others, narrow, contents, offsets[TENSOR_NAME], file.alignment)
     if found.shape != wanted.shape:
-        diagnosis = diagnose_neighbours(found, tensors) or diagnose_shape(found.shape, wanted.shape)
+        diagnosis = other_tensor(found, loading) or wrong_shape(found.shape, wanted.shape)
         return Verdict("failed", diagnosis=diagnosis, evidence=lambda: Evidence({_FILE: contents, "actual.bin": found}))
-    weight, start = wanted.weight, offsets[TENSOR_NAME]
-    trial = bench.compare(Inputs(weight, file.grade), bench.give(weight), found.reshape(weight.shape))
-
-    def examine() -> Diagnosis:
-        return (
-            diagnose_neighbours(found, tensors)
-            or diagnose_axes(trial, wanted.shape)
-            or diagnose_place(trial, wanted.shape, contents, start, file.alignment)
-            or diagnose_type(found, tensors, contents[start:])
-            or diagnose_values(bench, trial, partial(_narrow, bench, file, tensors))
-        )
+    weight = wanted.weight
+    trial = bench.compare(matrix_call(weight, file.grade), bench.give(weight), found.reshape(weight.shape))
 
     def evidence() -> Evidence:
-        return replace(trial.evidence(), arrays={**trial.evidence().arrays, _FILE: contents})
+        saved = bench.evidence(trial.call, trial)
+        return replace(saved, arrays={**saved.arrays, _FILE: contents})
 
-    return replace(judge(bench, trial, examine), evidence=evidence)
+    return replace(judge(bench, trial, partial(examine_loading, bench, trial, loading)), evidence=evidence)
 
 
 def _check_tensor(bench: Bench, model: Checkpoint, tensor: Tensor, every_expert: bool) -> Verdict:
@@ -195,36 +179,34 @@ def _load_in_place(bench: Bench, tensor: Tensor) -> Iterator[tuple[str, Verdict]
     format, (_, in_) = bench.block_format, tensor.matrix_shape
     found = _load(bench, tensor.path, tensor.name)
     if _without_ones(found.shape) != _without_ones(tensor.shape):
-        yield "the whole tensor", Verdict("failed", "has the wrong shape", diagnose_shape(found.shape, tensor.shape))
+        yield "the whole tensor", Verdict("failed", "has the wrong shape", wrong_shape(found.shape, tensor.shape))
         return
     found, step = found.reshape(-1, in_), max(1, DECODED_SLAB // in_)
 
-    def examine(trial: Trial) -> Diagnosis:
-        axes = diagnose_axes(trial, tensor.shape) if len(found) <= step else None
-        return axes or diagnose_values(bench, trial)
-
+    loading = Loading(tensor.name, tensor.shape if len(found) <= step else ())
     with tensor.path.open("rb", buffering=0) as file:
         matrix = expert_of(tensor, file, bench.contract.layout(ROW_MAJOR), None)
         for start in range(0, len(found), step):
             part = found[start : start + step]
             data = matrix.read((range(start, start + len(part)), range(in_ // format.elements)))
             real = PackedWeight(format.name, ROW_MAJOR, (len(part), in_), data, contract=bench.contract)
-            inputs = Inputs(without_disputed_blocks(real, bench.scope), "wide")
+            call = matrix_call(without_disputed_blocks(real, bench.scope), "wide")
             # The loader saw the disputed blocks as they are, so whatever it made of them is right.
-            replaced = (inputs.weight.data != data).reshape(-1, format.bytes).any(axis=1)
-            part.reshape(-1, format.elements)[replaced] = inputs.expected.reshape(-1, format.elements)[replaced]
-            trial = bench.compare(inputs, bench.give(inputs.weight), part)
-            yield f"rows {start} to {start + len(part) - 1}", judge(bench, trial, partial(examine, trial))
+            replaced = (call.weight.data != data).reshape(-1, format.bytes).any(axis=1)
+            part.reshape(-1, format.elements)[replaced] = call.expected.reshape(-1, format.elements)[replaced]
+            trial = bench.compare(call, bench.give(call.weight), part)
+            yield (
+                f"rows {start} to {start + len(part) - 1}",
+                judge(bench, trial, partial(examine_loading, bench, trial, loading)),
+            )
 
 
 ROLE = Role(
-    Signature("load", ("path", "tensor_name"), "W"),
-    keys=(),
-    cases=_cases,
-    can_check=lambda format: isinstance(format, TensorFormat) or format.ggml_type is not None,
-    takes_weight=False,
-    hold=_hold,
-    call_once=_call_once,
+    SIGNATURES["load"],
+    _cases,
+    LoaderBench,
+    call_once=lambda bench: _load_alone(bench, bench.standard_weight()),
     check_tensor=_check_tensor,
     takes_vectors=True,
+    can_check=lambda format: isinstance(format, TensorFormat) or format.ggml_type is not None,
 )

@@ -13,7 +13,8 @@ from contract_fixtures.bundles.releases import formats_of
 from contract_fixtures.bundles.verifying import case_problems
 from contract_fixtures.errors import first_few
 from contract_fixtures.spec.contract import Contract
-from contract_fixtures.suite.probes import Inputs, Probe, inputs_for, make_inputs
+from contract_fixtures.suite.calls import Call, call_for, make_call
+from contract_fixtures.suite.probes import Probe
 from contract_fixtures.suite.revisions import check_revision
 
 _PROBLEMS_SHOWN = 5
@@ -73,15 +74,15 @@ class Pin:
     stored: list[Probe]
     sound: set[str] = field(default_factory=set)  # formats and case ids that have been checked
 
-    def inputs(self, probe: Probe, contract: Contract) -> Inputs:
+    def inputs(self, probe: Probe, contract: Contract) -> Call:
         root = self.bundle.store.root
         if probe.format not in self.formats:
             raise ContractError(f"{root} holds no {probe.format}; vendor a bundle that was built with it")
         if probe.id in self.bundle.cases:
             return self._stored(probe, contract)
-        inputs = make_inputs(probe, contract)
+        call = make_call(probe, contract)
         if digest := self.bundle.manifest["large_cases"].get(probe.id):
-            if digest_of_inputs(inputs) != digest:
+            if digest_of_inputs(call) != digest:
                 raise ContractError(f"{root}: the installed contract does not generate the pinned {probe.id}")
         elif probe.format not in self.sound:  # a shape fitted to the subject's limits, or from a higher level
             witnesses = [each for each in self.stored if each.format == probe.format]
@@ -91,9 +92,9 @@ class Pin:
                         f"{root} lacks {probe.id}, and the installed contract cannot stand in: its {name} differs"
                     )
             self.sound.add(probe.format)
-        return inputs
+        return call
 
-    def _stored(self, probe: Probe, contract: Contract) -> Inputs:
+    def _stored(self, probe: Probe, contract: Contract) -> Call:
         case = self.bundle.cases[probe.id]
         held = self.bundle.inputs(case)
         if probe.id not in self.sound:  # verdicts use the installed codec, so it must give the bundle's values
@@ -101,7 +102,7 @@ class Pin:
             _refuse(heading, list(case_problems(self.bundle, case, held)))
             self.sound.add(probe.id)
         weight = PackedWeight(probe.format, held.weight.layout, probe.shape, held.weight.data, contract=contract)
-        planned = inputs_for(probe, weight)
+        planned = call_for(probe, weight)
         if (held.x is None) != (planned.x is None):
             raise ContractError(f"{self.bundle.store.root}: the activations of {probe.id} do not match its id")
-        return replace(planned, x=held.x, calls=held.calls)
+        return replace(planned, arrays=held.arrays, batches=held.batches)

@@ -6,18 +6,18 @@ from dataclasses import replace
 from typing import Any
 
 from contract_fixtures import ContractError
+from contract_fixtures.roles import SIGNATURES
 from contract_fixtures.spec.contract import AnyFormat, Contract, Interface
-from contract_fixtures.suite.probes import InputsMaker, remembering_maker
+from contract_fixtures.suite.calls import CallMaker, remembering_maker
 from contract_fixtures.suite.revisions import NEWEST_REVISION
 from contract_fixtures.suite.scope import LEVELS, Scope
 
 from ..config.model import Config, Options
 from ..diagnosis.examiner import as_listed, diagnosed
 from ..errors import ConfigError
-from ..roles import ROLES, role_of
+from ..roles import role_of
 from ..subjects.base import Subject, SubjectError
 from ..subjects.building import build_key
-from ..subjects.metered import Meter, Metered
 from ..subjects.opening import Opener
 from ..subjects.prepacked import Prepacked
 from ..subjects.spec import KnownFailure, SubjectSpec
@@ -25,7 +25,7 @@ from .cases.model import model_cases
 from .cases.pairs import feeds_case, implements_case
 from .trial.bench import Bench
 from .trial.case import Case, Cases, Verdict, listed_fault, run_check
-from .trial.role import Role
+from .trial.meter import Meter
 from .trimming import LeftOut, check_kinds, reason_to_leave_out
 
 Benches = dict[tuple[str, str], Bench]  # by subject and format
@@ -35,13 +35,13 @@ def open_bench(subject: Subject, format: str, contract: Contract) -> Bench:
     """A bench outside any suite, for a command that calls a subject by itself."""
     spec = subject.spec
     scope = Scope(limits=spec.limits, accuracy=spec.accuracy)
-    return Bench(role_of(spec), subject, contract.format(format), contract, scope)
+    return role_of(spec).bench(subject, contract.format(format), contract, scope)
 
 
 def open_subject(opener: Opener, specs: Mapping[str, SubjectSpec], name: str) -> Subject:
     """One subject by itself or, if it reads a private layout, behind the converter that makes it."""
     names = [name, *_private_feeders(specs, name)]
-    opened = {each: opener.open(specs[each], ROLES[specs[each].role].signature) for each in names}
+    opened = {each: opener.open(specs[each], SIGNATURES[specs[each].role]) for each in names}
     return _behind_converter(opened, specs, name)
 
 
@@ -61,30 +61,29 @@ class Suite:
         """Raises ConfigError. `subjects` stands in for those that the config would open."""
         self.config, self.options = config, options or Options()
         self.level = self.options.level or config.level
-        if self.options.fuzz and not any(_can_be_fuzzed(role_of(spec)) for spec in config.subjects.values()):
+        if self.options.fuzz and not any(spec.takes_any_probe for spec in config.subjects.values()):
             raise ConfigError(f"--layout-fuzz: no subject of {config.path} is handed a weight, so none can be fuzzed")
         try:
-            pinned, make_inputs = self._pin()
+            pinned, make_call = self._pin()
             self.revision = pinned or NEWEST_REVISION
             opened = subjects or self._open_subjects()
-            self._meter = Meter(self.options.progress)
-            self.subjects = {
-                name: Metered(_behind_converter(opened, config.subjects, name), self._meter) for name in opened
-            }
+            self.meter = Meter(self.options.progress)
+            self.subjects = {name: _behind_converter(opened, config.subjects, name) for name in opened}
             self.notes: dict[str, None] = {}  # on how subjects are judged, in order
-            self.benches = self._benches(self.level, self.revision, make_inputs)
+            self.benches = self._benches(self.level, self.revision, make_call)
             planned, self.unfitted = self._plan(self.benches)
             self.newer_cases = None  # how many a pin leaves out
             if pinned:
-                newest = self._plan(self._benches(self.level, NEWEST_REVISION, make_inputs))[0]
+                newest = self._plan(self._benches(self.level, NEWEST_REVISION, make_call))[0]
                 self.newer_cases = len(newest) - len(planned)
             if self.options.gguf:
-                planned += model_cases(list(self.benches.values()), self.options.gguf, self.options.gguf_all)
-            self.cases, self.left_out = self._trim(planned, make_inputs)
+                with_roles = [(role_of(bench.spec), bench) for bench in self.benches.values()]
+                planned += model_cases(with_roles, self.options.gguf, self.options.gguf_all)
+            self.cases, self.left_out = self._trim(planned, make_call)
         except ContractError as error:
             raise ConfigError(str(error)) from None
 
-    def _pin(self) -> tuple[int | None, InputsMaker]:
+    def _pin(self) -> tuple[int | None, CallMaker]:
         """The suite revision that the run is pinned to, if any, and where its probes' inputs come from."""
         revision, path = self.config.revision, self.options.bundle or self.config.bundle
         if path is None:
@@ -103,10 +102,10 @@ class Suite:
         opener, subjects = Opener(self.config.contract, self.options.shared), {}
         for name, spec in self.config.subjects.items():
             pinned = replace(spec, accuracy=replace(spec.accuracy, revision=self.revision))
-            subjects[name] = opener.open(pinned, ROLES[spec.role].signature)
+            subjects[name] = opener.open(pinned, SIGNATURES[spec.role])
         return subjects
 
-    def _benches(self, level: str, revision: int, make_inputs: InputsMaker) -> Benches:
+    def _benches(self, level: str, revision: int, make_call: CallMaker) -> Benches:
         contract, benches = self.config.contract, {}
         for name, spec in self.config.subjects.items():
             role, accuracy = role_of(spec), replace(spec.accuracy, revision=revision)
@@ -117,7 +116,9 @@ class Suite:
                     raise ConfigError(f"{spec.where}: suite revision {revision} has no {format.name}; pin a later one")
                 limits = self.subjects[name].spec.limits
                 scope = Scope(level, limits, accuracy, format is largest, spec.shapes, spec.batches)
-                benches[name, format.name] = Bench(role, self.subjects[name], format, contract, scope, make_inputs)
+                benches[name, format.name] = role.bench(
+                    self.subjects[name], format, contract, scope, make_call, self.meter
+                )
         return benches
 
     def _plan(self, benches: Benches) -> tuple[list[Case], dict[str, list[str]]]:
@@ -128,7 +129,7 @@ class Suite:
             spec = bench.spec
             if spec.implements:
                 cases.append(implements_case(bench, self.config.contract.interfaces[spec.implements]))
-            own = bench.role.cases(bench)
+            own = role_of(spec).cases(bench)
             if own.note:
                 self.notes[own.note] = None
             if not own.cases and not spec.is_opaque:
@@ -138,18 +139,18 @@ class Suite:
             for part in (own, self._feed_cases(bench, benches)):
                 cases += part.cases
                 unfitted[spec.name] += [f"{spec.name}/{bench.format.name}/{name}" for name in part.unfitted]
-            if self.options.fuzz and _can_be_fuzzed(bench.role):
+            if self.options.fuzz and spec.takes_any_probe:
                 from .cases.fuzz import fuzz_cases  # which needs Hypothesis
 
                 cases += fuzz_cases(bench, self.options.fuzz, self.options.fuzz_seed)
         return cases, unfitted
 
-    def _trim(self, planned: list[Case], make_inputs: InputsMaker) -> tuple[list[Case], list[LeftOut]]:
+    def _trim(self, planned: list[Case], make_call: CallMaker) -> tuple[list[Case], list[LeftOut]]:
         """The cases to run, and those that their subjects leave out on purpose."""
         specs = self.config.subjects
 
         def every_case() -> list[Case]:
-            return self._plan(self._benches(LEVELS[-1], NEWEST_REVISION, make_inputs))[0]
+            return self._plan(self._benches(LEVELS[-1], NEWEST_REVISION, make_call))[0]
 
         for spec in specs.values():
             check_kinds(spec, planned, every_case)
@@ -171,12 +172,11 @@ class Suite:
         written = bench.spec.to or bench.format.name
         if written not in fed.formats:
             return Cases([], unfitted=(f"feeds, since {name!r} does not take {written}",))
-        cases = [
-            feeds_case(bench, name, fed.reads if isinstance(fed, Interface) else ROLES[fed.role].layout_read_by(fed))
-        ]
+        cases = [feeds_case(bench, name, fed.reads if isinstance(fed, Interface) else fed.layout_read)]
+        pair_cases = role_of(bench.spec).pair_cases
         for consumer in self._consumers(name):
-            if (other := benches.get((consumer, written))) and bench.role.pair_cases:
-                cases += bench.role.pair_cases(bench, other, "pair" if consumer == name else f"pair-{consumer}")
+            if (other := benches.get((consumer, written))) and pair_cases:
+                cases += pair_cases(bench, other, "pair" if consumer == name else f"pair-{consumer}")
         return Cases(cases)
 
     def _consumers(self, fed: str | None) -> list[str]:
@@ -191,7 +191,7 @@ class Suite:
         listed = [known for known in spec.xfail if case.matches(known.cases)]
         try:
             verdict = run_check(case)
-            with self._meter.diagnosing(case.id, spec.diagnosis_calls):
+            with self.meter.diagnosing(case.id, spec.diagnosis_calls):
                 verdict = diagnosed(verdict)
                 if any(known.fault for known in listed):
                     verdict = as_listed(verdict)
@@ -271,10 +271,6 @@ def _check_something_is_left(benches: Benches, kept: list[Case], left_out: list[
 def _block_size(format: AnyFormat) -> tuple[int, float]:
     """Its elements, and then its bytes."""
     return format.unit, format.size((format.rows_multiple, format.unit)) / format.rows_multiple
-
-
-def _can_be_fuzzed(role: Role) -> bool:
-    return role.takes_weight and role.takes_any_probe
 
 
 def _end_case(subject: Subject, verdict: Verdict) -> Verdict:

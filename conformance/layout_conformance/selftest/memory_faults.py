@@ -12,8 +12,8 @@ import numpy as np
 
 from contract_fixtures import load_contract
 from contract_fixtures.arrays import Array, Bytes
+from contract_fixtures.roles import SIGNATURES
 
-from ..roles import ROLES
 from ..subjects.base import Subject, Weight
 from ..subjects.c_signature import block_facts
 from ..subjects.library import LibrarySubject
@@ -37,8 +37,8 @@ def _at(address: int, size: int) -> Bytes:
 
 
 def _native(habits: _Habits, spec: SubjectSpec) -> Subject:
-    role = ROLES[spec.role]
-    buffers = [*role.signature.pointers, "y"]
+    role = SIGNATURES[spec.role]
+    buffers = [*role.pointers, "y"]
     names = ["out", "in", "w_bytes", *buffers, *(f"{name}_byte_offset" for name in buffers)]
     if role.multiplies:
         names.append("batch")
@@ -46,22 +46,20 @@ def _native(habits: _Habits, spec: SubjectSpec) -> Subject:
     def function(*numbers: int) -> None:
         given = dict(zip(names, numbers, strict=True))
         at = {name: given[name] + (0 if name == habits.ignored else given[f"{name}_byte_offset"]) for name in buffers}
-        weight = Weight(
-            spec.formats[0], role.layout_read_by(spec), (given["out"], given["in"]), _at(at["w"], given["w_bytes"])
-        )
+        weight = Weight(spec.formats[0], spec.layout_read, (given["out"], given["in"]), _at(at["w"], given["w_bytes"]))
         if role.multiplies:
             x = _at(at["x"], 4 * given["batch"] * given["in"]).view(np.float32)
             result = matmul(weight, x.reshape(given["batch"], -1))
             if habits.pads_x:
                 result[-1] += 0 * _at(at["x"] + x.nbytes, 4).view(np.float32)
         else:
-            result = convert(weight) if role.writes_layout else read(weight)
+            result = convert(weight) if role.has_source else read(weight)
         stored = habits.store(result).tobytes()
         ctypes.memmove(at["y"], stored, len(stored))
 
     callback = ctypes.CFUNCTYPE(None, *[ctypes.c_ssize_t] * len(names))(function)
     described = replace(spec, symbol="function", arguments=tuple(names))
-    return LibrarySubject(described, role.signature, block_facts(spec, load_contract()), {"function": callback})
+    return LibrarySubject(described, role, block_facts(spec, load_contract()), {"function": callback})
 
 
 def _whole_tiles(y: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from contract_fixtures.suite.scope import Limits
 
 from ..config.model import Config, Options
 from ..running.runner import Suite
+from ..running.trial.meter import CheckUse
 from ..subjects.spec import SubjectSpec
 from . import (
     activation_faults,
@@ -60,6 +61,7 @@ class Finding:
     cases: int
     failures: tuple[Failure, ...]
     tolerance_used: float
+    checks: Mapping[str, CheckUse]  # those that were tried or made calls
 
     @property
     def caught(self) -> bool:
@@ -131,7 +133,10 @@ def examine(specimen: Specimen, format: str, every_case: bool = False) -> Findin
                 failures.append(Failure(case.name, verdict.diagnosis.fault, verdict.diagnosis.message))
             elif verdict.outcome != "passed":
                 failures.append(Failure(case.name, "error", verdict.message))
-    return Finding(specimen.fault, specimen.variant, specimen.role, format, len(shares), tuple(failures), max(shares))
+    used = {name: use for name, use in suite.meter.uses.items() if use.tried or use.calls}
+    return Finding(
+        specimen.fault, specimen.variant, specimen.role, format, len(shares), tuple(failures), max(shares), used
+    )
 
 
 def _suite(specimen: Specimen, format: str, level: str) -> Suite:

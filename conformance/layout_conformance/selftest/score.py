@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
+from ..diagnosis.checks import CHECKS
 from ..diagnosis.faults import FAULTS
+from ..running.trial.meter import CheckUse
 from .run import Finding
 from .specimen import HONEST
 
@@ -44,6 +46,24 @@ def _by_fault(findings: Sequence[Finding]) -> dict[str, Counts]:
     return counts | {"total": _count([each for each in findings if each.fault != HONEST])}
 
 
+def by_check(findings: Sequence[Finding]) -> dict[str, CheckUse]:
+    """Of every check, in the order in which they are tried."""
+    totals = {check.name: CheckUse() for check in CHECKS}
+    for finding in findings:
+        for name, use in finding.checks.items():
+            totals[name].tried += use.tried
+            totals[name].calls += use.calls
+            totals[name].names += use.names
+    return totals
+
+
+def check_lines(findings: Sequence[Finding]) -> Iterator[str]:
+    row = "{:76}{:>7}{:>9}{:>7}".format
+    yield row("check", "tried", "calls", "named")
+    for name, use in by_check(findings).items():
+        yield row(name, use.tried, use.calls, use.names.total() - use.names["unknown"])
+
+
 def holds(findings: Sequence[Finding]) -> bool:
     """Each fault is held to the mark on its own, so that no common one can cover for a rare one."""
     are_found = all(counts.hold for counts in _by_fault(findings).values())
@@ -74,6 +94,7 @@ def score_lines(findings: Sequence[Finding]) -> Iterator[str]:
             )
     for title, found in shortfalls.items():
         yield from (f"{title} on {', '.join(format for format, _ in found)}", f"    {found[0][1]}", "")
+    yield from (*check_lines(findings), "")
     row = "{:20}{:>9}{:>10}{:>8}{:>15}{:>15}".format
     yield row("fault", "variants", "subjects", "caught", "rightly named", "wrongly named")
     yield from (row(fault, *astuple(counts)) for fault, counts in _by_fault(findings).items())
@@ -87,9 +108,15 @@ def score_lines(findings: Sequence[Finding]) -> Iterator[str]:
         )
 
 
+def _subject_json(finding: Finding) -> dict[str, Any]:
+    named_by = [name for name, use in finding.checks.items() if use.names]
+    return asdict(replace(finding, checks={})) | {"checks": named_by}
+
+
 def score_json(findings: Sequence[Finding]) -> dict[str, Any]:
     return {
         "holds": holds(findings),
         "faults": {fault: asdict(counts) for fault, counts in _by_fault(findings).items()},
-        "subjects": [asdict(each) for each in findings],
+        "checks": {name: vars(use) for name, use in by_check(findings).items()},
+        "subjects": [_subject_json(each) for each in findings],
     }

@@ -14,6 +14,7 @@ import numpy as np
 from contract_fixtures import PackedWeight
 from contract_fixtures.arrays import DATA, Array, Arrays, Bytes, Shape
 from contract_fixtures.formats.tensors.tensor import Tensor
+from contract_fixtures.roles import Signature
 
 from .spec import SubjectSpec
 
@@ -105,41 +106,9 @@ class Packed:
     may_be_smaller: bool = False  # so `size` and `tensors` are only room, of which a C function writes the start
 
 
-@dataclass(frozen=True)
-class Signature:
-    """What a subject takes and returns, in terms that every transport can carry."""
-
-    operation: str  # its name in the line protocol
-    # Of a Python callable, in order: "weight" or "weights", "format", and names of a call's arguments and settings.
-    parameters: tuple[str, ...]
-    result: str  # the name of the array that comes back. DATA is bytes, and any other is numbers.
-    # Of the numbers, from "batch", "out", "in" and the settings. With none, it is any shape.
-    axes: tuple[str, ...] = ()
-    # The input pointers of a C function, and the parameter that each carries. With none, there is no C form.
-    pointers: Mapping[str, str] = field(default_factory=dict)
-    # The names of a call's settings. Python gets a word in place of each number of one that has words here.
-    settings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-
-    @property
-    def takes_stack(self) -> bool:
-        return "weights" in self.parameters
-
-    @property
-    def returns_bytes(self) -> bool:
-        return self.result == DATA
-
-    @property
-    def axes_text(self) -> str:
-        return f"[{', '.join(self.axes)}]"
-
-    def result_shape(self, call: "Call") -> tuple[int, ...]:
-        sizes = {"batch": call.batch, "out": call.shape[0], "in": call.shape[1], **call.settings}
-        return tuple(sizes[axis] for axis in self.axes)
-
-
 @dataclass(frozen=True, eq=False)
-class Call:
-    """The arguments of one call, and the format and shape of the matrix that it is about, if the subject is told."""
+class Question:
+    """What a transport carries for one run of a subject, with the format and shape of the matrix that it is about."""
 
     arguments: Mapping[str, Array | str | Path]  # a path is absolute, since a child has a working folder of its own
     format: str | None = None
@@ -194,7 +163,7 @@ class Violation(Exception):
         self.fault = fault
 
 
-Ask = Callable[[Call], Arrays]
+Ask = Callable[[Question], Arrays]
 
 
 class Subject(ABC):
@@ -211,10 +180,15 @@ class Subject(ABC):
         one. Otherwise they go to an address that the subject has never seen.
         """
 
-    def ask(self, call: Call) -> Arrays:
+    def ask(self, question: Question) -> Arrays:
         """A call that needs no weight."""
         with self.hold(None) as ask:
-            return ask(call)
+            return ask(question)
+
+    def result_shape(self, question: Question) -> tuple[int, ...]:
+        out, in_ = question.shape
+        sizes = {"batch": question.batch, "out": out, "in": in_, **question.settings}
+        return tuple(sizes[axis] for axis in self.signature.axes)
 
     def fence(self, names: Collection[str]) -> None:  # noqa: B027 - only a child process may be made to crash
         """From now on, put an unmapped page after the arrays of these names. EVERY_ARRAY stands for all."""

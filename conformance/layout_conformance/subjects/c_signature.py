@@ -9,11 +9,11 @@ from typing import Any
 from contract_fixtures.errors import unknown_name
 from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.formats.layout import CHECKPOINT, ROW_MAJOR
+from contract_fixtures.roles import Signature
 from contract_fixtures.spec.contract import AnyFormat, Contract
 
 from ..errors import ConfigError
 from .activation_types import ACTIVATION_TYPES, ActivationType, activation_type
-from .base import Signature
 from .spec import SubjectSpec
 
 _SPELLINGS: dict[str, Callable[[str], str]] = {

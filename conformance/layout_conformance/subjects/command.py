@@ -12,8 +12,9 @@ import numpy as np
 
 from contract_fixtures.arrays import DATA, Array, Arrays, joined
 from contract_fixtures.formats.tensors.tensor import Tensor
+from contract_fixtures.roles import Signature
 
-from .base import Ask, Call, NotInThisBuild, Refused, Signature, Stack, Subject, SubjectError, Unsupported, Weight
+from .base import Ask, NotInThisBuild, Question, Refused, Stack, Subject, SubjectError, Unsupported, Weight
 from .connection import Connection, TimedOut
 from .fences import Fences
 from .hangs import HangCounter
@@ -49,10 +50,10 @@ class CommandSubject(Subject):
             )
             sent.add(handle)
 
-        def ask(call: Call) -> Arrays:
+        def ask(question: Question) -> Arrays:
             if handle not in sent:
                 send()
-            return self._call(call, naming, sum(array.nbytes for array in weight.arrays.values()))
+            return self._call(question, naming, sum(array.nbytes for array in weight.arrays.values()))
 
         send()
         try:
@@ -84,21 +85,21 @@ class CommandSubject(Subject):
         """The extra header words that say which weight is meant. An adapter keeps just one, so it needs none."""
         return {}
 
-    def _payload(self, given: Weight | Call) -> bytes:
+    def _payload(self, given: Weight | Question) -> bytes:
         if isinstance(given, Weight):
             return joined(given.arrays).tobytes()
         settings = np.array([given.settings[name] for name in self.signature.settings], "<i4")
         between_texts = b"" if given.arrays else b"\0"
         return settings.tobytes() + between_texts.join(map(_as_bytes, given.arguments.values()))
 
-    def _facts(self, given: Weight | Call) -> dict[str, object]:
+    def _facts(self, given: Weight | Question) -> dict[str, object]:
         """The extra header words that tell an adapter a format's tensors, and whether to fence the payload."""
         facts: dict[str, object] = dict(given.params)
         if isinstance(given, Weight) and given.tensors:
             facts["tensors"] = _listed(_tensors_of(given))
             if isinstance(given, Stack) and any(each.shape != given.shape for each in given):
                 facts["parts"] = ";".join(_listed(_tensors_of(each)) for each in given)
-        if isinstance(given, Call) and given.packed:
+        if isinstance(given, Question) and given.packed:
             facts |= {"to": given.packed.format, "result": _listed(given.packed.tensors)}
         facts["fenced"] = int(any(name in self._fences for name in given.arrays))
         return {key: value for key, value in facts.items() if value}
@@ -108,20 +109,22 @@ class CommandSubject(Subject):
             raise SubjectError(f"answered {request} with spaces in its hex")
         return {DATA: np.frombuffer(data, np.uint8).copy()}
 
-    def _call(self, call: Call, naming: Mapping[str, object] | None = None, weight_bytes: int = 0) -> Arrays:
+    def _call(self, question: Question, naming: Mapping[str, object] | None = None, weight_bytes: int = 0) -> Arrays:
         signature = self.signature
-        format, layout = (call.format, self.spec.layout) if call.format else (ABSENT, ABSENT)
-        layout = (call.packed and call.packed.layout) or layout
-        extras = {**(naming or {}), **self._facts(call)}
-        request = Request(signature.operation, format, layout, call.shape, call.batch, self._payload(call), extras)
+        format, layout = (question.format, self.spec.layout) if question.format else (ABSENT, ABSENT)
+        layout = (question.packed and question.packed.layout) or layout
+        extras = {**(naming or {}), **self._facts(question)}
+        request = Request(
+            signature.operation, format, layout, question.shape, question.batch, self._payload(question), extras
+        )
         if signature.returns_bytes:
-            most = weight_bytes + len(request.payload) + (4 * math.prod(call.shape) if call.packed else 0)
+            most = weight_bytes + len(request.payload) + (4 * math.prod(question.shape) if question.packed else 0)
             return self._packed(request, *self._result(request, most))
-        if shape := signature.result_shape(call):
+        if shape := self.result_shape(question):
             return {
                 signature.result: _numbers(*self._result(request, 4 * math.prod(shape)), shape, signature.axes_text)
             }
-        file_bytes = sum(value.stat().st_size for value in call.arguments.values() if isinstance(value, Path))
+        file_bytes = sum(value.stat().st_size for value in question.arguments.values() if isinstance(value, Path))
         words, data = self._result(request, _BYTES_PER_FILE_BYTE * file_bytes)
         if not words or not re.fullmatch(r"[1-9][0-9]{0,11}(x[1-9][0-9]{0,11}){0,15}", words[0]):
             raise SubjectError(f"answered `{signature.operation}` without a shape, such as 4x96, before the values")

@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from contract_fixtures.arrays import Arrays
+from contract_fixtures.roles import Signature
 from contract_fixtures.spec.contract import Contract
 
-from .base import NOT_RUN, Call, Crashed, Signature, Violation, Weight
+from .base import NOT_RUN, Crashed, Question, Violation, Weight
 from .building import Builder
 from .c_signature import block_facts
 from .command import ERRORS, CommandSubject
@@ -36,10 +37,10 @@ class HostedSubject(CommandSubject):
     def _naming(self, handle: int, recycle: bool) -> dict[str, object]:
         return {"handle": handle, "recycle": int(recycle)}
 
-    def _payload(self, given: Weight | Call) -> bytes:
+    def _payload(self, given: Weight | Question) -> bytes:
         return pickle.dumps((given, self._fences.names))
 
-    def _facts(self, given: Weight | Call) -> dict[str, object]:
+    def _facts(self, given: Weight | Question) -> dict[str, object]:
         return {}
 
     def _packed(self, request: Request, words: list[str], data: bytes) -> Arrays:

@@ -13,17 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from contract_fixtures.arrays import DATA, Array, Arrays, Bytes, joined
+from contract_fixtures.arrays import DATA, Array, Arrays, Bytes, joined, rows_of
+from contract_fixtures.roles import Signature
 
 from ..errors import ConfigError
 from .base import (
     Ask,
-    Call,
     Crashed,
     NotInThisBuild,
     Packed,
+    Question,
     Refused,
-    Signature,
     Stack,
     Subject,
     Unavailable,
@@ -47,7 +47,7 @@ _GAPS = {"x": 64, "w": 128, "y": 192}
 class _Job:
     """One run of the function."""
 
-    call: Call
+    question: Question
     weight: Weight | None
     placed: list[Guarded]  # the weight's buffers
     around_inputs: int
@@ -105,15 +105,15 @@ class LibrarySubject(Subject):
         last = list(weight.arrays)[-1] if weight else ""
         copies = [self._placed(name, name[2:] or last, array, around, place) for name, array in originals.items()]
 
-        def ask(call: Call) -> Arrays:
-            if call.format not in self._functions:
-                missing = self._not_exported("symbol", symbol_for(self.spec, str(call.format)))
+        def ask(question: Question) -> Arrays:
+            if question.format not in self._functions:
+                missing = self._not_exported("symbol", symbol_for(self.spec, str(question.format)))
                 raise (NotInThisBuild if self.spec.skips_unsupported else Unavailable)(
-                    f"cannot be called for {call.format}: {missing}"
+                    f"cannot be called for {question.format}: {missing}"
                 )
-            if call.packed and call.packed.may_be_smaller:
-                return self._written(_Job(call, weight, copies, around), call.packed)
-            calls = _row_by_row(call) if self._is_called_for_each_row else [call]
+            if question.packed and question.packed.may_be_smaller:
+                return self._written(_Job(question, weight, copies, around), question.packed)
+            calls = _row_by_row(question, self.signature) if self._is_called_for_each_row else [question]
             results = []
             for some in filter(None, (calls[:1], calls[1:])):  # a second call may undo what the first did
                 try:
@@ -149,7 +149,7 @@ class LibrarySubject(Subject):
 
     @property
     def _is_called_for_each_row(self) -> bool:
-        return "batch" in self.signature.axes and "batch" not in self._c_signature.names
+        return self.signature.takes_batch and "batch" not in self._c_signature.names
 
     def _rows(self, buffer: str, length: int, elements: int, size: int, trivial: str) -> Rows:
         """Of `length` bytes, in floats or blocks of so many elements and bytes."""
@@ -171,9 +171,9 @@ class LibrarySubject(Subject):
 
     def _outputs(self, job: _Job) -> tuple[list[Guarded], Rows]:
         """Their bytes, one after another, are the result."""
-        packed = job.call.packed
+        packed = job.question.packed
         if packed is None:
-            shape = self.signature.result_shape(job.call)
+            shape = self.result_shape(job.question)
             rows = self._rows("y", 4 * shape[-1], 1, 4, job.trivial)
             return [Guarded.copy("y", rows.spaced(np.full(4 * math.prod(shape), job.fill, np.uint8), FINITE))], rows
         if self._c_signature.takes_apart("y"):
@@ -183,17 +183,17 @@ class LibrarySubject(Subject):
             }
         else:
             arrays = {"y": np.full(packed.size or 0, job.fill, np.uint8)}
-        rows = Rows((packed.size or 0) // job.call.shape[0])
+        rows = Rows((packed.size or 0) // job.question.shape[0])
         return [Guarded.copy(name, array) for name, array in arrays.items()], rows
 
     def _run(self, job: _Job) -> Array:
         y = self._call(job)
         for name in self._telling_arguments(job):
-            if (job.call.format, name) not in self._is_misread:
+            if (job.question.format, name) not in self._is_misread:
                 # A function that never gives the same answer twice has some other fault.
                 is_misread = _far(y, self._call(replace(job, trivial=name))) and not _far(y, self._call(job))
-                self._is_misread[job.call.format, name] = is_misread
-            if self._is_misread[job.call.format, name]:
+                self._is_misread[job.question.format, name] = is_misread
+            if self._is_misread[job.question.format, name]:
                 other = ", or reads past the end of a row" if name.endswith("stride") else ""
                 raise Violation(
                     "out-of-bounds", f"ignores `{name}` or takes it in another unit{other}: it changes the result"
@@ -205,32 +205,34 @@ class LibrarySubject(Subject):
                 raise Violation("accumulates", "accumulates into its output: the result depends on what `y` held")
         # A result that is made of the poison around an input has the same bytes as one that was never written.
         if (y.view(np.uint8) == POISON).all() and not self._call(replace(job, fill=0)).any():
-            raise Violation("unwritten-rows", f"writes nothing to `y`, for a weight of shape {list(job.call.shape)}")
+            raise Violation(
+                "unwritten-rows", f"writes nothing to `y`, for a weight of shape {list(job.question.shape)}"
+            )
         return y
 
     def _telling_arguments(self, job: _Job) -> list[str]:
         """The inputs' offsets, and the strides of those that have several rows."""
-        x = job.call.arrays.get(self.signature.pointers.get("x", ""), ())
+        x = job.question.arrays.get(self.signature.pointers.get("x", ""), ())
         wanted = [("x", "offset"), ("w", "offset")]
-        wanted += [(buffer, "stride") for buffer, rows in (("x", len(x)), ("w", job.call.shape[0])) if rows > 1]
+        wanted += [(buffer, "stride") for buffer, rows in (("x", len(x)), ("w", job.question.shape[0])) if rows > 1]
         return [name for each in wanted if (name := self._c_signature.argument(*each))]
 
     def _numbers(self, job: _Job) -> dict[str, object]:
         """The arguments that belong to no buffer."""
-        format, (out, in_) = str(job.call.format), job.call.shape
+        format, (out, in_) = str(job.question.format), job.question.shape
         block = self._blocks[format]
-        values: dict[str, object] = {"out": out, "in": in_, "batch": job.call.batch, "elements": out * in_}
+        values: dict[str, object] = {"out": out, "in": in_, "batch": job.question.batch, "elements": out * in_}
         values |= {"blocks": in_ // block.elements, "format": format.encode(), "type": block.gguf_type}
-        if params := job.call.params:
+        if params := job.question.params:
             group = params.get("group", in_)
             values |= {"bits": params["bits"], "group": group, "blocks": math.ceil(in_ / group)}
         if isinstance(job.weight, Stack):
             values["count"] = len(job.weight)
-        return values | dict(job.call.settings)
+        return values | dict(job.question.settings)
 
     def _inputs(self, job: _Job) -> tuple[dict[str, Array], dict[str, Rows]]:
         """By pointer, the bytes of the call's arrays, and how their rows lie."""
-        pointers, arrays, rows = self.signature.pointers.items(), job.call.arrays, {}
+        pointers, arrays, rows = self.signature.pointers.items(), job.question.arrays, {}
         data = {pointer: joined({name: arrays[name]}) for pointer, name in pointers if name in arrays}
         if "x" in data:
             kind = self._c_signature.activations
@@ -264,7 +266,7 @@ class LibrarySubject(Subject):
         try:
             status = self._invoke(job, self._c_signature.fill(values), rows)
         except OSError as error:  # what ctypes makes of a crash on Windows
-            raise Crashed(f"crashed on a weight of shape {list(job.call.shape)}: {error}") from None
+            raise Crashed(f"crashed on a weight of shape {list(job.question.shape)}: {error}") from None
         for buffer in buffers:
             buffer.check()
         for buffer in inputs:
@@ -272,11 +274,11 @@ class LibrarySubject(Subject):
         if status:
             raise Refused(f"returned {status}, which with `guards = true` is a refusal")
         y = rows_of_y.gathered(joined({buffer.name: buffer.data for buffer in outputs}), FINITE, "y")
-        return y.view(np.float32).reshape(self.signature.result_shape(job.call)) if self._gives_floats else y
+        return y.view(np.float32).reshape(self.result_shape(job.question)) if self._gives_floats else y
 
     def _invoke(self, job: _Job, arguments: list[Any], rows: Mapping[str, Rows]) -> int:
-        """Call the function, once or for each row of the weight, and return its status."""
-        function, names = self._functions[str(job.call.format)], self._c_signature.names
+        """Question the function, once or for each row of the weight, and return its status."""
+        function, names = self._functions[str(job.question.format)], self._c_signature.names
         status = 0
         if not self._c_signature.takes_one_row:
             return int(function(*arguments) or 0)
@@ -284,7 +286,7 @@ class LibrarySubject(Subject):
         if "w" in rows and "x" in rows:  # one row of x serves all rows of the weight, and each gives one number
             steps = {"w": rows["w"].stride, "y": 4}
         moving = [(names.index(name), step) for name, step in steps.items()]
-        for _ in range(job.call.shape[0]):
+        for _ in range(job.question.shape[0]):
             if status := function(*arguments):
                 break
             for index, step in moving:
@@ -300,10 +302,12 @@ def _load(path: Path) -> ctypes.CDLL:
     return ctypes.CDLL(str(path))
 
 
-def _row_by_row(call: Call) -> list[Call]:
-    """For a function that takes no batch."""
-    rows = ({name: array[row : row + 1] for name, array in call.arrays.items()} for row in range(call.batch))
-    return [replace(call, arguments=arguments, batch=1) for arguments in rows]
+def _row_by_row(question: Question, signature: Signature) -> list[Question]:
+    """A question for each row of the batch, for a function that takes none."""
+    return [
+        replace(question, arguments=rows_of(question.arrays, signature.batched, slice(row, row + 1)), batch=1)
+        for row in range(question.batch)
+    ]
 
 
 def _far(a: Array, b: Array) -> bool:

@@ -3,10 +3,11 @@
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
+from contract_fixtures.roles import Signature
 from contract_fixtures.spec.contract import Contract
 
 from ..errors import ConfigError
-from .base import Ask, Signature, Skipped, Subject, Unavailable, Weight
+from .base import Ask, Skipped, Subject, Unavailable, Weight
 from .building import Builder, build_key
 from .c_signature import block_facts, parse_c_signature
 from .command import CommandSubject

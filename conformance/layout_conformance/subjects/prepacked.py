@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from contract_fixtures.formats.layout import OPAQUE
 
-from .base import Ask, Call, Packed, Stack, Subject, SubjectError, Weight
+from .base import Ask, Packed, Question, Stack, Subject, SubjectError, Weight
 
 
 def prepack(converter: Subject, weight: Weight, *, recycle: bool = False) -> Weight:
     if isinstance(weight, Stack):
         return Stack.of_all([prepack(converter, each, recycle=recycle) for each in weight])
     with converter.hold(weight, recycle=recycle) as ask:
-        arrays = ask(Call({}, weight.format, weight.shape, params=weight.params, packed=Packed(None)))
+        arrays = ask(Question({}, weight.format, weight.shape, params=weight.params, packed=Packed(None)))
     return replace(weight, layout=OPAQUE).holding(arrays)
 
 

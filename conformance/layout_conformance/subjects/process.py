@@ -15,7 +15,7 @@ import psutil
 
 from .spec import SubjectSpec
 
-Stream = int | IO[bytes]
+Pipe = int | IO[bytes]
 
 # Leads the program's process group, and ends it when its input closes: that is, however the kit's process ends.
 _WARDEN = "import os; os.read(0, 1); os.killpg(0, 9)"
@@ -62,7 +62,7 @@ def _locate(program: str, folder: Path, search_path: str | None) -> str:
 class Process:
     """Runs in the subject's `cwd` and `env`."""
 
-    def __init__(self, command: Sequence[str], spec: SubjectSpec, stdin: Stream, stdout: Stream, stderr: Stream):
+    def __init__(self, command: Sequence[str], spec: SubjectSpec, stdin: Pipe, stdout: Pipe, stderr: Pipe):
         folder, environment = working_folder(spec), {**os.environ, **spec.env}
         program = _locate(command[0], folder, environment.get("PATH"))
         self._warden = None

@@ -18,9 +18,10 @@ import numpy as np
 
 from contract_fixtures.arrays import DATA, Array, Arrays
 from contract_fixtures.errors import unknown_name
+from contract_fixtures.roles import Signature
 
 from ..errors import ConfigError
-from .base import Ask, Call, NotInThisBuild, Refused, Signature, Skipped, Subject, SubjectError, Violation, Weight
+from .base import Ask, NotInThisBuild, Question, Refused, Skipped, Subject, SubjectError, Violation, Weight
 from .fences import fenced_copy
 from .memory import Arena, argument_copier, copy_among_zeros
 from .results import as_numbers, as_packed
@@ -66,31 +67,32 @@ class PythonSubject(Subject):
         if self._prepare:
             held = _invoke(self.spec, self._prepare, held)
 
-        def ask(call: Call) -> Arrays:
-            result = self._call(held, call, among_zeros)
+        def ask(question: Question) -> Arrays:
+            result = self._call(held, question, among_zeros)
             for name, original in originals.items():
                 check_unchanged(copies[name], original, "weight", name)
             signature = self.signature
             if signature.returns_bytes:
-                return as_packed(result, call.packed)
-            return {signature.result: as_numbers(result, signature.result_shape(call), signature.axes_text)}
+                return as_packed(result, question.packed)
+            return {signature.result: as_numbers(result, self.result_shape(question), signature.axes_text)}
 
         try:
             yield ask
         finally:
             held, copies = None, {}  # the caller may keep `ask`, but the kit must let go
 
-    def _call(self, held: Any, call: Call, among_zeros: bool) -> Any:
-        copiers = dict.fromkeys(call.arrays, copy_among_zeros) if among_zeros else self._copiers
+    def _call(self, held: Any, question: Question, among_zeros: bool) -> Any:
+        copiers = dict.fromkeys(question.arrays, copy_among_zeros) if among_zeros else self._copiers
         copies = {
-            name: (fenced_copy if name in self._fences else copiers[name])(array) for name, array in call.arrays.items()
+            name: (fenced_copy if name in self._fences else copiers[name])(array)
+            for name, array in question.arrays.items()
         }
-        arguments = {name: copies[name] if name in copies else str(value) for name, value in call.arguments.items()}
-        values = {"weight": held, "weights": held, "format": call.format, **arguments}
+        arguments = {name: copies[name] if name in copies else str(value) for name, value in question.arguments.items()}
+        values = {"weight": held, "weights": held, "format": question.format, **arguments}
         for name, words in self.signature.settings.items():
-            values[name] = words[call.settings[name]] if words else call.settings[name]
+            values[name] = words[question.settings[name]] if words else question.settings[name]
         result = _invoke(self.spec, self._function, *(values[name] for name in self.signature.parameters))
-        for name, array in call.arrays.items():
+        for name, array in question.arrays.items():
             check_unchanged(copies[name], array, name)
         return result
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from contract_fixtures.arrays import Shape
 from contract_fixtures.formats.layout import ROW_MAJOR
+from contract_fixtures.roles import SIGNATURES
 from contract_fixtures.suite.accuracy import Accuracy
 from contract_fixtures.suite.revisions import POISON_SINCE
 from contract_fixtures.suite.scope import Limits
@@ -68,6 +69,16 @@ class SubjectSpec:
     def affords(self, work: int) -> bool:
         """Whether one call may have this `batch · out · in`."""
         return self.max_work is None or work <= self.max_work
+
+    @property
+    def layout_read(self) -> str:
+        return self.source_layout if SIGNATURES[self.role].has_source else self.layout
+
+    @property
+    def takes_any_probe(self) -> bool:
+        """Or only its own cases judge it rightly, so it cannot be fuzzed or identified."""
+        is_private = self.is_opaque and SIGNATURES[self.role].has_source
+        return SIGNATURES[self.role].takes_any_weight and not self.to and not is_private
 
     @property
     def formats_written(self) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ PIECE_ELEMENTS = 1 << 17
 ENVELOPE_RUN = 16
 
 
-class Terms(NamedTuple):
+class BlockTerms(NamedTuple):
     """`weight = multiplier · value + offset`, with one multiplier and offset for each sub-block."""
 
     multipliers: Array  # [blocks, sub-blocks]
@@ -28,7 +28,7 @@ class Terms(NamedTuple):
     offsets: Array | None  # [blocks, sub-blocks]
 
 
-def terms(format: BlockFormat, blocks: Bytes) -> Terms:
+def terms(format: BlockFormat, blocks: Bytes) -> BlockTerms:
     multipliers = format.scale.read(blocks)
     offsets = format.min.read(blocks) * np.float32(format.min_sign) if format.min else None
     if format.sub_scales:
@@ -46,7 +46,7 @@ def terms(format: BlockFormat, blocks: Bytes) -> Terms:
             values = decode(format, blocks) / spread(multipliers, format.elements)
     else:
         values = np.ones((len(blocks), 1), np.int8)
-    return Terms(multipliers, values, offsets)
+    return BlockTerms(multipliers, values, offsets)
 
 
 def decode(format: BlockFormat, blocks: Bytes, out: Array | None = None) -> Array:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ...arrays import Array, dtype_named
+from ...arrays import Array
 from ...fixtures import fixture
 from ...formats.anatomy import Terms
 from ...formats.blocks.format import BlockFormat
@@ -15,7 +15,6 @@ from ...formats.tensors.format import TensorFormat
 from ...formats.tensors.operands import BIAS, CODE, OUTER_OFFSET, SCALE, ZERO
 from ...spec.contract import AnyFormat, Contract
 from ...weight import PackedWeight
-from ..accuracy import DTYPES
 from ..large import own_shapes
 from ..plan import edge_shapes, plan
 from ..probes import KINDS, Probe
@@ -57,19 +56,6 @@ class Conversion:
                 each for each in probes if math.prod(each.shape) <= _LARGEST_JUDGED or each.shape in own
             ] or probes
         return scope.select(probes)
-
-    @property
-    def float_type(self) -> str | None:
-        """NumPy's name for the source's numbers, if it is plain floats."""
-        source = self.source
-        is_plain = isinstance(source, BlockFormat) and source.is_float and source.scale.factor == 1
-        return DTYPES.get(source.scale_type.name) if is_plain else None
-
-    def of_floats(self, values: Array) -> PackedWeight:
-        """The nearest weight of such a source."""
-        assert self.float_type
-        data = np.ascontiguousarray(values, dtype_named(self.float_type)).view(np.uint8)
-        return PackedWeight(self.source.name, self.source.canonical_layout, values.shape, data, contract=self.contract)
 
     def held_exactly(self, weight: PackedWeight, *, in_any_range: bool = False) -> Array:
         """Bool `[out, in]`, for a canonical weight: whether the target can keep each element's whole group."""

@@ -1,8 +1,9 @@
 """The experts that each row of activations is sent to."""
 
 import math
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -11,10 +12,11 @@ from ...formats.layout import Layout
 from ...formats.protocol import Format
 from ...stream import Stream
 from ..accuracy import Accuracy
+from ..calls import Call, call_for
 from ..large import large_shape, own_calls
-from ..operations import Fixtures, Operation, Step, Work
+from ..operations import Fixtures, Operation
 from ..plan import PAST_INT16
-from ..probes import KINDS, Inputs, Probe, inputs_for
+from ..probes import KINDS, Probe
 from ..scope import Scope, case_name
 
 _PURPOSES = {
@@ -26,6 +28,30 @@ _PURPOSES = {
     "many": "expert ids past 7 and 8 bits are neither wrapped nor taken as negative",
 }
 _NEAR_POWERS = (256, 257, 128, 255, 127, 64, 32)
+
+
+@dataclass(frozen=True, eq=False)
+class Routed(Call):
+    """Its answer is `[batch, k, out]`: each row of `x` times each expert that `ids` names for it."""
+
+    like: Call = field(kw_only=True)  # a product with one expert, which knows the cheapest way to its reference
+
+    def product(self, expert: int) -> Call:
+        x = self.arrays["x"]
+        return replace(self.like.with_x(x, (len(x),)), weights=(self.weights[expert],), probe=None)
+
+    def _chosen(self, of_product: Callable[[Call], Array]) -> Array:
+        ids = self.arrays["ids"]
+        experts = np.unique(ids)
+        results = np.stack([of_product(self.product(expert)) for expert in experts])
+        return np.asarray(results[np.searchsorted(experts, ids), np.arange(len(ids))[:, None]])
+
+    @cached_property
+    def expected(self) -> Array:
+        return self._chosen(lambda product: product.expected)
+
+    def bounds(self, accuracy: Accuracy) -> Array:
+        return self._chosen(lambda product: product.bounds(accuracy))
 
 
 @dataclass(frozen=True)
@@ -44,7 +70,7 @@ class _Routing:
         return f"{case_name(self.kind, (self.experts, *self.shape), self.batch)}/k{self.k}"
 
 
-def experts_plan(format: Format, _layout: Layout, scope: Scope) -> list[Operation]:
+def plan(format: Format, _layout: Layout, scope: Scope) -> list[Operation]:
     limits, unit = scope.limits, format.unit
     usual, small = limits.telling_shape(format, (8, 3 * unit)), limits.shape(format, (2, unit))
     wanted = [
@@ -90,7 +116,7 @@ def _operation(routing: _Routing) -> Operation:
     return Operation(
         routing.name,
         _PURPOSES[routing.kind],
-        partial(_work, routing),
+        partial(_calls, routing),
         routing.experts * elements,
         since=routing.since,
         is_fenced=KINDS[routing.activations].is_fenced,
@@ -116,25 +142,13 @@ def _ids(routing: _Routing, rows: int) -> Array:
     return ids.astype(np.int32)
 
 
-def _work(routing: _Routing, fixtures: Fixtures) -> Work:
+def _calls(routing: _Routing, fixtures: Fixtures) -> list[Call]:
     kind = routing.activations if KINDS[routing.activations].repeats_rows else "wide"
     weights = tuple(fixtures(routing.shape, seed, kind) for seed in range(routing.experts))
-    inputs = inputs_for(Probe(routing.activations, weights[0].format, routing.shape, routing.batch), weights[0])
-    assert inputs.x is not None
-    steps, starts = [], np.cumsum(inputs.calls)[:-1]
-    for x, ids in zip(np.split(inputs.x, starts), np.split(_ids(routing, len(inputs.x)), starts), strict=True):
-        products = {expert: replace(inputs, weight=weights[expert], x=x, calls=()) for expert in np.unique(ids)}
-        expected = _chosen(ids, {expert: each.expected for expert, each in products.items()})
-        bounds = partial(_bounds, ids, products)
-        steps.append(Step({"x": x, "ids": ids}, {"k": routing.k}, expected, bounds, inputs.grade))
-    return Work(weights, tuple(steps))
-
-
-def _bounds(ids: Array, products: dict[int, Inputs], accuracy: Accuracy) -> Array:
-    return _chosen(ids, {expert: each.bounds(accuracy) for expert, each in products.items()})
-
-
-def _chosen(ids: Array, by_expert: dict[int, Array]) -> Array:
-    """`[batch, k, out]`, from each expert's `[batch, out]`."""
-    stacked = np.stack(list(by_expert.values()))
-    return np.asarray(stacked[np.searchsorted(list(by_expert), ids), np.arange(len(ids))[:, None]])
+    product = call_for(Probe(routing.activations, weights[0].format, routing.shape, routing.batch), weights[0])
+    x = product.arrays["x"]
+    starts = np.cumsum(product.batches)[:-1]
+    return [
+        Routed(weights, {"x": rows, "ids": ids}, {"k": routing.k}, product.grade, like=product)
+        for rows, ids in zip(np.split(x, starts), np.split(_ids(routing, len(x)), starts), strict=True)
+    ]

@@ -15,8 +15,9 @@ from ...formats.protocol import Format
 from ...formats.tensors.format import TensorFormat
 from ...stream import Stream
 from ...weight import PackedWeight, concatenate
+from ..calls import Call, Demand
 from ..large import large_shape, own_shapes
-from ..operations import Fixtures, Operation, Step, Work, has_edges
+from ..operations import Fixtures, Operation, Regrouping, has_edges
 from ..scope import Scope
 
 # By level: the parts' heights and their blocks a row, in the least that a part can have of each.
@@ -52,7 +53,7 @@ class _Fusion:
     is_own: bool = False
 
 
-def fuse_plan(format: Format, layout: Layout, scope: Scope) -> list[Operation]:
+def plan(format: Format, layout: Layout, scope: Scope) -> list[Operation]:
     operations = []
     for fusion in _fusions(format, scope):
         in_ = fusion.in_
@@ -66,9 +67,9 @@ def fuse_plan(format: Format, layout: Layout, scope: Scope) -> list[Operation]:
         operation = Operation(
             name,
             _PURPOSES[kind],
-            partial(_work, fusion),
+            partial(_calls, fusion),
             sum(fusion.heights) * in_,
-            may_be_refused=kind != "parts",
+            Demand.ANSWERS if kind == "parts" else Demand.ANSWERS_OR_REFUSAL,
             since=fusion.since,
             is_fenced=fusion.since >= 3,
             is_own=fusion.is_own,
@@ -113,15 +114,14 @@ def _tensor_wide(format: Format) -> list[str]:
     return [*names, format.group_index] if format.group_index else names
 
 
-def _work(fusion: _Fusion, fixtures: Fixtures) -> Work:
+def _calls(fusion: _Fusion, fixtures: Fixtures) -> list[Call]:
     heights, parts = fusion.heights, _parts(fusion, fixtures)
     if fusion.factors:
         parts = [_with_own_scales(part, factor) for part, factor in zip(parts, fusion.factors, strict=True)]
     fused = None
     with suppress(ContractError):
         fused = concatenate(parts)
-    values = np.concatenate([part.decode() for part in parts])
-    return Work(tuple(parts), (Step({"heights": np.array(heights, np.int32)}, expected=values, weight=fused),))
+    return [Regrouping(tuple(parts), {"heights": np.array(heights, np.int32)}, exact=fused)]
 
 
 def _parts(fusion: _Fusion, fixtures: Fixtures) -> list[PackedWeight]:

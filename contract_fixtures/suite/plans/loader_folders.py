@@ -13,8 +13,9 @@ from ...formats.tensors.format import TensorFormat
 from ...spec.checkpoints import config_of, stored_tensors
 from ...spec.contract import Contract
 from ...weight import PackedWeight
+from ..calls import grade_for
 from ..plan import loader_probes
-from ..probes import KINDS, grade_for
+from ..probes import KINDS
 from ..scope import Scope, case_name
 
 MODULE = "model.layers.1.mlp.up_proj"

@@ -1,7 +1,7 @@
 """The rows that a lookup is asked for."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -9,10 +9,10 @@ from ...arrays import Array, Shape, round_up
 from ...formats.layout import Layout
 from ...formats.protocol import Format
 from ...stream import Stream
-from ...weight import PackedWeight
-from .. import tolerance
+from ..accuracy import Accuracy
+from ..calls import Call
 from ..large import large_shape, own_calls
-from ..operations import Fixtures, Operation, Step, Work
+from ..operations import Fixtures, Operation
 from ..plan import PAST_UINT16, THIN_ELEMENTS
 from ..scope import Scope, case_name
 
@@ -27,7 +27,29 @@ _LEAST_FALSE_RUN = 8
 _LARGE_COUNTS = (4, 256)
 
 
-def lookup_plan(format: Format, _layout: Layout, scope: Scope) -> list[Operation]:
+class Lookup(Call):
+    """Its answer is the weight's `rows`."""
+
+    @cached_property
+    def _nearby(self) -> tuple[Call, Array]:
+        """The call that decodes only the rows around those asked for, and the places of those among them."""
+        out, in_ = self.weight.shape
+        rows = self.arrays["rows"]
+        part = self.weight.contract.format(self.weight.format).separable_rows(in_)
+        kept = np.flatnonzero(np.isin(np.arange(out) // part, rows // part))
+        return Call((self.weight.take_rows(kept),)), np.searchsorted(kept, rows)
+
+    @cached_property
+    def expected(self) -> Array:
+        decoding, places = self._nearby
+        return decoding.expected.take(places, axis=0)
+
+    def bounds(self, accuracy: Accuracy) -> Array:
+        decoding, places = self._nearby
+        return decoding.bounds(accuracy).take(places, axis=0)
+
+
+def plan(format: Format, _layout: Layout, scope: Scope) -> list[Operation]:
     unit = format.unit
     wanted = [("rows", (13, 2 * unit), 8), ("rows", (300, 3 * unit), 1)]
     if scope.level != "quick":
@@ -42,7 +64,7 @@ def lookup_plan(format: Format, _layout: Layout, scope: Scope) -> list[Operation
         shape = scope.limits.shape(format, shape)
         count = scope.limits.batch(count)
         elements = max(shape[0], count) * shape[1]
-        return Operation(case_name(kind, shape, count), _PURPOSES[kind], partial(_work, shape, count), elements)
+        return Operation(case_name(kind, shape, count), _PURPOSES[kind], partial(_calls, shape, count), elements)
 
     operations = [operation(*each) for each in wanted]
     for shape, count in own_calls(format, scope):
@@ -52,23 +74,12 @@ def lookup_plan(format: Format, _layout: Layout, scope: Scope) -> list[Operation
     return scope.select(operations)
 
 
-def _work(shape: Shape, count: int, fixtures: Fixtures) -> Work:
-    weight, out, stream = fixtures(shape), shape[0], Stream(f"lookup/{shape[0]}/b{count}")
+def _calls(shape: Shape, count: int, fixtures: Fixtures) -> list[Call]:
+    weight = fixtures(shape)
+    out = shape[0]
     sure = [out - 1, 0, out // 2, out // 2, 1 % out, out - 1, 0, *(row for row in _NEAR_POWERS if row < out)]
-    ids = np.concatenate([sure, stream.below(out, round_up(len(sure) + 1, count) - len(sure))])
+    others = Stream(f"lookup/{out}/b{count}").below(out, round_up(len(sure) + 1, count) - len(sure))
+    ids = np.concatenate([sure, others])
     if _LEAST_FALSE_RUN < count <= out:  # its ends are those of a run, and all between them go backwards
         ids = np.concatenate([ids, out - count + np.array([0, *range(count - 2, 0, -1), count - 1])])
-    return Work((weight,), tuple(_step(weight, rows) for rows in ids.astype(np.int32).reshape(-1, count)))
-
-
-def _step(weight: PackedWeight, rows: Array) -> Step:
-    """Only the rows around those asked for are decoded."""
-    (out, in_), format = weight.shape, weight.contract.format(weight.format)
-    part = format.separable_rows(in_)
-    kept = np.flatnonzero(np.isin(np.arange(out) // part, rows // part))
-    near, at = weight.take_rows(kept), np.searchsorted(kept, rows)
-    return Step(
-        {"rows": rows},
-        expected=near.decode()[at],
-        bounds=lambda accuracy: tolerance.bounds(near, None, "wide", accuracy)[at],
-    )
+    return [Lookup((weight,), {"rows": rows}) for rows in ids.astype(np.int32).reshape(-1, count)]

@@ -1,20 +1,18 @@
 """The ways in which a weight is cut into equal parts."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, product
 
-import numpy as np
-
-from ...arrays import Shape, round_up
+from ...arrays import AXES, Shape, round_up
 from ...formats.layout import Layout
 from ...formats.protocol import Format
 from ...formats.tensors.format import TensorFormat
-from ...weight import AXES
+from ..calls import Call, Demand
 from ..large import large_shape, own_shapes
-from ..operations import Fixtures, Operation, Step, Work, has_edges
+from ..operations import Fixtures, Operation, Regrouping, has_edges
 from ..plan import PAST_UINT16, THIN_ELEMENTS
 from ..scope import Limits, Scope, case_name
 
@@ -52,7 +50,7 @@ class _Cut:
         return f"{case_name(f'{kind}-{AXES[self.axis]}', self.whole)}/w{self.world}{suffix}"
 
 
-def shard_plan(format: Format, layout: Layout, scope: Scope) -> list[Operation]:
+def plan(format: Format, layout: Layout, scope: Scope) -> list[Operation]:
     rows, columns = (math.lcm(*each) for each in zip(scope.limits.multiples(format), format.uncut, strict=True))
     least = (rows, math.lcm(columns, format.unit))
 
@@ -60,7 +58,8 @@ def shard_plan(format: Format, layout: Layout, scope: Scope) -> list[Operation]:
         is_ragged = has_edges(format, layout, cut.part)
         purpose = f"each of {cut.world} ranks gets its own part along `{AXES[cut.axis]}`, with no value changed"
         purpose += "; a part ends inside a word or a tile, so it may be refused" if is_ragged else ""
-        return Operation(cut.name("shard"), purpose, partial(_work, cut), math.prod(cut.whole), is_ragged)
+        demand = Demand.ANSWERS_OR_REFUSAL if is_ragged else Demand.ANSWERS
+        return Operation(cut.name("shard"), purpose, partial(_exact_calls, cut), math.prod(cut.whole), demand)
 
     operations = [operation(cut) for cut in _cuts(format, scope, least)]
     operations += [*_inexact_cuts(format, least), *_bad_cuts(format, layout, least)]
@@ -137,10 +136,6 @@ def _real_cuts(format: Format, scope: Scope, least: Shape) -> Iterator[_Cut]:
 def _uneven_cuts(format: Format, scope: Scope, least: Shape) -> Iterator[Operation]:
     """No equal parts exist. Rounding their size down loses the rest, and nothing else would notice."""
 
-    def work(shape: Shape, axis: int, world: int, fixtures: Fixtures) -> Work:
-        steps = (Step(settings={"axis": axis, "rank": rank, "world": world}) for rank in range(world))
-        return Work((fixtures(shape),), tuple(steps))
-
     rows = _whole_words(format, scope, least, least[1])
     for level in scope.levels:
         for (world, pieces), axis in product(_UNEVEN_CUTS[level], _exact_axes(format)):
@@ -152,42 +147,36 @@ def _uneven_cuts(format: Format, scope: Scope, least: Shape) -> Iterator[Operati
                 yield Operation(
                     f"{case_name(f'rest-{AXES[axis]}', whole)}/w{world}",
                     f"a cut along `{AXES[axis]}` that leaves a rest is refused, or loses nothing",
-                    partial(work, whole, axis, world),
+                    partial(_calls, whole, axis, world, range(world)),
                     math.prod(whole),
+                    Demand.NOTHING_LOST,
                     since=3,
-                    is_uneven=True,
                 )
 
 
-def _settings(cut: _Cut, rank: int) -> dict[str, int]:
-    return {"axis": cut.axis, "rank": rank, "world": cut.world}
+def _calls(shape: Shape, axis: int, world: int, ranks: Iterable[int], fixtures: Fixtures) -> list[Call]:
+    weights = (fixtures(shape),)
+    return [Regrouping(weights, settings={"axis": axis, "rank": rank, "world": world}) for rank in ranks]
 
 
-def _work(cut: _Cut, fixtures: Fixtures) -> Work:
+def _exact_calls(cut: _Cut, fixtures: Fixtures) -> list[Call]:
     weight = fixtures(cut.whole, cut.seed, cut.content)
-    parts = [weight.shard(AXES[cut.axis], rank, cut.world) for rank in range(cut.world)]
-    steps = (
-        Step(settings=_settings(cut, rank), expected=part.decode(), weight=part) for rank, part in enumerate(parts)
-    )
-    return Work((weight,), tuple(steps))
+    calls: list[Call] = []
+    for rank in range(cut.world):
+        settings = {"axis": cut.axis, "rank": rank, "world": cut.world}
+        calls.append(Regrouping((weight,), settings=settings, exact=weight.shard(AXES[cut.axis], rank, cut.world)))
+    return calls
 
 
 def _inexact_cuts(format: Format, least: Shape) -> Iterator[Operation]:
     """They go between runs of columns, and through groups that are no such runs."""
-
-    def work(cut: _Cut, fixtures: Fixtures) -> Work:
-        weight = fixtures(cut.whole)
-        parts = np.split(weight.decode(), cut.world, cut.axis)
-        return Work(
-            (weight,), tuple(Step(settings=_settings(cut, rank), expected=part) for rank, part in enumerate(parts))
-        )
-
     purpose = "a part that the format cannot hold exactly is refused, or comes as near as a quantizer's"
     cuts = [_Cut(_IN, 2, (round_up(16, least[0]), 2 * least[1]))] if _is_spread(format) or _nests(format) else []
     if _nests(format):
         cuts.append(_Cut(_OUT, 2, (round_up(3 * format.separable_rows(least[1]) // 2, least[0]), least[1])))
     for cut in cuts:
-        yield Operation(cut.name("regroup"), purpose, partial(work, cut), math.prod(cut.whole), True, needs_guards=True)
+        make = partial(_calls, cut.whole, cut.axis, cut.world, range(cut.world))
+        yield Operation(cut.name("regroup"), purpose, make, math.prod(cut.whole), Demand.ANSWERS_OR_REFUSAL, True)
 
 
 def _bad_cuts(format: Format, layout: Layout, least: Shape) -> Iterator[Operation]:
@@ -207,10 +196,6 @@ def _bad_cuts(format: Format, layout: Layout, least: Shape) -> Iterator[Operatio
 
 
 def _refused(kind: str, what: str, shape: Shape, axis: int, world: int) -> Operation:
-    def work(fixtures: Fixtures) -> Work:
-        steps = (Step(settings={"axis": axis, "rank": rank, "world": world}) for rank in (world - 1, 0))
-        return Work((fixtures(shape),), tuple(steps))
-
-    return Operation(
-        f"{case_name(kind, shape)}/w{world}", f"{what} is refused", work, math.prod(shape), needs_guards=True
-    )
+    make = partial(_calls, shape, axis, world, (world - 1, 0))
+    name = f"{case_name(kind, shape)}/w{world}"
+    return Operation(name, f"{what} is refused", make, math.prod(shape), Demand.REFUSAL, True, bad_input=what)

@@ -8,9 +8,9 @@ from contract_fixtures.suite import tolerance
 from contract_fixtures.suite.plan import CODEBOOK_ROWS
 
 from ...running.trial.case import Diagnosis
-from ...running.trial.read_back import ReadBack, read_fixture
-from .block_order import is_permutation
-from .samples import FEWEST_BLOCKS, Sample, of_blocks
+from ..observe.block_map import is_permutation
+from ..observe.observation import BlockObservation
+from .samples import FEWEST_BLOCKS, Sample
 from .wiring import drawing
 
 _MOST_BLOCKS = 64  # more only cost time
@@ -35,7 +35,6 @@ def _same_values(found: Array, expected: Array, allowed: Array) -> Array:
     return matches
 
 
-@of_blocks
 def element_sources(sample: Sample) -> Diagnosis | None:
     """Codes may be mixed up before they are scaled, or weights afterwards."""
     if sample.format.is_float or len(sample.found) < FEWEST_BLOCKS:
@@ -56,7 +55,6 @@ def element_sources(sample: Sample) -> Diagnosis | None:
     return None
 
 
-@of_blocks
 def value_map(sample: Sample) -> Diagnosis | None:
     """Each code always gives one value, and for some codes it is not the contract's."""
     terms = sample.terms
@@ -78,17 +76,17 @@ def value_map(sample: Sample) -> Diagnosis | None:
     if not changes or (len(changes) > 1 and np.allclose(factors, factors[0], rtol=2.0**-7)):
         return None  # all by one factor, which is the scale's doing
     message = f"reads {sample.format.name} {'; '.join(first_few(changes, 3))}"
-    looks_up = terms.has_table and not sample.bench.role.writes_layout  # a converter moves codes, and has no table
+    looks_up = terms.has_table and not sample.bench.writes_layout  # a converter moves codes, and has no table
     return Diagnosis("codebook" if looks_up else "code-values", message)
 
 
-def codebook_entries(read: ReadBack) -> Diagnosis | None:
+def codebook_entries(read: BlockObservation) -> Diagnosis | None:
     """A few patterns of magnitudes account for everything wrong, wherever in a block they occur."""
     bench, format = read.bench, read.format
     if not format.has_codebook or read.wrong.mean() > 1 / 8 or not read.is_complete or read.terms.entry == 1:
         return None
     shape = bench.limits.shape(format, (CODEBOOK_ROWS, format.elements))  # in which every entry occurs often
-    sample = read if read.weight.shape == shape else read_fixture(bench, shape, read.batch)
+    sample = read if read.weight.shape == shape else read.of_fixture(shape)
     size = read.terms.entry
     if not sample.is_complete or not sample.wrong.any():
         return None

@@ -5,25 +5,24 @@ read-back of one block to a row, wherever the blocks really lay.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, wraps
-from typing import TypeVar
-from weakref import WeakKeyDictionary
+from functools import cached_property, partial
 
 import numpy as np
 
 from contract_fixtures import PackedWeight, fixture
 from contract_fixtures.arrays import Array, Shape
 from contract_fixtures.stream import Stream
-from contract_fixtures.suite.probes import Inputs
+from contract_fixtures.suite.calls import matrix_call
 
-from ...running.trial.bench import Bench, Trial
-from ...running.trial.case import Diagnosis
+from ...running.trial.bench import Bench
 from ...running.trial.expectations import WithinBound
-from ...running.trial.read_back import ReadBack, read_back
+from ...running.trial.trial import Trial
 from ...subjects.base import SubjectError, Weight
-from ..kernels.linearity import ignores_size_of_x, is_the_matrix
+from ..observe.failure import Failure, read_blocks, wrong_matrix
+from ..observe.linearity import ignores_size_of_x, is_the_matrix
+from ..observe.observation import BlockObservation, Observation, observe, once_for_each
 
 FEWEST_BLOCKS = 24  # that do not agree with a guess by chance
 
@@ -33,22 +32,6 @@ _WORK = 1 << 24  # the elements that the subject may have to decode for one samp
 _OWN_PASSES = 24  # what it costs the kit to make and judge a weight, in calls of the subject
 _MANY_CALLS = 128
 _CALL = 1 << 13  # what any call costs, in elements
-
-R = TypeVar("R", bound=ReadBack)
-T = TypeVar("T")
-
-
-def once_for_each(measure: Callable[[R], T]) -> Callable[[R], T]:
-    """Keep a measurement for as long as its read-back lives."""
-    known: WeakKeyDictionary[R, T] = WeakKeyDictionary()
-
-    @wraps(measure)
-    def remembered(read: R) -> T:
-        if read not in known:
-            known[read] = measure(read)
-        return known[read]
-
-    return remembered
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,19 +73,21 @@ class Site:
             some, grid = bits[start : start + len(self.rows)], self._neighbours.copy()
             rows = self.rows[: len(some)]
             grid[rows, self.blocks[: len(some)]] = some
-            found = read_back(bench, bench.weight_of_bits(grid, self.shape), self.batch, grade, columns).found
+            found = observe(
+                bench, matrix_call(bench.weight_of_bits(grid, self.shape), grade), self.batch, columns
+            ).found
             parts.append(found[rows[:, None], np.searchsorted(columns, self._columns[: len(some)])])
-        inputs, found = Inputs(weight, grade), np.vstack(parts)
-        answer = WithinBound(inputs.expected, found, inputs.bounds(bench.accuracy), "W")
-        given = Weight.of(weight)
-        return Sample(bench, Trial(inputs, given, answer), np.arange(weight.shape[1]), found, self)
+        call = matrix_call(weight, grade)
+        found = np.vstack(parts)
+        answer = partial(WithinBound, call.expected, found, call.bounds(bench.accuracy), "W")
+        return Sample(bench, Trial(call, Weight.of(weight), found, answer), np.arange(weight.shape[1]), found, self)
 
     def read_bits(self, bits: Array, grade: str) -> "Sample":
         return self.read(self.bench.weight_of_bits(bits, (len(bits), self.bench.format.elements)), grade)
 
 
 @dataclass(frozen=True, eq=False)
-class Sample(ReadBack):
+class Sample(BlockObservation):
     site: Site
 
     def again(self, weight: PackedWeight, grade: str = "") -> "Sample":
@@ -114,24 +99,9 @@ class Sample(ReadBack):
 
 
 @once_for_each
-def _narrowed(read: ReadBack) -> ReadBack:
-    unit, in_ = read.format.unit, read.weight.shape[1]
-    chosen = np.unique(read.columns[np.any(read.wrong, axis=0)] // unit)[-_COLUMNS_OF_BLOCKS:]
-    if read.batch:  # each column costs a row of x
-        chosen = chosen[-max(1, _WORK * read.batch // (unit * math.prod(read.weight.shape))) :]
-    columns = (chosen[:, None] * unit + np.arange(unit)).reshape(-1)
-    return read_back(read.bench, read.weight, read.batch, read.grade, columns[columns < in_])
-
-
-def in_whole_blocks(read: ReadBack) -> ReadBack:
-    """If only some columns were read, read all those of a few wrong blocks."""
-    return read if read.is_complete else _narrowed(read)
-
-
-@once_for_each
-def samples(read: ReadBack) -> list[Sample]:
+def samples(read: BlockObservation) -> list[Sample]:
     """Those that go wrong. There is none unless a block is misread in the same way among other neighbours."""
-    read = in_whole_blocks(read)
+    read = read.in_whole_blocks
     if not read.is_complete and not is_the_matrix(read):
         return []  # with one column of each block, a fault that needs several activations looked like a weight's
     bench, format, (out, in_) = read.bench, read.format, read.weight.shape
@@ -169,11 +139,11 @@ def samples(read: ReadBack) -> list[Sample]:
     return []
 
 
-def _most_blocks(read: ReadBack) -> int:
+def _most_blocks(read: BlockObservation) -> int:
     return max(FEWEST_BLOCKS, min(_BLOCKS, _ELEMENTS // read.format.elements))
 
 
-def _sites(read: ReadBack, rows: Array, blocks: Array) -> Iterator[Site]:
+def _sites(read: BlockObservation, rows: Array, blocks: Array) -> Iterator[Site]:
     """The cheapest first."""
     bench, elements = read.bench, read.format.elements
     short = bench.limits.shape(read.format, (_most_blocks(read), read.format.unit))
@@ -204,11 +174,11 @@ def _reads_alike_everywhere(sample: Sample) -> bool:
     return not (np.abs(same.found - same.found[0]) > slack).any()
 
 
-def of_blocks(explanation: Callable[[Sample], Diagnosis | None]) -> Callable[[ReadBack], Diagnosis | None]:
-    """Turn an explanation of a sample into one of any read-back."""
+def sampled_blocks(failure: Failure) -> list[Sample]:
+    return [sample for read in read_blocks(failure) for sample in samples(read)]
 
-    @wraps(explanation)
-    def on_samples(read: ReadBack) -> Diagnosis | None:
-        return next(filter(None, map(explanation, samples(read))), None)
 
-    return on_samples
+def wrong_among_blocks(failure: Failure) -> list[Observation]:
+    """A wrong matrix, unless single blocks are known to be misread."""
+    is_of_blocks = not failure.bench.format.is_float and sampled_blocks(failure)
+    return [] if is_of_blocks else wrong_matrix(failure)

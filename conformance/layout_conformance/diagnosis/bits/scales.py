@@ -4,44 +4,19 @@ import numpy as np
 
 from contract_fixtures.arrays import Array
 from contract_fixtures.formats.anatomy import Part
-from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.suite import tolerance
 
 from ...running.trial.case import Diagnosis
-from ...running.trial.read_back import ReadBack
 from ..observe.location import listing, of_part
-from .samples import Sample, of_blocks
+from ..observe.observation import BlockObservation
+from .samples import Sample
 
 # Two sets of blocks are the same by more than chance when each has this many members and as many outside it.
 _CONVINCING = 4
 
 
-def constant_factor(read: ReadBack) -> Diagnosis | None:
-    expected, found = read.expected, read.found
-    telling = np.abs(expected) > 8 * read.allowed
-    if telling.sum() < _CONVINCING or not np.isfinite(found).all():
-        return None
-    factor = float((found * expected).sum() / (expected * expected).sum())
-    scaled = np.abs(factor) * (read.bounds(read.weight)[:, read.columns] + 2.0**-20 * np.abs(expected))
-    if (
-        not factor
-        or abs(factor - 1) < 2.0**-16
-        or tolerance.outside(found, factor * expected, scaled + read.allowed).any()
-    ):
-        return None
-    if np.linalg.norm(found - factor * expected) > min(
-        np.linalg.norm(found) / 16, np.linalg.norm(found - expected) / 2
-    ):
-        return None  # any output is within the bounds of a tiny factor, and any small error within a low precision's
-    if tolerance.outside(factor * expected, expected, read.allowed).sum() < read.wrong.sum() / 2:
-        return None  # the factor is too near 1 to be what is wrong
-    return Diagnosis("constant-factor", f"gives every {read.format.name} value times {factor:.5g}", {"factor": factor})
-
-
-def subnormal_scale(read: ReadBack) -> Diagnosis | None:
+def subnormal_scale(read: BlockObservation) -> Diagnosis | None:
     """The subject is right once the same blocks get the smallest normal exponent."""
-    if not isinstance(read.bench.format, BlockFormat):
-        return None
     format, blocks = read.format, read.blocks.copy()
     kind = format.scale.type
     smallest_normal = 1 << kind.mantissa_bits
@@ -62,7 +37,6 @@ def subnormal_scale(read: ReadBack) -> Diagnosis | None:
     )
 
 
-@of_blocks
 def scale_sign(read: Sample) -> Diagnosis | None:
     """Exactly the sub-blocks with a negative factor are wrong."""
     format, blocks, terms = read.format, read.blocks, read.terms
@@ -89,7 +63,6 @@ def _by_run(sample: Sample, values: Array) -> Array:
     return values.reshape(len(values), -1, sample.terms.run)
 
 
-@of_blocks
 def wrong_bias(sample: Sample) -> Diagnosis | None:
     """Within each sub-block, every value is off by the same amount."""
     terms, name = sample.terms, sample.format.name
@@ -139,7 +112,6 @@ def _sub_blocks(wrong: Array) -> str:
     return f"sub-block{listing(np.any(wrong, axis=0))} of {wrong.shape[1]}"
 
 
-@of_blocks
 def block_factors(sample: Sample) -> Diagnosis | None:
     """The codes are right if one other scale and min fit all those of a block."""
     terms = sample.terms
@@ -176,7 +148,6 @@ def _cured_by_another_scale(sample: Sample) -> Diagnosis | None:
     return Diagnosis("wrong-scale", message + _scales_that_fail(sample))
 
 
-@of_blocks
 def sub_scales(sample: Sample) -> Diagnosis | None:
     """The codes are right if some scale and min fit those of each sub-block."""
     terms = sample.terms

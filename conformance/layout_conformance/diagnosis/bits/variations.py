@@ -14,7 +14,7 @@ from contract_fixtures.formats.floats import FLOAT_TYPES
 from contract_fixtures.suite import tolerance
 
 from ...running.trial.case import Diagnosis
-from ...running.trial.read_back import ReadBack
+from ..observe.observation import BlockObservation
 
 _OTHER_CODEC = {"f16": "bf16", "bf16": "f16"}
 # Stand-ins for bytes outside the block or buffer. They differ in every bit, and make finite scales.
@@ -23,7 +23,7 @@ _REACH = 4  # bytes outside its block that a misplaced field is looked for
 _MAX_REORDERED_FIELDS = 6
 
 
-def float_codec(read: ReadBack) -> Diagnosis | None:
+def float_codec(read: BlockObservation) -> Diagnosis | None:
     format, kind = read.format, read.format.scale.type
     if kind.name not in _OTHER_CODEC:
         return None
@@ -44,7 +44,7 @@ def float_codec(read: ReadBack) -> Diagnosis | None:
     return None
 
 
-def _ignores_min(read: ReadBack) -> bool:
+def _ignores_min(read: BlockObservation) -> bool:
     """A small fp16 taken for a bf16 is nearly zero, so that fault can look like this one."""
     assert read.format.min
     blocks = read.blocks.copy()
@@ -52,7 +52,7 @@ def _ignores_min(read: ReadBack) -> bool:
     return read.is_weight(read.weight_of(blocks))
 
 
-def _is_format(read: ReadBack, variant: BlockFormat) -> bool:
+def _is_format(read: BlockObservation, variant: BlockFormat) -> bool:
     blocks, shape = read.blocks, read.weight.shape
     with np.errstate(all="ignore"):
         if variant.codebook:  # `gguf` decodes these, so apply the other scale afterwards
@@ -64,9 +64,9 @@ def _is_format(read: ReadBack, variant: BlockFormat) -> bool:
     return read.is_matrix(values.reshape(shape), allowed.reshape(shape))
 
 
-def other_format(read: ReadBack) -> Diagnosis | None:
+def other_format(read: BlockObservation) -> Diagnosis | None:
     bench, own, shape = read.bench, read.format, read.weight.shape
-    if bench.role.writes_layout:
+    if bench.writes_layout:
         return None
     layout = bench.contract.layout(bench.layout)
     for other in bench.contract.formats.values():
@@ -87,10 +87,10 @@ def _resized(rows: Bytes, size: int, filler: int) -> Bytes:
     return np.pad(rows[:, :size], ((0, 0), (0, max(0, size - rows.shape[1]))), constant_values=filler)
 
 
-def block_stride(read: ReadBack) -> Diagnosis | None:
+def block_stride(read: BlockObservation) -> Diagnosis | None:
     """Each block is read right, but from where it would be if blocks were another size."""
     format, given = read.format, read.trial.given
-    if format.is_float or read.bench.role.writes_layout:
+    if format.is_float or read.bench.writes_layout:
         return None
     count = len(read.blocks)
     for stride in range(max(1, format.bytes - _REACH), format.bytes + 4 * _REACH):
@@ -104,7 +104,7 @@ def block_stride(read: ReadBack) -> Diagnosis | None:
     return None
 
 
-def field_offset(read: ReadBack) -> Diagnosis | None:
+def field_offset(read: BlockObservation) -> Diagnosis | None:
     format = read.format
     if format.is_float or not read.is_complete:
         return None
@@ -137,7 +137,7 @@ def field_offset(read: ReadBack) -> Diagnosis | None:
     return None
 
 
-def _padded(read: ReadBack) -> list[Bytes]:
+def _padded(read: BlockObservation) -> list[Bytes]:
     return [np.pad(read.blocks, ((0, 0), (_REACH, _REACH)), constant_values=filler) for filler in _FILLERS]
 
 

@@ -16,7 +16,8 @@ from contract_fixtures.suite import tolerance
 
 from ...running.trial.case import Diagnosis
 from ..observe.location import listing, of_part
-from .samples import Sample, of_blocks, once_for_each
+from ..observe.observation import once_for_each
+from .samples import Sample
 
 _BASES = 4  # blocks in which each bit is flipped, to learn all the elements that the format lets it move
 _CANDIDATES = 16  # for the block that is traced
@@ -158,7 +159,6 @@ def _move_nothing(sample: Sample, places: Array) -> bool:
     return np.array_equal(again.found[allowed], sample.found[allowed], equal_nan=True)
 
 
-@of_blocks
 def wrong_reach(sample: Sample) -> Diagnosis | None:
     """Some bits move nothing, or move elements that are not theirs."""
     traced = trace(sample)
@@ -247,7 +247,6 @@ def _step_text(sample: Sample, traced: Trace, chosen: Array) -> str:
     )
 
 
-@of_blocks
 def wrong_high_steps(sample: Sample) -> Diagnosis | None:
     """The low bits have the right effect and the high bits have not, or all is right while the high bits are clear."""
     is_high = of_part(sample.format, Part.HIGH)
@@ -261,7 +260,6 @@ def wrong_high_steps(sample: Sample) -> Diagnosis | None:
     return None
 
 
-@of_blocks
 def wrong_steps(sample: Sample) -> Diagnosis | None:
     """Each bit moves the elements that it should, but some by an amount that is no rounding of the right one."""
     traced = trace(sample)

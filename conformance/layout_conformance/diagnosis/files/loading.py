@@ -1,21 +1,21 @@
 """Name the faults that only a loader can have: wrong axes, and bytes from the wrong place in the file."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import islice, permutations
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from contract_fixtures import PackedWeight
 from contract_fixtures.arrays import Array, Bytes, spread
 from contract_fixtures.formats.blocks import codec
 from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.suite import tolerance
-from contract_fixtures.suite.plans.loader_files import TENSOR_NAME, FileTensor
 
-from ...running.trial.bench import Bench, Trial
 from ...running.trial.case import Diagnosis
-from ..examiner import examine_trial
+from ..observe.failure import Failure
 
 _REACH = 1 << 12  # bytes searched on either side of the tensor
 _SEARCHED_BYTES = 1 << 15
@@ -24,30 +24,58 @@ _OFFSETS_AT_ONCE = 256
 _CLOSE = 2.0**-5  # of the envelope. Any precision gets this near, and no other bytes do.
 
 
-def diagnose_neighbours(found: Array, tensors: list[FileTensor]) -> Diagnosis | None:
-    """Is it another tensor of the file?"""
-    for tensor in tensors:
-        if tensor.name != TENSOR_NAME and found.size == math.prod(tensor.shape):
-            weight = tensor.weight
-            if _explains(weight.contract.block_format(weight.format), found.reshape(-1), weight.data):
-                return Diagnosis("wrong-tensor", f"returns the tensor `{tensor.name}` when asked for `{TENSOR_NAME}`")
+@dataclass(frozen=True, eq=False)
+class Loading:
+    """What a loader was asked for, and what else was in its file or folder."""
+
+    name: str
+    shape: tuple[int, ...]  # with all its axes; none if the trial has only some of its rows
+    others: Mapping[str, PackedWeight] = field(default_factory=dict)  # by name
+    narrow: Callable[[], Diagnosis] | None = None  # finds what fails, if the weight alone is loaded right
+    contents: Bytes | None = None  # of a GGUF file
+    start: int = 0  # of the tensor in them
+    alignment: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class LoadFailure(Failure):
+    loading: Loading
+
+
+def loader(failure: Failure) -> list[LoadFailure]:
+    return [failure] if isinstance(failure, LoadFailure) else []
+
+
+def other_tensor(found: Array, loading: Loading) -> Diagnosis | None:
+    for name, weight in loading.others.items():
+        if found.size == math.prod(weight.shape):
+            envelope = spread(tolerance.envelope(weight), weight.shape[1]).reshape(-1)
+            if _is_telling(weight.decode()) and _close(found.reshape(-1), weight.decode().reshape(-1), envelope).all():
+                return Diagnosis("wrong-tensor", f"returns the tensor `{name}` when asked for `{loading.name}`")
     return None
 
 
-def diagnose_type(found: Array, tensors: list[FileTensor], own_bytes: Bytes) -> Diagnosis | None:
-    """Are the tensor's bytes, and those after them, decoded by the type of another tensor?"""
-    own = next(tensor.weight.format for tensor in tensors if tensor.name == TENSOR_NAME)
-    for weight in (tensor.weight for tensor in tensors if tensor.weight.format != own):
+def neighbour(failure: LoadFailure) -> Diagnosis | None:
+    return other_tensor(failure.trial.found, failure.loading)
+
+
+def other_type(failure: LoadFailure) -> Diagnosis | None:
+    """The tensor's bytes, and those after them, are decoded by the type of another tensor."""
+    loading = failure.loading
+    own = failure.call.weight.format
+    found = failure.trial.found.reshape(-1)
+    if loading.contents is None:
+        return None
+    for weight in (each for each in loading.others.values() if each.format != own):
         format = weight.contract.block_format(weight.format)
-        data = own_bytes[: found.size // format.elements * format.bytes]
-        if _explains(format, found.reshape(-1)[: 2 * (data.size // format.bytes) * format.elements], data):
-            return Diagnosis(
-                "wrong-format", f"decodes a {own} tensor as {format.name}, the type of another in the file"
-            )
+        data = loading.contents[loading.start :][: found.size // format.elements * format.bytes]
+        if _explains(format, found[: 2 * (data.size // format.bytes) * format.elements], data):
+            message = f"decodes a {own} tensor as {format.name}, the type of another in the file"
+            return Diagnosis("wrong-format", message)
     return None
 
 
-def diagnose_shape(found: tuple[int, ...], shape: tuple[int, ...]) -> Diagnosis:
+def wrong_shape(found: tuple[int, ...], shape: tuple[int, ...]) -> Diagnosis:
     seen = f"returns shape {list(found)} for a tensor of {list(shape)}"
     if sorted(found) == sorted(shape):
         how = "that is GGUF's `ne`, not reversed" if found == shape[::-1] else "the axes are in another order"
@@ -55,9 +83,10 @@ def diagnose_shape(found: tuple[int, ...], shape: tuple[int, ...]) -> Diagnosis:
     return Diagnosis("unknown", f"{seen}; return the decoded values with all their axes, outermost first")
 
 
-def diagnose_axes(trial: Trial, shape: tuple[int, ...]) -> Diagnosis | None:
-    """The shape is right. Are the values those of the file's bytes taken with the axes in another order?"""
-    assert trial.answer.allowed is not None
+def other_axes(failure: LoadFailure) -> Diagnosis | None:
+    """The shape is right, and the values are those of the file's bytes taken with the axes in another order."""
+    trial = failure.trial
+    shape = failure.loading.shape
     for order in list(permutations(range(len(shape))))[1:]:
         as_stored = trial.found.reshape(shape).transpose(order).reshape(trial.answer.expected.shape)
         if not tolerance.outside(as_stored, trial.answer.expected, trial.answer.allowed).any():
@@ -68,13 +97,16 @@ def diagnose_axes(trial: Trial, shape: tuple[int, ...]) -> Diagnosis | None:
     return None
 
 
-def diagnose_place(
-    trial: Trial, shape: tuple[int, ...], contents: Bytes, start: int, alignment: int | None
-) -> Diagnosis | None:
-    """Are the values the right decoding of other bytes of the file? The tensor's own begin at `start`."""
-    if not trial.found.any():
+def other_place(failure: LoadFailure) -> Diagnosis | None:
+    """The values are the right decoding of other bytes of the file."""
+    trial = failure.trial
+    shape = failure.loading.shape
+    contents = failure.loading.contents
+    start = failure.loading.start
+    alignment = failure.loading.alignment
+    if contents is None or not trial.found.any():
         return None  # every run of padding would fit
-    weight, experts = trial.inputs.weight, shape[0] if len(shape) == 3 else 1
+    weight, experts = trial.call.weight, shape[0] if len(shape) == 3 else 1
     format, stride = weight.contract.block_format(weight.format), weight.data.size // experts
     # A read may run past the end of the file, and what it gets there is not known.
     stop = min(start + weight.data.size + _REACH, start + _SEARCHED_BYTES, contents.size)
@@ -110,21 +142,25 @@ def _openings(format: BlockFormat, values: Array, windows: Bytes, offsets: Array
         yield from some[_close(values[: expected.shape[1]], expected, envelope).all(axis=1)].tolist()
 
 
-def diagnose_values(bench: Bench, trial: Trial, narrow: Callable[[], Diagnosis] | None = None) -> Diagnosis:
-    """Examine the loader as a decoder, if it also gets this weight wrong as the only matrix in a plain file."""
-    alone = bench.trial(trial.inputs)
-    if alone.holds and narrow:
-        return narrow()
-    if alone.holds:
-        seen = trial.answer.summary()
-        return Diagnosis("unknown", f"loads these bytes right as a file's only matrix, but here {seen}")
-    return examine_trial(bench, alone)
+def as_decoder(failure: LoadFailure) -> Diagnosis:
+    """The loader's fault as a decoder, if it also gets this weight wrong as the only matrix in a plain file."""
+    alone = failure.bench.trial(failure.call)
+    if not alone.holds:
+        return failure.examine(failure.bench, alone)
+    if failure.loading.narrow:
+        return failure.loading.narrow()
+    seen = failure.trial.answer.summary()
+    return Diagnosis("unknown", f"loads these bytes right as a file's only matrix, but here {seen}")
+
+
+def _is_telling(values: Array) -> bool:
+    """Padding decodes to zeros, as many faults do, so a quarter of the values must be others."""
+    return bool(4 * np.count_nonzero(np.isfinite(values) & (values != 0)) >= values.size)
 
 
 def _explains(format: BlockFormat, values: Array, data: Bytes) -> bool:
     expected, envelope = _decoded(format, data)
-    telling = np.count_nonzero(np.isfinite(expected) & (expected != 0))  # padding decodes to zeros, as many faults do
-    enough = 2 * expected.size >= values.size and 4 * telling >= expected.size
+    enough = 2 * expected.size >= values.size and _is_telling(expected)
     return bool(enough and _close(values[: expected.size], expected, envelope).all())
 
 

@@ -14,10 +14,10 @@ from contract_fixtures.arrays import Array, Shape
 from contract_fixtures.spec.contract import Contract
 from contract_fixtures.stream import Stream
 
-from ...running.trial.bench import Bench, Trial
+from ...running.trial.bench import Bench
 from ...running.trial.case import Diagnosis
+from ..observe.failure import Failure
 from ..observe.location import listing
-from .history import one_call
 
 _LONGEST_ROW = 1280
 _MOST_WEIGHTS = 160
@@ -72,9 +72,11 @@ def _many_weights(
     return weights, sizes, matrix, inverse
 
 
-def other_activations(bench: Bench, trial: Trial) -> Diagnosis | None:
-    x = one_call(trial)[1].x
-    meter = None if x is None else _meter(bench, *trial.inputs.weight.shape)
+def other_activations(failure: Failure) -> Diagnosis | None:
+    bench = failure.bench
+    trial = failure.trial
+    x = trial.first_wrong()[1].x
+    meter = None if x is None else _meter(bench, *trial.call.weight.shape)
     if x is None or meter is None or (used := meter.used(x)) is None:
         return None
     at = np.unravel_index(np.abs(used - x).argmax(), x.shape)

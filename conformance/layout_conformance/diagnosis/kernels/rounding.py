@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from contract_fixtures.arrays import Array
-from contract_fixtures.formats.floats import FLOAT_TYPES
+from contract_fixtures.arrays import Array, dtype_named
 from contract_fixtures.suite import tolerance
 from contract_fixtures.suite.accuracy import Accuracy, Stages
+from contract_fixtures.suite.real_weights import rounded_to
 
-from ...running.trial.bench import Bench, Trial
+from ...running.trial.bench import Bench
 from ...running.trial.case import Diagnosis, Rounding
-from ...running.trial.read_back import ReadBack
+from ...running.trial.trial import Trial
+from ..observe.failure import Failure
 from ..observe.location import telling_rows
+from ..observe.observation import Observation, Written, observe_fixture
 
 LOW_FLOATS = ("bf16", "f16")  # the coarser first: most of its numbers are in both
 
@@ -25,15 +27,6 @@ _CANNOT_SEE = {
     "output": "a sum whose terms are off by a few steps of {}",
     "activations": "an error in the activations' scales or rounding of up to a sixteenth of a sum's terms",
 }
-
-
-def rounded(values: Array, name: str) -> Array:
-    """To the nearest number of a float type. Importing ml_dtypes for this would cost more than most diagnoses."""
-    kind, values = FLOAT_TYPES[name], values.astype(np.float32)
-    exponents = np.maximum(np.frexp(values)[1] - 1, 1 - kind.bias) - kind.mantissa_bits
-    nearest = np.ldexp(np.rint(np.ldexp(values, -exponents)), exponents, dtype=np.float64)
-    largest = kind.decode(np.array([kind.largest], kind.dtype))
-    return np.asarray(np.where(np.abs(nearest) > largest, np.copysign(np.inf, nearest), nearest))
 
 
 def declaration(rounding: Rounding) -> dict[str, Any]:
@@ -47,12 +40,16 @@ def declaration(rounding: Rounding) -> dict[str, Any]:
     return {"keys": keys, "hides": _CANNOT_SEE[rounding.stage].format(getattr(accuracy.stages, rounding.stage))}
 
 
+def _undeclared(message: str, stage: str, accuracy: Accuracy) -> Diagnosis:
+    return Diagnosis("undeclared-rounding", message, rounding=Rounding(stage, accuracy))
+
+
 def _wider(accuracy: Accuracy, **stages: str) -> Accuracy:
     return replace(accuracy, precision=replace(accuracy.stages, **stages))
 
 
 def holds_under(trial: Trial, accuracy: Accuracy) -> bool:
-    return not tolerance.outside(trial.found, trial.answer.expected, trial.inputs.bounds(accuracy)).any()
+    return not tolerance.outside(trial.found, trial.answer.expected, trial.call.bounds(accuracy)).any()
 
 
 def _is_unbiased(found: Array, expected: Array) -> bool:
@@ -65,15 +62,17 @@ def _is_unbiased(found: Array, expected: Array) -> bool:
 def _low_float(found: Array, expected: Array) -> str | None:
     """The type that holds every number found, though not those expected."""
     for name in LOW_FLOATS:
-        held, changed = (np.isclose(rounded(each, name), each, rtol=2.0**-20, atol=0) for each in (found, expected))
+        held, changed = (np.isclose(rounded_to(each, name), each, rtol=2.0**-20, atol=0) for each in (found, expected))
         if held.all() and (~changed).sum() >= _ENOUGH and _is_unbiased(found, expected):
             return name
     return None
 
 
-def of_results(bench: Bench, trial: Trial) -> Rounding | None:
+def of_results(failure: Failure) -> Diagnosis | None:
     """Of a kernel."""
-    x = trial.inputs.x
+    bench = failure.bench
+    trial = failure.trial
+    x = trial.call.x
     if x is None:
         return None
     rows = telling_rows(trial.answer.wrong.T)
@@ -81,18 +80,19 @@ def of_results(bench: Bench, trial: Trial) -> Rounding | None:
     if name is None or bench.accuracy.stages.output == name:
         return None
     # Sums of small integers fit a low precision with no rounding.
-    odd = bench.trial(replace(trial.inputs, x=x * np.float32(0.7371)))
+    odd = bench.trial(trial.call.with_x(x * np.float32(0.7371)))
     if _low_float(odd.found, odd.answer.expected) != name:
         return None
-    diagnosis = Diagnosis("undeclared-rounding", f"rounds its results to {name}")
     for accuracy in (_wider(bench.accuracy, output=name), _wider(bench.accuracy, weights=name, output=name)):
         if holds_under(trial, accuracy):
-            return Rounding(diagnosis, accuracy, "output")
+            return _undeclared(f"rounds its results to {name}", "output", accuracy)
     return None
 
 
-def of_weights(bench: Bench, trial: Trial, read: ReadBack) -> Rounding | None:
-    if trial.answer.allowed is None:
+def of_weights(failure: Failure) -> Diagnosis | None:
+    bench = failure.bench
+    read = failure.matrix
+    if failure.trial.is_of_bytes:
         return None
     rows, terms = telling_rows(read.wrong), read.terms
     found, expected = read.found[rows], read.expected[rows]
@@ -101,15 +101,15 @@ def of_weights(bench: Bench, trial: Trial, read: ReadBack) -> Rounding | None:
     )
     for name in (each for each in LOW_FLOATS if each != bench.accuracy.stages.weights):
         accuracy = _wider(bench.accuracy, weights=name)
-        if _is_explained(found, rounded(expected, name), expected):
+        if _is_explained(found, rounded_to(expected, name), expected):
             what = f"rounds each decoded weight to {name}"
-        elif _is_explained(found, rounded(multipliers, name) * values + rounded(offsets, name), expected):
+        elif _is_explained(found, rounded_to(multipliers, name) * values + rounded_to(offsets, name), expected):
             what = f"rounds the scales of its weights to {name}"
         elif _low_float(found, expected) == name and holds_under(read.trial, accuracy):
             what = f"decodes its weights in {name}"
         else:
             continue
-        return Rounding(Diagnosis("undeclared-rounding", what), accuracy, "weights")
+        return _undeclared(what, "weights", accuracy)
     return None
 
 
@@ -145,7 +145,7 @@ def _symmetric(runs: Array) -> Array:
 
 def _fp8(runs: Array, is_scaled: bool) -> Array:
     scale = np.abs(runs).max(axis=1, keepdims=True) / 448 if is_scaled else np.ones(1)
-    return np.asarray(rounded(runs / np.where(scale > 0, scale, 1), "ue4m3") * scale)  # e4m3, but for the sign
+    return np.asarray((runs / np.where(scale > 0, scale, 1)).astype(dtype_named("float8_e4m3fn")).astype(float) * scale)
 
 
 def _ways_to_round(in_: int) -> Iterator[tuple[str, Callable[[Array], Array]]]:
@@ -160,32 +160,44 @@ def _ways_to_round(in_: int) -> Iterator[tuple[str, Callable[[Array], Array]]]:
             yield f"asymmetric uint8 in runs of {run}", partial(_in_runs, run, asymmetric)
 
 
-def of_activations(bench: Bench, trial: Trial) -> Rounding | None:
-    x, calls = trial.inputs.x, trial.inputs.calls
+def of_activations(failure: Failure) -> Diagnosis | None:
+    bench = failure.bench
+    trial = failure.trial
+    x, calls = trial.call.x, trial.call.batches
     if x is None or bench.accuracy.approximate:
         return None
     rows = telling_rows(trial.answer.wrong.T)
-    values, found, expected = trial.inputs.weight.decode()[rows], trial.found[:, rows], trial.answer.expected[:, rows]
+    values, found, expected = trial.call.weight.decode()[rows], trial.found[:, rows], trial.answer.expected[:, rows]
     for how, convert in _ways_to_round(x.shape[1]):
         used = np.vstack([convert(each) for each in np.split(x.astype(np.float64), np.cumsum(calls)[:-1])])
         if _is_explained(found, used @ values.T, expected):
-            diagnosis = Diagnosis("undeclared-rounding", f"rounds its activations to {how}")
-            return Rounding(diagnosis, replace(bench.accuracy, approximate=True), "activations")
+            return _undeclared(
+                f"rounds its activations to {how}", "activations", replace(bench.accuracy, approximate=True)
+            )
     return None
 
 
-def of_some_step(bench: Bench, trial: Trial, exact: Callable[[], bool]) -> Diagnosis | None:
+def of_some_step_in_reading(read: Observation) -> Diagnosis | None:
+    return None if isinstance(read, Written) else _of_some_step(read.bench, read.trial, read.batch)
+
+
+def of_some_step(failure: Failure) -> Diagnosis | None:
+    return _of_some_step(failure.bench, failure.trial, failure.matrix.batch)
+
+
+def _of_some_step(bench: Bench, trial: Trial, batch: int | None) -> Diagnosis | None:
     """No known rounding fits, but the errors behave as only a rounding's do. So nothing is offered.
 
-    They are everywhere, go either way, stay within a low precision's bound, and vanish on `exact` inputs.
+    They are everywhere, go either way, stay within a low precision's bound, and vanish on weights of few bits.
     """
     found, expected = trial.found, trial.answer.expected
-    if trial.answer.allowed is None or not np.isfinite(found).all() or not _is_unbiased(found, expected):
+    if trial.is_of_bytes or not np.isfinite(found).all() or not _is_unbiased(found, expected):
         return None
     if (np.abs(found - expected) > trial.answer.allowed / 4).mean() < 0.25:
         return None
     for name in reversed(LOW_FLOATS):
-        if holds_under(trial, replace(bench.accuracy, precision=Stages(name, name, name))) and exact():
+        is_within = holds_under(trial, replace(bench.accuracy, precision=Stages(name, name, name)))
+        if is_within and observe_fixture(bench, trial.call.weight.shape, batch).trial.holds:
             message = (
                 f"rounds some step of its work to about {name}'s precision, and is right for numbers of few bits; "
                 "which step is not known"

@@ -7,16 +7,17 @@ import numpy as np
 
 from contract_fixtures import ContractError, PackedWeight
 from contract_fixtures.arrays import Array, Arrays
-from contract_fixtures.suite import tolerance
-from contract_fixtures.suite.probes import Inputs
+from contract_fixtures.suite.calls import Call, matrix_call
+from contract_fixtures.suite.plans.experts import Routed
+from contract_fixtures.suite.plans.lookup import Lookup
 
-from ...running.trial.bench import Trial
 from ...running.trial.case import Diagnosis
-from ...running.trial.expectations import WithinBound
-from ...running.trial.operations import Answered
-from ..examiner import examine_trial
+from ...running.trial.trial import Trial
+from ..observe.failure import Failure
 from ..observe.location import listing
-from ..own_result import with_own_result
+from ..observe.matching import source_of
+from ..observe.own_result import with_own_result
+from .rounding import holds_under
 
 _MOST_MATCHED = 24  # wrong results that are looked for among the right ones
 _COLUMNS_MATCHED = 32
@@ -44,67 +45,93 @@ def _is_empty(found: Array) -> Array:
     return np.asarray((found == 0).all(axis=-1) | np.isnan(found).all(axis=-1))
 
 
-def _match(candidates: Array, found: Array, allowed: Array) -> tuple[int, ...] | None:
-    """The index of the nearest candidate along the last axis, if `found` is that one."""
-    distances = np.nan_to_num(np.abs(candidates - found).sum(axis=-1), nan=np.inf)
-    nearest = tuple(map(int, np.unravel_index(distances.argmin(), distances.shape)))
+def _source(found: Array, allowed: Array, candidates: Array) -> int | None:
+    """The flat index of the right result that a wrong one is."""
     margin = np.minimum(_MARGIN * np.maximum(allowed, np.median(allowed)), np.abs(found).max() / 8)
-    return None if tolerance.outside(candidates[nearest], found, margin).any() else nearest
+    return source_of(found, candidates, margin, telling=0)
 
 
-def examine_lookup(answered: Answered, result: WithinBound) -> Diagnosis:
-    bench, weight, rows = answered.bench, answered.work.weights[0], answered.step.arrays["rows"]
-    wrong, values = np.any(result.wrong, axis=1), weight.decode()[:, :_COLUMNS_MATCHED]
-    places, used = np.flatnonzero(wrong)[:_MOST_MATCHED], np.where(wrong, -1, rows)
+def lookup(failure: Failure) -> list[Failure]:
+    return [failure] if isinstance(failure.call, Lookup) else []
+
+
+def experts(failure: Failure) -> list[Failure]:
+    return [failure] if isinstance(failure.call, Routed) else []
+
+
+def _wrong(failure: Failure) -> Array:
+    """Which ids got a wrong result."""
+    return np.asarray(np.any(failure.trial.answer.wrong, axis=-1))
+
+
+def other_rows(failure: Failure) -> Diagnosis | None:
+    rows = failure.call.arrays["rows"]
+    answer = failure.trial.answer
+    values = failure.call.weight.decode()[:, :_COLUMNS_MATCHED]
+    places = np.flatnonzero(_wrong(failure))[:_MOST_MATCHED]
+    used = np.where(_wrong(failure), -1, rows)
     for place in places:
-        match = _match(values, result.found[place, :_COLUMNS_MATCHED], result.allowed[place, :_COLUMNS_MATCHED])
-        used[place] = match[0] if match and match[0] != rows[place] else -1
-    if (used[places] >= 0).all():
-        rule = _rule(rows, used, len(values))
-        return Diagnosis("misplaced-rows", f"returns row {used[places[0]]} in place of row {rows[places[0]]}{rule}")
-    in_order = bench.trial(Inputs(weight, "wide"))
-    if in_order.answer.wrong[rows[wrong]].any():
-        return _as_one_weight(answered, result, in_order)
-    where = f"place{listing(wrong)} of the {len(rows)} ids, such as row {rows[places[0]]}"
-    if len(rows) <= len(values) and all(np.count_nonzero(rows == row) > 1 for row in rows[places]):
+        source = _source(answer.found[place, :_COLUMNS_MATCHED], answer.allowed[place, :_COLUMNS_MATCHED], values)
+        if source is None or source == rows[place]:
+            return None
+        used[place] = source
+    rule = _rule(rows, used, len(values))
+    return Diagnosis("misplaced-rows", f"returns row {used[places[0]]} in place of row {rows[places[0]]}{rule}")
+
+
+def wrong_in_order(failure: Failure) -> Diagnosis | None:
+    in_order = failure.bench.trial(Call(failure.call.weights))
+    is_wrong = in_order.answer.wrong[failure.call.arrays["rows"][_wrong(failure)]].any()
+    return _as_one_weight(failure, in_order) if is_wrong else None
+
+
+def wrong_ids(failure: Failure) -> Diagnosis:
+    rows = failure.call.arrays["rows"]
+    wrong = _wrong(failure)
+    where = f"place{listing(wrong)} of the {len(rows)} ids, such as row {rows[wrong][0]}"
+    are_repeats = all(np.count_nonzero(rows == row) > 1 for row in rows[wrong][:_MOST_MATCHED])
+    if len(rows) <= failure.call.weight.shape[0] and are_repeats:
         where += "; each of them is an id that is asked for more than once"
-    if _is_empty(result.found[wrong]).all():
+    if _is_empty(failure.trial.found[wrong]).all():
         return Diagnosis("unwritten-rows", f"gives no output at {where}")
     return Diagnosis("unknown", f"is right when it is asked for every row in order, but wrong at {where}")
 
 
-def _as_one_weight(answered: Answered, result: WithinBound, trial: Trial) -> Diagnosis:
+def _as_one_weight(failure: Failure, alone: Trial) -> Diagnosis:
     """What is wrong without any routing. A wider declaration is offered only if this failure goes under it too."""
-    bench, bounds = answered.bench, answered.step.bounds
-    found = with_own_result(
-        examine_trial(bench, trial), (result.found, result.expected), (trial.found, trial.answer.expected)
-    )
-    if bounds and all(replace(result, allowed=bounds(accuracy)).holds for accuracy in bench.learnt.wider):
+    found = with_own_result(failure.examine(failure.bench, alone), failure.trial, alone)
+    if all(holds_under(failure.trial, accuracy) for accuracy in failure.bench.learnt.wider):
         return found
     return replace(found, details={key: value for key, value in found.details.items() if key != "declaration"})
 
 
-def examine_experts(answered: Answered, result: WithinBound) -> Diagnosis:
-    bench, weights = answered.bench, answered.work.weights
-    x, ids = answered.step.arrays["x"], answered.step.arrays["ids"]
-    wrong = np.any(result.wrong, axis=2)
-    row, choice = np.argwhere(wrong)[0]
-    alone = bench.trial(Inputs(weights[ids[row, choice]], answered.step.grade, x, (len(x),)))
-    if not alone.holds:
-        return _as_one_weight(answered, result, alone)
-    where = _where(ids, wrong)
-    if _is_empty(result.found[wrong]).all():
+def wrong_alone(failure: Failure) -> Diagnosis | None:
+    call = failure.call
+    expert = call.arrays["ids"][_wrong(failure)][0]
+    alone = failure.bench.trial(matrix_call(call.weights[expert], call.grade, call.x))
+    return None if alone.holds else _as_one_weight(failure, alone)
+
+
+def missed_or_repeated(failure: Failure) -> Diagnosis | None:
+    answer = failure.trial.answer
+    wrong = _wrong(failure)
+    where = _where(failure.call.arrays["ids"], wrong)
+    if _is_empty(answer.found[wrong]).all():
         return Diagnosis("missed-experts", f"gives no output for {where}")
-    if found := _other_product(answered, result, wrong):
-        return found
-    if np.allclose(result.found[wrong], 2 * result.expected[wrong], rtol=0, atol=2 * result.allowed[wrong].max()):
+    if np.allclose(answer.found[wrong], 2 * answer.expected[wrong], rtol=0, atol=2 * answer.allowed[wrong].max()):
         return Diagnosis("accumulates", f"gives twice the product for {where}")
+    return None
+
+
+def later_experts(failure: Failure) -> Diagnosis:
+    ids = failure.call.arrays["ids"]
+    wrong = _wrong(failure)
     if not wrong[ids == 0].any() and wrong[ids > 0].all() and (ids == 0).any():
-        how = next(_misreadings(answered, result, row, choice), "look at the stride between experts")
+        how = next(_misreadings(failure, *np.argwhere(wrong)[0]), "look at the stride between experts")
         return Diagnosis("later-experts", f"is right for expert 0 and wrong for every other: {how}")
-    return Diagnosis(
-        "unknown", f"multiplies right when it is given one expert, but with {len(weights)} is wrong for {where}"
-    )
+    count = len(failure.call.weights)
+    message = f"multiplies right when it is given one expert, but with {count} is wrong for {_where(ids, wrong)}"
+    return Diagnosis("unknown", message)
 
 
 def _where(ids: Array, wrong: Array) -> str:
@@ -121,32 +148,37 @@ def _where(ids: Array, wrong: Array) -> str:
     return f"{some}expert{listing(experts)}"
 
 
-def _other_product(answered: Answered, result: WithinBound, wrong: Array) -> Diagnosis | None:
+def other_product(failure: Failure) -> Diagnosis | None:
     """Each wrong result is the right one for another expert or another row of x."""
-    x, ids = (answered.step.arrays[name] for name in ("x", "ids"))
-    products = np.stack([x.astype(np.float64) @ weight.decode().T for weight in answered.work.weights])
+    x = failure.call.arrays["x"]
+    ids = failure.call.arrays["ids"]
+    result = failure.trial.answer
+    wrong = _wrong(failure)
+    products = np.stack([x.astype(np.float64) @ weight.decode().T for weight in failure.call.weights])
     experts, rows = np.where(wrong, -1, ids), np.where(wrong, -1, np.arange(len(x))[:, None])
     for row, choice in np.argwhere(wrong)[:_MOST_MATCHED]:
-        match = _match(products, result.found[row, choice], result.allowed[row, choice])
+        match = _source(result.found[row, choice], result.allowed[row, choice], products)
         if match is None:
             return None
-        experts[row, choice], rows[row, choice] = match
-    other_rows = np.argwhere((rows >= 0) & (rows != np.arange(len(x))[:, None]))
+        experts[row, choice], rows[row, choice] = divmod(match, len(x))
+    mixed = np.argwhere((rows >= 0) & (rows != np.arange(len(x))[:, None]))
     for row, choice in np.argwhere((experts >= 0) & (experts != ids)):
         message = (
             f"uses expert {experts[row, choice]} in place of expert {ids[row, choice]}, for row {row} of x, choice "
             f"{choice}{_rule(ids, experts, len(products))}"
         )
-        return Diagnosis("wrong-expert", message + (". It mixes up the rows of x too" if len(other_rows) else ""))
-    for row, choice in other_rows:
+        return Diagnosis("wrong-expert", message + (". It mixes up the rows of x too" if len(mixed) else ""))
+    for row, choice in mixed:
         return Diagnosis("batch-rows", f"uses row {rows[row, choice]} of x in place of row {row}, for choice {choice}")
     return None
 
 
-def _misreadings(answered: Answered, result: WithinBound, row: int, choice: int) -> Iterator[str]:
+def _misreadings(failure: Failure, row: int, choice: int) -> Iterator[str]:
     """The words for each way to misread a later expert that gives this result."""
-    bench, expert = answered.bench, answered.step.arrays["ids"][row, choice]
-    own, first = (answered.work.weights[index].to_layout(bench.layout) for index in (expert, 0))
+    bench = failure.bench
+    result = failure.trial.answer
+    expert = failure.call.arrays["ids"][row, choice]
+    own, first = (failure.call.weights[index].to_layout(bench.layout) for index in (expert, 0))
     guesses: dict[str, tuple[str, Arrays]] = {
         f"it takes `{name}` from expert 0": (own.layout, {**own.arrays, name: array})
         for name, array in first.tensors.items()
@@ -157,6 +189,6 @@ def _misreadings(answered: Answered, result: WithinBound, row: int, choice: int)
             values = PackedWeight(own.format, layout, own.shape, arrays, contract=bench.contract).decode()
         except ContractError:
             continue
-        product = answered.step.arrays["x"][row].astype(np.float64) @ values.T
-        if _match(product[None], result.found[row, choice], result.allowed[row, choice]):
+        product = failure.call.arrays["x"][row].astype(np.float64) @ values.T
+        if _source(result.found[row, choice], result.allowed[row, choice], product[None]) is not None:
             yield words

@@ -11,12 +11,15 @@ from contract_fixtures.formats.tensors.format import TensorFormat
 from contract_fixtures.formats.tensors.operands import BIAS, CODE
 from contract_fixtures.stream import Stream
 from contract_fixtures.suite import tolerance
-from contract_fixtures.suite.probes import Inputs
+from contract_fixtures.suite.calls import matrix_call
+from contract_fixtures.suite.real_weights import rounded_to
 
-from ...running.trial.bench import Bench, Trial
+from ...running.trial.bench import Bench
 from ...running.trial.case import Diagnosis
+from ...running.trial.trial import Trial
+from ..observe.failure import Failure
 from ..observe.location import listing, of_part
-from .rounding import LOW_FLOATS, rounded
+from .rounding import LOW_FLOATS
 
 _SHRINK = 2.0**-12
 _RUN = 16  # the shortest that a kernel gives an int8 scale, or a sum, of its own
@@ -24,11 +27,13 @@ _GROSS = 2.0**-6  # of a sum's terms, which is more than any rounding
 
 
 def _with_x(bench: Bench, trial: Trial, x: Array) -> Trial:
-    return bench.trial(Inputs(trial.inputs.weight, "levels", x.astype(np.float32), trial.inputs.calls))
+    return bench.trial(matrix_call(trial.call.weight, "levels", x.astype(np.float32), trial.call.batches))
 
 
-def nan_from_zeros(bench: Bench, trial: Trial) -> Diagnosis | None:
-    x = trial.inputs.x
+def nan_from_zeros(failure: Failure) -> Diagnosis | None:
+    bench = failure.bench
+    trial = failure.trial
+    x = trial.call.x
     if x is None or x.all() or np.isfinite(trial.found).all():
         return None
     if not np.isfinite(_with_x(bench, trial, np.where(x == 0, np.abs(x).max() or 1, x)).found).all():
@@ -38,16 +43,18 @@ def nan_from_zeros(bench: Bench, trial: Trial) -> Diagnosis | None:
     return Diagnosis("nan-from-zeros", f"gives NaN or infinity for {what}, and not once the zeros are filled in")
 
 
-def float_overflow(bench: Bench, trial: Trial) -> Diagnosis | None:
+def float_overflow(failure: Failure) -> Diagnosis | None:
     """Results are not finite, and become so when x, or else the weights, are smaller."""
-    x, spoilt = trial.inputs.x, ~np.isfinite(trial.found)
-    if trial.answer.allowed is None or not spoilt.any():
+    bench = failure.bench
+    trial = failure.trial
+    x, spoilt = trial.call.x, ~np.isfinite(trial.found)
+    if trial.is_of_bytes or not spoilt.any():
         return None
     if x is not None and np.isfinite(_with_x(bench, trial, x * _SHRINK).found).all():
         return Diagnosis(
             "overflow", f"gives infinity or NaN, and finite results for an x {1 / _SHRINK:.0f} times smaller"
         )
-    sizes = np.abs(trial.inputs.weight.decode())
+    sizes = np.abs(trial.call.weight.decode())
     large = sizes > 1.001 * tolerance.LARGEST_F16
     fits = np.array_equal(spoilt, large) if x is None else np.array_equal(np.any(spoilt, axis=0), np.any(large, axis=1))
     if fits:
@@ -55,14 +62,16 @@ def float_overflow(bench: Bench, trial: Trial) -> Diagnosis | None:
     return None
 
 
-def integer_overflow(bench: Bench, trial: Trial) -> Diagnosis | None:
+def integer_overflow(failure: Failure) -> Diagnosis | None:
     """It is far off when every int8 code is ±127, and right when, with the same signs and scales, most are ±1."""
-    x = trial.inputs.x
+    bench = failure.bench
+    trial = failure.trial
+    x = trial.call.x
     if x is None:
         return None
     largest = np.where(x < 0, -1, 1) * 127 * 2.0 ** np.floor(np.log2(np.abs(x).max() / 127))
     full = _with_x(bench, trial, largest)
-    terms = np.abs(largest) @ np.abs(trial.inputs.weight.decode()).T
+    terms = np.abs(largest) @ np.abs(trial.call.weight.decode()).T
     if not (full.answer.wrong & ~(np.abs(full.found - full.answer.expected) < _GROSS * terms / 4)).any():
         return None
     is_peak = np.arange(x.shape[1]) % _RUN == Stream("peaks").below(_RUN, len(x))[:, None]
@@ -81,15 +90,17 @@ def integer_overflow(bench: Bench, trial: Trial) -> Diagnosis | None:
     return Diagnosis("overflow", message)
 
 
-def offset_sums(bench: Bench, trial: Trial) -> Diagnosis | None:
+def offset_sums(failure: Failure) -> Diagnosis | None:
     """Other codes under the same scales leave the error as it is, so it is in the term that has no code."""
-    inputs, format = trial.inputs, bench.format
-    weight, errors = inputs.weight, trial.found - trial.answer.expected
-    if inputs.x is None or format.is_float or not np.isfinite(errors).all():
+    bench = failure.bench
+    trial = failure.trial
+    call, format = trial.call, bench.format
+    weight, errors = call.weight, trial.found - trial.answer.expected
+    if call.x is None or format.is_float or not np.isfinite(errors).all():
         return None
 
     def errors_with(other: PackedWeight) -> Array:
-        again = bench.trial(replace(inputs, weight=other))
+        again = bench.trial(replace(call, weights=(other,)))
         return np.asarray(again.found - again.answer.expected)
 
     recoded, without_min = _with_other_codes(bench, weight)
@@ -101,7 +112,7 @@ def offset_sums(bench: Bench, trial: Trial) -> Diagnosis | None:
     if isinstance(format, TensorFormat):
         factors, what = terms.offsets, "bias" if BIAS in format.operands else "zero point"
     message = f"gets the sum of x wrong that multiplies {format.name}'s {what}"
-    return Diagnosis("wrong-offset", message + (_rounded_sums(inputs.x, factors, errors) or _blocks(bench, trial)))
+    return Diagnosis("wrong-offset", message + (_rounded_sums(call.x, factors, errors) or _blocks(bench, trial)))
 
 
 def _with_other_codes(bench: Bench, weight: PackedWeight) -> tuple[PackedWeight, PackedWeight]:
@@ -120,7 +131,7 @@ def _rounded_sums(x: Array, factors: Array, errors: Array) -> str:
     for run in (each for each in (_RUN, 2 * _RUN, 4 * _RUN) if x.shape[1] % each == 0):
         sums = x.reshape(len(x), -1, run).sum(axis=2, dtype=np.float64)
         for name in LOW_FLOATS:
-            guess = (rounded(sums, name) - sums) @ factors[:, ::run].T
+            guess = (rounded_to(sums, name) - sums) @ factors[:, ::run].T
             if (
                 np.linalg.norm(errors - guess * (guess * errors).sum() / (guess * guess).sum())
                 < np.linalg.norm(errors) / 4
@@ -131,10 +142,10 @@ def _rounded_sums(x: Array, factors: Array, errors: Array) -> str:
 
 def _blocks(bench: Bench, trial: Trial) -> str:
     """Where in a short row the error comes from, by giving one block of x at a time."""
-    x, unit = trial.inputs.x, bench.format.unit
+    x, unit = trial.call.x, bench.format.unit
     assert x is not None
     block = np.arange(x.shape[1]) // unit
     if not 0 < block[-1] < 16:
         return ""
-    wrong = np.array([not bench.trial(replace(trial.inputs, x=x * (block == each))).holds for each in np.unique(block)])
+    wrong = np.array([not bench.trial(trial.call.with_x(x * (block == each))).holds for each in np.unique(block)])
     return f", in block{listing(wrong)} of a row of {len(wrong)}" if wrong.any() and not wrong.all() else ""

@@ -10,20 +10,21 @@ import numpy as np
 
 from contract_fixtures.arrays import Array
 
-from ...running.trial.bench import Bench, Trial
 from ...running.trial.case import Diagnosis
-from ...running.trial.read_back import ReadBack, sample_columns
+from ...running.trial.trial import Trial
+from ..observe.failure import Failure
+from ..observe.observation import Observation, sample_columns
 from . import gaps, places
 
 _FEWEST_RESULTS, _MOST_RESULTS = 8, 32  # of each row
 
 
 def _by_row(trial: Trial, results: Array) -> Array:
-    return results if trial.inputs.x is None else results.T
+    return results if trial.call.x is None else results.T
 
 
 @dataclass(frozen=True, eq=False)
-class _Results(ReadBack):
+class _Results(Observation):
     """A kernel's has a column for each row of `x`."""
 
     @property
@@ -36,18 +37,24 @@ class _Results(ReadBack):
 
     @cached_property
     def allowed(self) -> Array:
-        assert self.trial.answer.allowed is not None
         return _by_row(self.trial, self.trial.answer.allowed)[:, self.columns]
 
 
-def lost_or_misplaced(bench: Bench, trial: Trial) -> Diagnosis | None:
-    """For a subject that is right with fewer rows."""
-    if trial.answer.allowed is None or (found := _by_row(trial, trial.found)).shape[1] < _FEWEST_RESULTS:
-        return None
-    columns = sample_columns(bench.format, found.shape[1], _MOST_RESULTS)
-    results = _Results(bench, trial, columns, found[:, columns].astype(np.float64))
-    if not np.array_equal(np.any(results.wrong, axis=1), np.any(_by_row(trial, trial.answer.wrong), axis=1)):
-        return None
-    if gaps.is_blank(results):
+def many_rows(failure: Failure) -> list[Observation]:
+    """The results of a subject that is right with fewer rows."""
+    trial = failure.trial
+    if not failure.needs_many_rows or trial.is_of_bytes:
+        return []
+    found = _by_row(trial, trial.found)
+    if found.shape[1] < _FEWEST_RESULTS:
+        return []
+    columns = sample_columns(failure.bench.format, found.shape[1], _MOST_RESULTS)
+    results = _Results(failure.bench, trial, columns, found[:, columns].astype(np.float64))
+    shows_all = np.array_equal(np.any(results.wrong, axis=1), np.any(_by_row(trial, trial.answer.wrong), axis=1))
+    return [results] if shows_all else []
+
+
+def lost_or_misplaced(results: Observation) -> Diagnosis | None:
+    if results.is_blank:
         return gaps.no_output(results)
     return gaps.unwritten_rows(results) or places.row_sources(results)

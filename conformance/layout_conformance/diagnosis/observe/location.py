@@ -6,8 +6,8 @@ from contract_fixtures.arrays import Array, round_up
 from contract_fixtures.formats.anatomy import Part
 from contract_fixtures.formats.blocks.format import BlockFormat
 
-from ...running.trial.bench import Trial
-from ...running.trial.read_back import ReadBack
+from ...running.trial.trial import Trial
+from .observation import Observation, Written
 
 _RANGES_SHOWN = 5
 _TELLING_ROWS = 512
@@ -38,9 +38,11 @@ def _some(noun: str, chosen: Array) -> str:
     return f"every {noun}" if chosen.all() else f"{noun}{listing(chosen)}"
 
 
-def locate_read_back(read: ReadBack) -> str:
-    format, (out, in_), wrong = read.bench.format, read.weight.shape, read.wrong
-    noun = "column" if format.is_float else "block" if isinstance(format, BlockFormat) else "group"
+def locate(read: Observation) -> str:
+    format = read.format
+    out, in_ = read.weight.shape
+    wrong = read.wrong
+    noun = "column" if format.is_float else read.block_noun
     columns = np.zeros(round_up(in_, read.block_width), bool)
     columns[read.columns] = np.any(wrong, axis=0)
     grid = columns.reshape(-1, read.block_width)
@@ -52,13 +54,14 @@ def locate_read_back(read: ReadBack) -> str:
             parts.append(_some("sub-block", np.any(elements.reshape(sub_blocks, -1), axis=1)))
         parts.append(f"{_some('element', elements)} of a {noun}")
     sampled = "" if read.is_complete else f" at {len(read.columns)} columns"
-    return f"in a read-back of {format.name} [{out}, {in_}]{sampled}, the errors are in {'; '.join(parts)}"
+    seen = "what it wrote for" if isinstance(read, Written) else "a read-back of"
+    return f"in {seen} {format.name} [{out}, {in_}]{sampled}, the errors are in {'; '.join(parts)}"
 
 
 def locate_trial(trial: Trial) -> str:
-    if trial.answer.allowed is None:
+    if trial.is_of_bytes:
         return f"the output is wrong in {_some('byte', trial.answer.wrong)}"
     rows, columns = np.any(trial.answer.wrong, axis=1), np.any(trial.answer.wrong, axis=0)
-    if trial.inputs.x is None:
+    if trial.call.x is None:
         return f"the result is wrong in {_some('row', rows)} and {_some('column', columns)}"
     return f"the result is wrong for {_some('activation row', rows)}, in {_some('output', columns)}"

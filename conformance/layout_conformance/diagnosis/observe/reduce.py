@@ -10,41 +10,31 @@ from typing import Any
 import numpy as np
 
 from contract_fixtures.arrays import Array
-from contract_fixtures.suite.plan import READ_BACK_BATCH, fit
-from contract_fixtures.suite.probes import Probe, make_inputs
+from contract_fixtures.suite.calls import make_call
+from contract_fixtures.suite.plan import fit
+from contract_fixtures.suite.plans.quantize import QuantizerProbe, quantizer_call
+from contract_fixtures.suite.probes import Probe
 
-from ...running.trial.bench import Bench, Trial
-from ...running.trial.case import Diagnosis, Reduction
-from ...running.trial.read_back import exam_shape
+from ...running.trial.bench import Bench, Reduction
+from ...running.trial.case import Diagnosis
+from ...running.trial.trial import Trial
 from ...subjects.base import SubjectError, Violation
-from ..kernels.history import one_call
 
 EXAMINED_IN_FULL = 2  # causes, for one subject and format
 
 _LARGE = 1 << 21  # numbers in a weight, in `x` or in a result
-_RUNG_WORK = 1 << 21
+_MOST_WORK = 1 << 21
 _OWN_PASSES = 2  # what it costs the kit to make and judge a probe, in calls of the subject
+_CURED = 16  # times smaller that an error must become, as a share of its bound, for a change to have cured it
 _MOST_ERRORS = 2  # each may cost a restart, or a timeout
 
 # The sizes that are tried: those at which kernels change path, and their neighbours. `in` counts blocks.
 _COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 32, 33, 64, 65)
-_RUNGS = {"batch": _COUNTS, "in": (*_COUNTS, 128, 129), "out": (*_COUNTS, 128, 129, 256, 257, 511, 512, 513)}
+_SIZES = {"batch": _COUNTS, "in": (*_COUNTS, 128, 129), "out": (*_COUNTS, 128, 129, 256, 257, 511, 512, 513)}
 
 _MULTIPLES = (2, 3, 4, 8, 16, 32, 64, 128)
 
 _OF_SIZE_ALONE = ("thin", "large", "fenced", "sweep")  # kinds whose weights are ordinary
-_ORDINARY_KINDS = (
-    "dense",
-    "shape",
-    "narrow",
-    "wide",
-    "codebook",
-    "sampled",
-    "tail",
-    "edge",
-    "edge-sums",
-    *_OF_SIZE_ALONE,
-)
 _INPUTS_OF_KIND = {
     "subnormal": "scales are subnormal or zero",
     **dict.fromkeys(("extreme", "half-range", "patterns"), "scales are very large or very small"),
@@ -55,6 +45,19 @@ _INPUTS_OF_KIND = {
     "outliers": "one activation is far larger than its neighbours",
     **dict.fromkeys(("between", "natural"), "activations fall between int8 codes"),
     "saturated": "the largest codes meet the largest activations",
+    "sums": "the weights are exact in every precision",
+}
+_VALUES_OF_KIND = {
+    "mirrored": "a block has its extreme in both signs",
+    "one-sided": "a block's values have one sign",
+    "zeros": "a block is all zeros",
+    "blank": "all values are zero",
+    "small": "a block's scale is subnormal",
+    "carries": "a scale is just below a power of two",
+    "peaks": "a block's peak has certain sizes",
+    "constant": "a block's values are all alike",
+    "tiny": "a block is too small for any scale",
+    "faint": "all weights are small",
 }
 
 
@@ -65,12 +68,14 @@ def is_costly(probe: Probe | None) -> bool:
 
 def trial_of(bench: Bench, probe: Probe) -> Trial:
     """Of a costly probe's first call alone, if that is wrong."""
-    inputs = make_inputs(probe, bench.contract)
-    if inputs.x is not None and len(inputs.calls) > 1 and is_costly(probe):
-        first = bench.trial(replace(inputs, x=inputs.x[: inputs.calls[0]], calls=inputs.calls[:1]))
+    call = (
+        quantizer_call(probe, bench.contract) if isinstance(probe, QuantizerProbe) else make_call(probe, bench.contract)
+    )
+    if call.x is not None and len(call.batches) > 1 and is_costly(probe):
+        first = bench.trial(call.with_x(call.x[: call.batches[0]], call.batches[:1]))
         if not first.holds:
             return first
-    return bench.trial(inputs)
+    return bench.trial(call)
 
 
 def fails(bench: Bench, probe: Probe) -> bool | None:
@@ -78,7 +83,7 @@ def fails(bench: Bench, probe: Probe) -> bool | None:
     known = bench.learnt.fails
     if probe not in known:
         errors = sum(outcome is None for outcome in known.values())
-        if errors >= _MOST_ERRORS or not bench.spec.affords(probe.work):
+        if errors >= _MOST_ERRORS or not bench.spec.affords(probe.work) or not probe.can_be_judged:
             return None
         try:
             known[probe] = not trial_of(bench, probe).holds
@@ -103,12 +108,12 @@ def _value(probe: Probe, axis: str) -> int:
 
 
 def _moved(probe: Probe, axis: str, value: int) -> Probe:
-    sizes = {each: value if each == axis else _value(probe, each) for each in _RUNGS}
+    sizes = {each: value if each == axis else _value(probe, each) for each in _SIZES}
     return replace(probe, shape=(sizes["out"], sizes["in"]), batch=sizes["batch"] or None)
 
 
 def _axes(probe: Probe) -> list[str]:
-    return [axis for axis in _RUNGS if _value(probe, axis)]
+    return [axis for axis in _SIZES if _value(probe, axis)]
 
 
 def _step(bench: Bench, probe: Probe, axis: str) -> int:
@@ -119,18 +124,12 @@ def _step(bench: Bench, probe: Probe, axis: str) -> int:
 def _ladder(bench: Bench, probe: Probe, axis: str) -> list[Probe]:
     """The probe at each size of one axis, from the smallest."""
     own, step = _value(probe, axis), _step(bench, probe, axis)
-    values = {own, 1 << own.bit_length() - 1, *(rung * step for rung in _RUNGS[axis])}
+    values = {own, 1 << own.bit_length() - 1, *(size * step for size in _SIZES[axis])}
     if axis == "in":
         values |= {count * bench.format.unit for count in (1, 2, 3)}
     fitted = {fit(_moved(probe, axis, value), bench.format, bench.limits) for value in values}
-    affordable = (each for each in fitted if each == probe or _work(each) <= max(_RUNG_WORK, _work(probe)))
+    affordable = (each for each in fitted if each == probe or _work(each) <= max(_MOST_WORK, _work(probe)))
     return sorted(affordable, key=lambda each: _value(each, axis))
-
-
-def ordinary_probes(bench: Bench) -> list[Probe]:
-    batch = bench.limits.batch(READ_BACK_BATCH) if bench.role.multiplies else None
-    kinds = ("dense", "wide", "narrow") if batch else ("shape", "narrow")
-    return [Probe(kind, bench.format.name, exam_shape(bench), batch) for kind in kinds]
 
 
 def needs_content(reduction: Reduction) -> bool:
@@ -146,15 +145,15 @@ def needs_many_rows(reduction: Reduction) -> bool:
 
 def reduced(bench: Bench, trial: Trial) -> Reduction | None:
     """Many failing cases come to one probe, which is then examined once. None if it needs this very weight or `x`."""
-    ordinary = ordinary_probes(bench)
+    ordinary = bench.ordinary_probes
     if failing := next((probe for probe in ordinary if fails(bench, probe)), None):
         return Reduction(failing)
-    if trial.inputs.probe and is_costly(trial.inputs.probe):
-        bench.learnt.fails[trial.inputs.probe] = True
-    batch = next(iter(one_call(trial)[1].calls), None)
-    own = trial.inputs.probe or replace(ordinary[0], shape=trial.inputs.weight.shape, batch=batch)
+    if trial.call.probe and is_costly(trial.call.probe):
+        bench.learnt.fails[trial.call.probe] = True
+    batch = next(iter(trial.first_wrong()[1].batches), None)
+    own = trial.call.probe or replace(ordinary[0], shape=trial.call.weight.shape, batch=batch)
     for kept, probe in _between(ordinary[0], own, batch):
-        if probe == trial.inputs.probe or (_size(probe) <= max(_LARGE, _size(own)) and fails(bench, probe)):
+        if probe == trial.call.probe or (_size(probe) <= max(_LARGE, _size(own)) and fails(bench, probe)):
             for axis in (each for each in _axes(probe) if each in kept):
                 probe = _nearest_to(bench, probe, axis, _value(ordinary[0], axis))
             bench.learnt.fails[probe] = True
@@ -164,7 +163,7 @@ def reduced(bench: Bench, trial: Trial) -> Reduction | None:
 
 def needs_the_same(bench: Bench, trial: Trial, earlier: Reduction) -> bool:
     """Whether the failure goes when what an earlier one needed is made ordinary."""
-    probe, ordinary = trial.inputs.probe, ordinary_probes(bench)[0]
+    probe, ordinary = trial.call.probe, bench.ordinary_probes[0]
     if probe is None or not earlier.kept or "kind" in earlier.kept:
         return False
     for axis in earlier.kept:
@@ -177,7 +176,7 @@ def _between(ordinary: Probe, own: Probe, batch: int | None) -> Iterator[tuple[t
     coordinates = (*_axes(own), "kind")
     for count in range(1, len(coordinates) + 1):
         for kept in combinations(coordinates, count):
-            probe = replace(ordinary, kind=own.kind, seed=own.seed) if "kind" in kept else ordinary
+            probe = replace(own, shape=ordinary.shape, batch=ordinary.batch) if "kind" in kept else ordinary
             for axis in (each for each in _axes(own) if each in kept):
                 probe = _moved(
                     probe, axis, batch if batch and axis == "batch" and "kind" not in kept else _value(own, axis)
@@ -190,7 +189,10 @@ def _between(ordinary: Probe, own: Probe, batch: int | None) -> Iterator[tuple[t
 
 
 def _nearest_to(bench: Bench, probe: Probe, axis: str, usual: int) -> Probe:
-    """With few rows or blocks, different faults look alike. So larger sizes come first, and the second is taken."""
+    """A failing probe whose size along the axis is near the usual one.
+
+    With few rows or blocks, different faults look alike. So a larger size is preferred, and the second that fails.
+    """
     ladder = sorted(
         _ladder(bench, probe, axis), key=lambda each: (_value(each, axis) < usual, abs(_value(each, axis) - usual))
     )
@@ -200,7 +202,7 @@ def _nearest_to(bench: Bench, probe: Probe, axis: str, usual: int) -> Probe:
 def with_conditions(bench: Bench, reduction: Reduction, trial: Trial, diagnosis: Diagnosis) -> Diagnosis:
     probe = reduction.probe
     needs, passing = [], []
-    is_brief = is_costly(probe) or len(bench.learnt.causes) > EXAMINED_IN_FULL
+    is_brief = is_costly(probe) or bench.rounds or len(bench.learnt.causes) > EXAMINED_IN_FULL
     for axis in _axes(probe):
         ladder = _ladder(bench, probe, axis)
         # Under every rule that is looked for, the smallest size or one of the three largest passes.
@@ -214,8 +216,9 @@ def with_conditions(bench: Bench, reduction: Reduction, trial: Trial, diagnosis:
             needs.append(rule)
             passing.append(f"{axis} = {min(right, key=lambda value: abs(value - _value(probe, axis)))}")
     notes = [f"only when {' and '.join(needs)}", f"right at {' or '.join(passing)}"] if needs else []
-    if "kind" in reduction.kept and probe.kind not in _ORDINARY_KINDS:
-        needs.append(_INPUTS_OF_KIND.get(probe.kind, f"the inputs are those of `{probe.kind}`"))
+    kinds = _VALUES_OF_KIND if isinstance(probe, QuantizerProbe) else _INPUTS_OF_KIND
+    if "kind" in reduction.kept and probe.kind in kinds:
+        needs.append(kinds[probe.kind])
         notes += [f"when {needs[-1]}", "ordinary inputs pass"]
     if cures := _cures_in_x(bench, trial):
         needs += cures
@@ -230,7 +233,7 @@ def _near_the_limit(bench: Bench, probe: Probe, axis: str, outcomes: dict[int, b
     first_wrong = min((value for value, failed in outcomes.items() if failed), default=0)
     last_right = max((value for value in outcomes if value < first_wrong), default=first_wrong)
     # A row's ladder is in blocks, and reaches far enough.
-    if axis == "in" or last_right < _RUNGS[axis][-1] or first_wrong < 1.5 * last_right:
+    if axis == "in" or last_right < _SIZES[axis][-1] or first_wrong < 1.5 * last_right:
         return {}
     sizes = ((1 << power) + side for power in range(first_wrong.bit_length()) for side in (-1, 0, 1))
     fitted = {fit(_moved(probe, axis, size), bench.format, bench.limits) for size in sizes if size > last_right}
@@ -278,7 +281,7 @@ def _rule(axis: str, wrong: list[int], right: list[int], step: int, is_kept: boo
 
 def _cures_in_x(bench: Bench, trial: Trial) -> dict[str, str]:
     """What the failure needs of `x`, each with the change that showed it."""
-    x = trial.inputs.x
+    x = trial.call.x
     if x is None or _size_of(trial) > _LARGE // 4:
         return {}
     variants: list[tuple[str, str, Array]] = [
@@ -288,20 +291,21 @@ def _cures_in_x(bench: Bench, trial: Trial) -> dict[str, str]:
         ("x is large enough", "is 256 times smaller", x / 256),
         ("x is small enough", "is 256 times larger", x * 256),
     ]
+    most_share = min(1, (trial.answer.share or 0) / _CURED) / 2
     cures = {}
     for need, cure, other in variants:
         try:
-            changed = not np.array_equal(other, x) and bench.trial(replace(trial.inputs, x=other))
+            changed = not np.array_equal(other, x) and bench.trial(trial.call.with_x(other))
         except (SubjectError, Violation):
             break
         # A pass shows nothing if the bound has grown to cover the error.
-        if changed and changed.holds and (changed.answer.share or 0) < 0.5 * min(1, (trial.answer.share or 0) / 16):
+        if changed and changed.holds and (changed.answer.share or 0) < most_share:
             cures[need] = cure
     return cures
 
 
 def _size_of(trial: Trial) -> int:
-    return math.prod(trial.inputs.weight.shape) * max(1, len(trial.inputs.calls))
+    return math.prod(trial.call.weight.shape) * max(1, len(trial.call.batches))
 
 
 def _smallest(bench: Bench, reduction: Reduction) -> dict[str, Any]:
@@ -316,6 +320,6 @@ def _smallest(bench: Bench, reduction: Reduction) -> dict[str, Any]:
         neighbours += [(abs(index - at), axis not in reduction.kept, index, each) for index, each in enumerate(ladder)]
     nearest = [each[-1] for each in sorted(neighbours, key=lambda each: each[:3]) if 0 < each[0] <= 3]
     if "kind" in reduction.kept:
-        nearest.insert(0, replace(smallest, kind=ordinary_probes(bench)[0].kind, seed=0))
+        nearest.insert(0, replace(bench.ordinary_probes[0], shape=smallest.shape, batch=smallest.batch))
     passing = next((each for each in nearest if fails(bench, each) is False), None)
     return {"smallest_failing": smallest.name, "nearest_passing": passing.name if passing else None}

@@ -11,14 +11,19 @@ from contract_fixtures.arrays import Array
 from contract_fixtures.formats.tensors.format import TensorFormat
 
 from ...running.trial.case import Diagnosis
-from .pieces import Guess, Mismatch, first_that_fits, flat_arrays, in_other_layouts, traced
+from ..observe.failure import Failure
+from . import pieces
+from .pieces import Guess, Mismatch, first_that_fits, flat_arrays, in_other_layouts
 
 _RESCALE = "Rescale or requantize each part to the largest scale of all, or refuse parts that differ."
 
 
-def examine_fusion(mismatch: Mismatch) -> Diagnosis:
+def fusions(failure: Failure) -> list[Mismatch]:
+    return pieces.parts(failure) if len(failure.call.weights) > 1 else []
+
+
+def known_join(mismatch: Mismatch) -> Diagnosis | None:
     parts = mismatch.given
-    starts = np.cumsum([0, *(part.shape[0] for part in parts)])
 
     def guesses() -> Iterator[Guess]:
         for order in list(permutations(range(len(parts))))[1:]:
@@ -26,7 +31,7 @@ def examine_fusion(mismatch: Mismatch) -> Diagnosis:
                 words = f"joins the parts in the order {', '.join(map(str, order))}, counted from 0"
                 yield "part-order", words, concatenate(parts[index] for index in order).arrays
         yield from in_other_layouts(mismatch, concatenate)
-        if right := mismatch.answered.step.weight:
+        if right := mismatch.call.exact:
             flat = {
                 name: np.concatenate([flat_arrays(part.arrays)[name] for part in parts]) for name in parts[0].arrays
             }
@@ -38,16 +43,12 @@ def examine_fusion(mismatch: Mismatch) -> Diagnosis:
                 {name: flat[name] if flat[name].size == own.nbytes else own for name, own in arrays.items()},
             )
 
-    def name_of(row: int) -> str:
-        part = int(np.searchsorted(starts, row, side="right")) - 1
-        return f"row {row - starts[part]} of part {part}"
-
-    return first_that_fits(mismatch, guesses()) or _inexact_fusion(mismatch, starts) or traced(mismatch, name_of)
+    return first_that_fits(mismatch, guesses())
 
 
 def _one_for_all(mismatch: Mismatch, starts: Array) -> Diagnosis | None:
     """The parts differ in a tensor that the result has once, and some part is decoded with what is not its own."""
-    format, parts, answer = mismatch.answered.bench.format, mismatch.given, mismatch.answer
+    format, parts, answer = mismatch.bench.format, mismatch.given, mismatch.answer
     if not isinstance(format, TensorFormat):
         return None
     shared = [name for name, array in answer.arrays.items() if array.shape == parts[0].arrays[name].shape]
@@ -62,7 +63,7 @@ def _one_for_all(mismatch: Mismatch, starts: Array) -> Diagnosis | None:
         with_others = PackedWeight(
             part.format, part.layout, part.shape, {**part.arrays, **others}, contract=part.contract
         )
-        if np.array_equal(with_others.decode(), mismatch.result.decoded[rows]):
+        if np.array_equal(with_others.decode(), mismatch.result.found[rows]):
             name = next(iter(others))
             owners = [at for at, each in enumerate(parts) if np.array_equal(each.arrays[name], others[name])]
             whose = f"that of part {owners[0]}" if owners else "another"
@@ -73,17 +74,18 @@ def _one_for_all(mismatch: Mismatch, starts: Array) -> Diagnosis | None:
     return None
 
 
-def _inexact_fusion(mismatch: Mismatch, starts: Array) -> Diagnosis | None:
+def inexact_fusion(mismatch: Mismatch) -> Diagnosis | None:
     """No exact answer exists, and what the subject made in its place is too far off."""
-    result, format = mismatch.result, mismatch.answered.bench.format
-    if mismatch.answered.step.weight is not None:
+    result, format = mismatch.result, mismatch.bench.format
+    starts = mismatch.starts
+    if mismatch.call.exact is not None:
         return None
-    if any(start % format.separable_rows(result.values.shape[1]) for start in starts[:-1]):
+    if any(start % format.separable_rows(result.expected.shape[1]) for start in starts[:-1]):
         return Diagnosis("ragged-edge", "changes the values of parts that end inside a group or a tile")
     if unchanged := _one_for_all(mismatch, starts):
         return unchanged
     for index, rows in enumerate(map(slice, starts, starts[1:])):
-        found, values = result.decoded[rows].astype(np.float64), result.values[rows].astype(np.float64)
+        found, values = result.found[rows].astype(np.float64), result.expected[rows].astype(np.float64)
         factor = (found * values).sum() / (values * values).sum()
         if result.wrong[rows].any() and np.linalg.norm(found - factor * values) < np.linalg.norm(found - values) / 2:
             return Diagnosis("global-scale", f"gives part {index} {factor:.3g} times its values", {"fix": _RESCALE})

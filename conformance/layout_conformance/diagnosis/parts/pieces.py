@@ -7,16 +7,20 @@ from functools import cached_property
 from itertools import combinations
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from contract_fixtures import ContractError, PackedWeight
 from contract_fixtures.arrays import DATA, Array, Arrays, joined
-from contract_fixtures.weight import AXES
+from contract_fixtures.suite.operations import Regrouping
 
 from ...running.trial.approximation import Approximates
+from ...running.trial.bench import Bench
 from ...running.trial.case import Diagnosis
-from ...running.trial.operations import Answered
+from ...running.trial.expectations import NoWeight
 from ...subjects.base import Violation
+from ..observe.failure import Failure
 from ..observe.location import listing
+from ..observe.matching import MOST_MATCHED, source_of
 
 # The fault that a guess would be, the words for it, and the weight's arrays if the subject had done that.
 Guess = tuple[str, str, Arrays]
@@ -24,21 +28,27 @@ Guess = tuple[str, str, Arrays]
 
 @dataclass(frozen=True, eq=False)
 class Mismatch:
-    answered: Answered
+    bench: Bench
+    call: Regrouping
     result: Approximates
 
     @property
     def answer(self) -> PackedWeight:
-        return self.result.answer
+        return self.result.written
 
     @cached_property
     def given(self) -> list[PackedWeight]:
-        return [weight.to_layout(self.answer.layout) for weight in self.answered.work.weights]
+        return [weight.to_layout(self.answer.layout) for weight in self.call.weights]
+
+    @cached_property
+    def starts(self) -> Array:
+        """The first row of each weight given, and then their total."""
+        return np.cumsum([0, *(weight.shape[0] for weight in self.given)])
 
     @property
     def fixed(self) -> Arrays:
         """The tensors that the answer's shape decides."""
-        return self.answered.bench.target.packed(self.answer.shape).known
+        return self.bench.target.packed(self.answer.shape).known
 
     def is_answer(self, arrays: Arrays) -> bool:
         """Whether these, with the answer's own in place of any that are left out, decode as the answer does."""
@@ -50,23 +60,37 @@ class Mismatch:
             guess = PackedWeight(answer.format, answer.layout, answer.shape, joined(mixed), contract=answer.contract)
         except ContractError:
             return False
-        return np.array_equal(guess.decode(), self.result.decoded, equal_nan=True)
+        return np.array_equal(guess.decode(), self.result.found, equal_nan=True)
 
     @cached_property
     def wrong_arrays(self) -> list[str]:
         """Those that differ from the reference's in more than padding."""
-        right = self.answered.step.weight
+        right = self.call.exact
         arrays = right.to_layout(self.answer.layout).arrays if right else {}
         return [name for name, array in arrays.items() if not self.is_answer({name: array})]
 
 
-def misshapen(answered: Answered, violation: Violation) -> Diagnosis:
+def parts(failure: Failure) -> list[Mismatch]:
+    answer = failure.trial.answer
+    if isinstance(failure.call, Regrouping) and isinstance(answer, Approximates):
+        return [Mismatch(failure.bench, failure.call, answer)]
+    return []
+
+
+def no_part(failure: Failure) -> list[Failure]:
+    return [failure] if isinstance(failure.call, Regrouping) and not failure.trial.answer.is_whole else []
+
+
+def misshapen(failure: Failure) -> Diagnosis:
     """For an answer that is no weight of the right shape."""
-    bench, expected, results = answered.bench, answered.step.expected, answered.results
-    assert expected is not None
-    packed, size = bench.target.packed(expected.shape), joined(results).size if results else 0
+    assert isinstance(failure.trial.answer, NoWeight)
+    bench = failure.bench
+    expected = failure.call.expected
+    results = failure.trial.answer.results
+    packed = bench.target.packed(expected.shape)
+    size = failure.trial.found.size
     wanted = {tensor.name: tensor.bytes for tensor in packed.tensors} or {DATA: packed.size or 0}
-    first = {name: array.nbytes for name, array in bench.give(answered.work.weights[0]).arrays.items()}
+    first = {name: array.nbytes for name, array in bench.give(failure.call.weight).arrays.items()}
     changing = [name for name in wanted if first[name] != wanted[name]]
     for count in range(1, len(changing)):
         for names in combinations(changing, count):
@@ -78,15 +102,8 @@ def misshapen(answered: Answered, violation: Violation) -> Diagnosis:
     for out in range(1, 2 * len(expected) + 1):
         with suppress(ContractError, Violation):
             if out != len(expected) and bench.target.weight(results, (out, expected.shape[1])):
-                return Diagnosis(
-                    "wrong-part", f"returns a weight with out = {out}, not {len(expected)}{for_rank(answered)}"
-                )
-    return Diagnosis(violation.fault, str(violation))
-
-
-def for_rank(answered: Answered) -> str:
-    settings = answered.step.settings
-    return f", for rank {settings['rank']} of {settings['world']} along `{AXES[settings['axis']]}`" if settings else ""
+                return Diagnosis("wrong-part", f"returns a weight with out = {out}, not {len(expected)}")
+    return Diagnosis("wrong-tensors", failure.trial.answer.summary())
 
 
 def _names(names: tuple[str, ...] | list[str]) -> str:
@@ -125,9 +142,15 @@ def flat_arrays(arrays: Arrays) -> Mapping[str, Array]:
     return {name: joined({name: array}) for name, array in arrays.items()}
 
 
-def traced(mismatch: Mismatch, name_of: Callable[[int], str]) -> Diagnosis:
+def _row_name(mismatch: Mismatch, row: int) -> str:
+    """Of a row of all the weights given."""
+    part = int(np.searchsorted(mismatch.starts, row, side="right")) - 1
+    return f"row {row - mismatch.starts[part]}" + (f" of part {part}" if len(mismatch.given) > 1 else "")
+
+
+def traced(mismatch: Mismatch) -> Diagnosis:
     """Look for the answer's wrong rows among those of the weights given, at any block's start."""
-    found, expected, wrong = mismatch.result.decoded, mismatch.result.values, mismatch.result.wrong
+    found, expected, wrong = mismatch.result.found, mismatch.result.expected, mismatch.result.wrong
     rows, (out, in_) = np.any(wrong, axis=1), found.shape
     where = f"row{listing(rows)} of {out}"
     if not rows.any():
@@ -136,18 +159,22 @@ def traced(mismatch: Mismatch, name_of: Callable[[int], str]) -> Diagnosis:
     if not filled.any():
         return Diagnosis("unwritten-rows", f"leaves {where} empty")
     source = np.concatenate([weight.decode() for weight in mismatch.given])
-    step = mismatch.answered.bench.format.uncut[1]
+    step = mismatch.bench.format.uncut[1]
+    windows = sliding_window_view(source, in_, axis=1)[:, ::step]
 
-    def origin(values: Array) -> tuple[int, int] | None:
-        starts = np.arange(0, source.shape[1] - in_ + 1, step)
-        places = np.argwhere(source[:, starts] == values[0])
-        return next(((r, starts[c]) for r, c in places if np.array_equal(source[r, starts[c] :][:in_], values)), None)
+    def origin(values: Array) -> str | None:
+        at = source_of(values, windows, 0.0, telling=0)
+        if at is None:
+            return None
+        row, start = divmod(at, windows.shape[1])
+        return _row_name(mismatch, row) + (f" from column {start * step}" if source.shape[1] > in_ else "")
 
-    origins = [origin(found[row]) for row in np.flatnonzero(filled)[:64]]
+    origins = [origin(found[row]) for row in np.flatnonzero(filled)[:MOST_MATCHED]]
     row = int(filled.argmax())
-    if all(origins) and origins[0] and (own := origin(expected[row])):
-        taken, due = (name_of(r) + (f" from column {c}" if source.shape[1] > in_ else "") for r, c in (origins[0], own))
-        return Diagnosis("wrong-part", f"has other values of the weight in {where}: row {row} is {taken}, not {due}")
+    if all(origins) and (due := origin(expected[row])):
+        return Diagnosis(
+            "wrong-part", f"has other values of the weight in {where}: row {row} is {origins[0]}, not {due}"
+        )
     tensors = [name for name in mismatch.wrong_arrays if name != DATA]
     if tensors and len(tensors) < len(mismatch.answer.arrays) - len(mismatch.fixed):
         return Diagnosis("mismatched-tensors", f"is right but for {_names(tensors)}, in {where}")

@@ -2,17 +2,36 @@
 
 from collections.abc import Iterator
 
-from contract_fixtures.weight import AXES
+from contract_fixtures.arrays import AXES
+from contract_fixtures.suite.calls import Call
 
 from ...running.trial.case import Diagnosis
-from .pieces import Guess, Mismatch, first_that_fits, flat_arrays, for_rank, in_other_layouts, traced
+from ..observe.failure import Failure
+from .pieces import Guess, Mismatch, first_that_fits, flat_arrays, in_other_layouts, parts
 
 
-def examine_shard(mismatch: Mismatch) -> Diagnosis:
-    whole, settings = mismatch.given[0], mismatch.answered.step.settings
-    if mismatch.answered.step.weight is None:
-        message = f"changes values in a part that {whole.format} cannot hold exactly, and does not refuse it"
-        return Diagnosis("no-refusal", message + for_rank(mismatch.answered))
+def shards(failure: Failure) -> list[Mismatch]:
+    return parts(failure) if "rank" in failure.call.settings else []
+
+
+def for_rank(call: Call) -> str:
+    """The words for which part a call asks for, if it asks for one."""
+    settings = call.settings
+    if "rank" not in settings:
+        return ""
+    return f", for rank {settings['rank']} of {settings['world']} along `{AXES[settings['axis']]}`"
+
+
+def inexact_part(mismatch: Mismatch) -> Diagnosis | None:
+    if mismatch.call.exact is not None:
+        return None
+    message = f"changes values in a part that {mismatch.answer.format} cannot hold exactly, and does not refuse it"
+    return Diagnosis("no-refusal", message)
+
+
+def known_cut(mismatch: Mismatch) -> Diagnosis | None:
+    whole = mismatch.given[0]
+    settings = mismatch.call.settings
     axis, rank, world = AXES[settings["axis"]], settings["rank"], settings["world"]
 
     def guesses() -> Iterator[Guess]:
@@ -32,5 +51,4 @@ def examine_shard(mismatch: Mismatch) -> Diagnosis:
             yield "flat-buffer", words, {**cut, **mismatch.fixed}
         yield from other_layouts
 
-    found = first_that_fits(mismatch, guesses()) or traced(mismatch, lambda row: f"row {row}")
-    return Diagnosis(found.fault, found.message + for_rank(mismatch.answered))
+    return first_that_fits(mismatch, guesses())

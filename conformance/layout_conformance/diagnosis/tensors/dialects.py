@@ -16,7 +16,7 @@ from contract_fixtures.spec.contract import Contract
 from contract_fixtures.spec.families import Choice
 
 from ...running.trial.case import Diagnosis
-from ...running.trial.read_back import ReadBack
+from ..observe.observation import Observation
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,17 +123,15 @@ def find_dialect(candidates: Iterator[Dialect], fits: Callable[[Grids], bool]) -
     return next((each for each in candidates if fits(each.grids)), None)
 
 
-def dialect_read(read: ReadBack) -> Dialect | None:
+def dialect_read(read: Observation) -> Dialect | None:
     """The one that a reader's wrong answer is right for, or that a converter wrote."""
     bench, shape = read.bench, read.weight.shape
     assert isinstance(bench.format, TensorFormat)
-    arrays = (
-        bench.target.weight(read.trial.found, shape).arrays if bench.role.writes_layout else read.trial.given.arrays
-    )
+    arrays = bench.target.weight(read.trial.found, shape).arrays if bench.writes_layout else read.trial.given.arrays
 
     def fits(grids: Grids) -> bool:
         values: Array = grids.decode()
-        if bench.role.writes_layout:
+        if bench.writes_layout:
             return np.array_equal(values, read.weight.decode())
         sizes = np.repeat(grids.envelope(), shape[1] // grids.envelope().shape[1], axis=1)
         return read.is_matrix(values, read.rounding * sizes.astype(np.float64) + read.floor)
@@ -154,6 +152,6 @@ def as_diagnosis(dialect: Dialect, verb: str) -> Diagnosis:
     return Diagnosis(dialect.fault, f"{verb} {dialect.contrast}{reason}", dialect.details)
 
 
-def other_dialect(read: ReadBack) -> Diagnosis | None:
+def other_dialect(read: Observation) -> Diagnosis | None:
     dialect = dialect_read(read)
-    return as_diagnosis(dialect, read.bench.role.verb) if dialect and dialect.is_near else None
+    return as_diagnosis(dialect, read.bench.verb) if dialect and dialect.is_near else None

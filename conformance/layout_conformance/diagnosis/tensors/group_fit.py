@@ -17,6 +17,7 @@ from contract_fixtures.formats.tensors.operands import BIAS, CODE, OUTER, OUTER_
 from ...running.trial.case import Diagnosis
 
 _FEWEST_VALUES = 4  # of a group, for two unknowns
+_WHOLE_SHIFT = 0.1  # how far from a whole number of binades a factor may be measured
 _OTHER_HALF = {"float16": ("bfloat16", FLOAT_TYPES["bf16"]), "bfloat16": ("float16", FLOAT_TYPES["f16"])}
 
 # Whether an operand's entries are wrong for their place alone. It gets the name, and which of them are wrong.
@@ -48,6 +49,8 @@ class GroupFit:
     values: Array
     allowed: Array
     rounding: float  # the relative error of the values
+    side: Side
+    is_misplaced: IsMisplaced
 
     @cached_property
     def _groups(self) -> Array:
@@ -125,18 +128,12 @@ class GroupFit:
         return self._mean(self._part(name))
 
 
-def wrong_operand(fit: GroupFit, side: Side, is_misplaced: IsMisplaced) -> Diagnosis | None:
-    if not fit.has_right_codes:
-        return None
-    if fit.scales_differ(fit.stored).any():
-        return _wrong_scales(fit, side, is_misplaced)
+def wrong_offsets(fit: GroupFit) -> Diagnosis | None:
     errors = fit.offsets - fit.of_groups(BIAS) + (fit.scales - fit.stored) * fit.mean_steps
     wrong = (np.abs(errors) > fit.noise) & fit.telling
     if not wrong.any():
         return None
-    if BIAS in fit.grids.format.operands:
-        return _wrong_biases(fit, errors, wrong, side, is_misplaced)
-    return _wrong_zeros(fit, errors, wrong, side, is_misplaced)
+    return (_wrong_biases if BIAS in fit.grids.format.operands else _wrong_zeros)(fit, errors, wrong)
 
 
 def _place(fit: GroupFit, at: int) -> str:
@@ -184,39 +181,55 @@ def _scale_guesses(grids: Grids) -> Iterator[tuple[str, str, Array]]:
     yield "wrong-scale", f"the reciprocal of {scale.label}, which multiplies", 1 / right
 
 
-def _wrong_scales(fit: GroupFit, side: Side, is_misplaced: IsMisplaced) -> Diagnosis:
-    grids, wrong = fit.grids, fit.scales_differ(fit.stored)
-    scale = grids.format.operands[SCALE]
-    at = int(np.argmax(wrong * np.abs(fit.scales - fit.stored) / fit.noise.clip(1e-300)))
-    example = side.says(_place(fit, at), f"{fit.scales[at]:.5g}", fit.stored[at])
+def _worst_scale(fit: GroupFit, wrong: Array) -> tuple[int, str]:
+    """Its index, and the words for it."""
+    at = int(np.argmax(wrong * np.abs(fit.scales - fit.stored) / fit.noise.clip(np.finfo(float).tiny)))
+    return at, fit.side.says(_place(fit, at), f"{fit.scales[at]:.5g}", fit.stored[at])
+
+
+def misapplied_scales(fit: GroupFit) -> Diagnosis | None:
+    """A known mistake predicts every scale."""
+    grids = fit.grids
+    wrong = fit.scales_differ(fit.stored)
+    if not wrong.any():
+        return None
     for fault, words, guess in _scale_guesses(grids):
         if not fit.scales_differ(np.broadcast_to(guess, grids.scales.shape)).any():
-            return Diagnosis(fault, f"{side.verb} {words}: {example}")
+            return Diagnosis(fault, f"{fit.side.verb} {words}: {_worst_scale(fit, wrong)[1]}")
     factor = float(np.median((fit.scales / fit.stored)[wrong]))
-    if factor and not fit.scales_differ(factor * fit.stored).any() and fit.telling.sum() > 1:
-        shift = np.log2(abs(factor))
-        if not grids.format.scale_type.mantissa_bits and abs(shift - round(shift)) < 0.1:
-            bias = grids.format.scale_type.bias
-            return Diagnosis(
-                "wrong-scale", f"{side.verb} {scale.label} with an exponent bias of {bias - round(shift)}, not {bias}"
-            )
-        return Diagnosis("constant-factor", f"{side.verb} every scale times {factor:.5g}", {"factor": factor})
+    if not factor or fit.scales_differ(factor * fit.stored).any() or fit.telling.sum() < 2:
+        return None
+    kind = grids.format.scale_type
+    shift = np.log2(abs(factor))
+    if not kind.mantissa_bits and abs(shift - round(shift)) < _WHOLE_SHIFT:
+        words = f"{grids.format.operands[SCALE].label} with an exponent bias of {kind.bias - round(shift)}"
+        return Diagnosis("wrong-scale", f"{fit.side.verb} {words}, not {kind.bias}")
+    return Diagnosis("constant-factor", f"{fit.side.verb} every scale times {factor:.5g}", {"factor": factor})
+
+
+def wrong_scales(fit: GroupFit) -> Diagnosis | None:
+    grids = fit.grids
+    wrong = fit.scales_differ(fit.stored)
+    if not wrong.any():
+        return None
+    scale = grids.format.operands[SCALE]
+    at, example = _worst_scale(fit, wrong)
     is_subnormal = np.abs(grids.numbers(SCALE)).reshape(-1) < 2.0 ** grids.format.scale_type.exponents[0]
     if grids.format.scale_type.has_subnormals and is_subnormal[wrong].all():
         return Diagnosis(
-            "subnormal-scale", f"{side.verb} other values for the subnormal scales of {scale.label}: {example}"
+            "subnormal-scale", f"{fit.side.verb} other values for the subnormal scales of {scale.label}: {example}"
         )
     for name in (each for each in (SCALE, *OUTER) if each in grids.format.operands):
-        if grids[name].size > 1 and is_misplaced(name, wrong):
+        if grids[name].size > 1 and fit.is_misplaced(name, wrong):
             label, fault = grids.format.operands[name].label, "scale-order" if name == SCALE else "global-scale"
             source = _source(fit, fit.scales, fit.stored, at)
-            return Diagnosis(fault, f"{side.verb} the entries of {label} in another order: {example}{source}")
+            return Diagnosis(fault, f"{fit.side.verb} the entries of {label} in another order: {example}{source}")
     return Diagnosis(
-        "wrong-scale", f"has the right codes, and {side.verb} other scales than {scale.label} gives: {example}"
+        "wrong-scale", f"has the right codes, and {fit.side.verb} other scales than {scale.label} gives: {example}"
     )
 
 
-def _wrong_zeros(fit: GroupFit, errors: Array, wrong: Array, side: Side, is_misplaced: IsMisplaced) -> Diagnosis:
+def _wrong_zeros(fit: GroupFit, errors: Array, wrong: Array) -> Diagnosis:
     zero, stored, at = fit.grids.format.operands[ZERO], fit.of_groups(ZERO), int(wrong.argmax())
     used, slack = stored - errors / fit.stored, np.maximum(fit.noise / np.abs(fit.stored), 0.25)
     telling = fit.telling & (fit.stored != 0)
@@ -228,29 +241,29 @@ def _wrong_zeros(fit: GroupFit, errors: Array, wrong: Array, side: Side, is_misp
         is_whole = abs(number - np.round(number)) < 0.25 and abs(number) < 1e6
         return f"{np.round(number) + 0:.0f}" if is_whole else f"{number:.3g}"
 
-    example = side.says(_place(fit, at), shown(used[at]), stored[at])
+    example = fit.side.says(_place(fit, at), shown(used[at]), stored[at])
     if is_all(used[at]):
         meant = f"and not those of {zero.label}" if zero.place else f"where the format has {zero.always}"
-        return Diagnosis("zero-point", f"{side.verb} a zero point of {shown(used[at])} everywhere, {meant}")
+        return Diagnosis("zero-point", f"{fit.side.verb} a zero point of {shown(used[at])} everywhere, {meant}")
     if is_all(stored + used[at] - stored[at]):
         how = f"{shown(abs(used[at] - stored[at]))} {'above' if used[at] > stored[at] else 'below'}"
-        return Diagnosis("zero-point", f"{side.verb} zero points that are all {how} what {zero.label} stands for")
-    if zero.place and is_misplaced(ZERO, wrong):
-        return Diagnosis("zero-order", f"{side.verb} the zero points of {zero.label} in another order: {example}")
+        return Diagnosis("zero-point", f"{fit.side.verb} zero points that are all {how} what {zero.label} stands for")
+    if zero.place and fit.is_misplaced(ZERO, wrong):
+        return Diagnosis("zero-order", f"{fit.side.verb} the zero points of {zero.label} in another order: {example}")
     if np.ptp(stored[wrong]) == 0:
         return Diagnosis(
-            "zero-point", f"{side.verb} a zero point of {shown(used[at])} where {zero.label} has {stored[at]:g}"
+            "zero-point", f"{fit.side.verb} a zero point of {shown(used[at])} where {zero.label} has {stored[at]:g}"
         )
-    return Diagnosis("zero-point", f"has the right codes and scales, and {side.verb} other zero points: {example}")
+    return Diagnosis("zero-point", f"has the right codes and scales, and {fit.side.verb} other zero points: {example}")
 
 
-def _wrong_biases(fit: GroupFit, errors: Array, wrong: Array, side: Side, is_misplaced: IsMisplaced) -> Diagnosis:
+def _wrong_biases(fit: GroupFit, errors: Array, wrong: Array) -> Diagnosis:
     label, stored, at = fit.grids.format.operands[BIAS].label, fit.of_groups(BIAS), int(wrong.argmax())
-    example = side.says(_place(fit, at), f"{stored[at] + errors[at]:.5g}", stored[at])
+    example = fit.side.says(_place(fit, at), f"{stored[at] + errors[at]:.5g}", stored[at])
     for term in (stored, fit.stored):
         factor = np.median((errors / term)[wrong])
         if (np.abs(errors - factor * term) <= 2 * fit.noise)[fit.telling].all():
             what = f"{1 + factor:.3g} times {label}" if term is stored else f"{label} {factor:+.3g} times the scale"
-            return Diagnosis("wrong-offset", f"{side.verb} {what}: {example}")
-    how = "in another order" if is_misplaced(BIAS, wrong) else "with other values"
-    return Diagnosis("wrong-offset", f"has the right codes and scales, and {side.verb} {label} {how}: {example}")
+            return Diagnosis("wrong-offset", f"{fit.side.verb} {what}: {example}")
+    how = "in another order" if fit.is_misplaced(BIAS, wrong) else "with other values"
+    return Diagnosis("wrong-offset", f"has the right codes and scales, and {fit.side.verb} {label} {how}: {example}")

@@ -17,22 +17,23 @@ from contract_fixtures.formats.tensors.grids import Grids
 from contract_fixtures.formats.tensors.operands import CODE, SCALE, ZERO
 from contract_fixtures.suite import tolerance
 
-from ...running.trial.bench import Bench, Trial
+from ...running.trial.bench import Bench
 from ...running.trial.case import Diagnosis
-from ...running.trial.read_back import ReadBack, read_fixture
 from ...subjects.base import SubjectError
-from ..observe.location import locate_read_back
+from ..observe.failure import Failure, read_tensors
+from ..observe.location import locate
+from ..observe.observation import Observation, once_for_each
 from ..observe.reduce import fails
-from .dialects import other_dialect
-from .group_fit import MOVER, READER, GroupFit, wrong_operand
+from .group_fit import MOVER, READER, GroupFit
 
 _MOST_TRACED = 1 << 17  # elements
+_LENGTHS_TRIED = 16
 _FAULT_OF_OPERAND = {ZERO: "zero-point", SCALE: "wrong-scale"}
 
 
 @dataclass(frozen=True, eq=False)
-class _Probe:
-    read: ReadBack
+class _Operands:
+    read: Observation
 
     @property
     def format(self) -> TensorFormat:
@@ -53,7 +54,7 @@ class _Probe:
             name: np.full_like(self.grids[name], self.grids[name].flat[at % self.grids[name].size]) for name in names
         }
 
-    def again(self, patterns: dict[str, Array], padding: int | None = None) -> ReadBack:
+    def again(self, patterns: dict[str, Array], padding: int | None = None) -> Observation:
         arrays = self.format.pack(self.grids.with_patterns(patterns), padding)
         return self.read.again(self.read.bench.weight_of(arrays, self.grids.shape))
 
@@ -71,42 +72,56 @@ class _Probe:
 
 def _whole_shapes(bench: Bench, shape: Shape) -> tuple[list[str], list[Shape]]:
     """What is partial or padded at a shape and, if anything is, the next two at which nothing is."""
-    assert isinstance(bench.format, TensorFormat)
-    stored = [bench.format.in_layout(bench.contract.layout(each)) for each in {bench.layout, bench.layout_read}]
+    used = [(bench.format, bench.contract.layout(bench.layout_read))]
+    if bench.signature.returns_bytes:
+        used.append((bench.target.format, bench.target.layout))
+    stored = [format.in_layout(layout) for format, layout in used if isinstance(format, TensorFormat)]
 
     def edges(at: Shape) -> list[str]:
         return sorted({edge for each in stored for edge in each.edges(at)})
 
-    rows, unit = round_up(shape[0], math.lcm(*(each.row_tile for each in stored))), bench.format.unit
+    if not edges(shape):
+        return [], []
+    rows = round_up(shape[0], math.lcm(*(each.row_tile for each in stored)))
+    unit = math.lcm(*(each.unit for each in stored))
     first = math.ceil(shape[1] / unit)
-    shapes = dict.fromkeys(bench.limits.shape(bench.format, (rows, count * unit)) for count in range(first, first + 16))
-    return edges(shape), [each for each in shapes if not edges(each)][:2] if edges(shape) else []
+    longer = (bench.limits.shape(bench.format, (rows, count * unit)) for count in range(first, first + _LENGTHS_TRIED))
+    return edges(shape), [each for each in dict.fromkeys(longer) if not edges(each)][:2]
 
 
 def _only_at(shape: Shape, edges: list[str], whole: Shape) -> str:
     return f"is wrong at {list(shape)}, where {' and '.join(edges)}, and right at {list(whole)}"
 
 
-def ragged_edge(read: ReadBack) -> Diagnosis | None:
-    """If whole shapes are wrong too, the fault is measured there, where no padding gets mixed in."""
-    probe, bench = _Probe(read), read.bench
+def at_whole_shape(failure: Failure) -> list[Observation]:
+    """The wrong matrix or, if it has edges, any wrong one without them, where no padding mixes in."""
+    return [_at_whole_shape(read) for read in read_tensors(failure)]
+
+
+@once_for_each
+def _at_whole_shape(read: Observation) -> Observation:
+    others = (read.of_fixture(shape, "wide") for shape in _whole_shapes(read.bench, read.weight.shape)[1])
+    return next((other for other in others if other.wrong.any()), read)
+
+
+def ragged_edge(read: Observation) -> Diagnosis | None:
+    operands = _Operands(read)
+    bench = read.bench
     edges, whole = _whole_shapes(bench, read.weight.shape)
     if not whole:
         return None
-    for shape in whole:
-        if (other := read_fixture(bench, shape, read.batch, "wide")).wrong.any():
-            return other_dialect(other) or misread_operand(other)
     how = _only_at(read.weight.shape, edges, whole[0])
-    is_canonical = bench.layout_read == probe.format.canonical_layout
-    if is_canonical and not np.array_equal(probe.again({}, 0).found, read.found, equal_nan=True):
+    is_canonical = bench.layout_read == operands.format.canonical_layout
+    if is_canonical and not np.array_equal(operands.again({}, 0).found, read.found, equal_nan=True):
         return Diagnosis("ragged-edge", f"takes padding for data: it {how}")
-    return Diagnosis("ragged-edge", f"{how}; {locate_read_back(read)}")
+    return Diagnosis("ragged-edge", f"{how}; {locate(read)}")
 
 
-def ragged_sums(bench: Bench, trial: Trial) -> Diagnosis | None:
-    """The same for a kernel whose read-back is right or misleads, as when it reads on into the next row of x."""
-    probe = trial.inputs.probe
-    if probe is None or not isinstance(bench.format, TensorFormat):
+def only_at_edges(failure: Failure) -> Diagnosis | None:
+    """The same for a writer, or for a kernel whose matrix is right or misleads."""
+    bench = failure.bench
+    probe = failure.call.probe
+    if probe is None:
         return None
     edges, whole = _whole_shapes(bench, probe.shape)
     if not whole or any(fails(bench, replace(probe, shape=shape)) is not False for shape in whole):
@@ -114,29 +129,44 @@ def ragged_sums(bench: Bench, trial: Trial) -> Diagnosis | None:
     return Diagnosis("ragged-edge", _only_at(probe.shape, edges, whole[0]))
 
 
-def misread_operand(read: ReadBack) -> Diagnosis | None:
-    probe = _Probe(read)
-    fit = GroupFit(probe.grids, read.columns, read.found, read.allowed, read.rounding)
-    if found := wrong_operand(fit, MOVER if read.bench.role.writes_layout else READER, probe.is_misplaced):
-        return found
-    flat = probe.again(probe.alike(probe.others))
-    if flat.wrong.any() and (found := _code_values(_Probe(flat)) or _code_places(probe, _Probe(flat))):
-        return found
-    if not flat.wrong.any() and (found := _group_sources(probe)):
-        return found
-    for name in (each for each in _FAULT_OF_OPERAND if each in probe.others):
-        operand = probe.format.operands[name]
+@once_for_each
+def _fit(read: Observation) -> GroupFit:
+    operands = _Operands(read)
+    side = MOVER if read.bench.writes_layout else READER
+    return GroupFit(operands.grids, read.columns, read.found, read.allowed, read.rounding, side, operands.is_misplaced)
+
+
+def read_groups(failure: Failure) -> list[GroupFit]:
+    """Those whose codes are right."""
+    return [fit for read in at_whole_shape(failure) if (fit := _fit(read)).has_right_codes]
+
+
+@once_for_each
+def _flattened(read: Observation) -> Observation:
+    """The same codes, with one scale and one zero point for all."""
+    operands = _Operands(read)
+    return operands.again(operands.alike(operands.others))
+
+
+def cured_by_plain_operand(read: Observation) -> Diagnosis | None:
+    operands = _Operands(read)
+    for name in (each for each in _FAULT_OF_OPERAND if each in operands.others):
+        operand = operands.format.operands[name]
         lowest = operand.allowed[0] if name == ZERO else operand.patterns(np.ones(1))[0]
-        if probe.is_right({name: np.full_like(probe.grids[name], lowest)}):
+        if operands.is_right({name: np.full_like(operands.grids[name], lowest)}):
             message = f"is wrong, and right once all of {operand.label} is {operand.numbers(np.array([lowest]))[0]:g}"
-            return Diagnosis(_FAULT_OF_OPERAND[name], f"{message}; {locate_read_back(read)}")
+            return Diagnosis(_FAULT_OF_OPERAND[name], f"{message}; {locate(read)}")
     return None
 
 
-def _group_sources(probe: _Probe) -> Diagnosis | None:
+def group_sources(read: Observation) -> Diagnosis | None:
     """Each wrong element is its own code under the scale and zero point of another group."""
-    read, terms, groups = probe.read, probe.read.terms, probe.grids.entries(SCALE)
-    if not probe.is_right(probe.alike(probe.others, int(groups[:, read.columns][read.wrong][0]))):
+    if _flattened(read).wrong.any():
+        return None
+    operands = _Operands(read)
+    terms = read.terms
+    groups = operands.grids.entries(SCALE)
+    if not operands.is_right(operands.alike(operands.others, int(groups[:, read.columns][read.wrong][0]))):
         return None
     members = np.unique(groups, return_index=True)[1]
     scales, offsets = (each.reshape(-1)[members] for each in (terms.multipliers, terms.offsets))
@@ -146,17 +176,21 @@ def _group_sources(probe: _Probe) -> Diagnosis | None:
         near = np.abs(terms.values[row, column] * scales + offsets - read.found[row, at]) <= 2 * read.allowed[row, at]
         if near.sum() == 1:
             own, other = (
-                divmod(int(each), probe.grids.scales.shape[1]) for each in (groups[row, column], near.argmax())
+                divmod(int(each), operands.grids.scales.shape[1]) for each in (groups[row, column], near.argmax())
             )
             example = f": W[{row}, {column}] gets those at {list(other)} of their grid, not those at {list(own)}"
             break
-    index = f", as if `{probe.format.group_index}` were another" if probe.format.group_index else ""
+    index = f", as if `{operands.format.group_index}` were another" if operands.format.group_index else ""
     return Diagnosis("group-index", f"gives some elements the scale and zero point of another group{index}{example}")
 
 
-def _code_values(flat: _Probe) -> Diagnosis | None:
+def code_values(seen: Observation) -> Diagnosis | None:
     """With one scale throughout, each code always gives one value, and for some it is not the format's."""
-    read, terms = flat.read, flat.read.terms
+    read = _flattened(seen)
+    if not read.wrong.any():
+        return None
+    flat = _Operands(read)
+    terms = read.terms
     assert terms.codes is not None
     codes, scale, offset = terms.codes[:, read.columns], terms.multipliers[0, 0], terms.offsets[0, 0]
     changes, operand = [], flat.format.operands[CODE]
@@ -173,13 +207,19 @@ def _code_values(flat: _Probe) -> Diagnosis | None:
     return Diagnosis(fault, f"reads {flat.format.name} {'; '.join(first_few(changes, 3))}")
 
 
-def _code_places(probe: _Probe, flat: _Probe) -> Diagnosis | None:
+def code_places(seen: Observation) -> Diagnosis | None:
     """Spell each element's index in the lowest and the highest code, one binary digit a weight, and read it back."""
-    read, operand, shape = flat.read, flat.format.operands[CODE], flat.grids[CODE].shape
+    read = _flattened(seen)
+    if not read.wrong.any():
+        return None
+    operands = _Operands(seen)
+    flat = _Operands(read)
+    operand = flat.format.operands[CODE]
+    shape = flat.grids[CODE].shape
     ends, count = operand.patterns(operand.ladder[[0, -1]]), math.prod(shape)
     if not all(flat.is_right({CODE: np.full(shape, code, np.uint8)}) for code in ends):
         return None
-    where = f"{operand.label}: {locate_read_back(read)}"
+    where = f"{operand.label}: {locate(read)}"
     miswired = Diagnosis("miswired-bits", f"is right while all codes are alike, and mixes up the bits of {where}")
     if count > _MOST_TRACED:
         return None
@@ -199,6 +239,6 @@ def _code_places(probe: _Probe, flat: _Probe) -> Diagnosis | None:
     picks = moved[np.unique(moved[:, axis], return_index=True)[1][:3]]
     these, those = (", ".join(f"[{at // in_}, {at % in_}]" for at in each[tuple(picks.T)]) for each in (own, sources))
     message = f"takes the codes of {operand.label} in another order: elements {these} get those of {those}"
-    if ZERO in probe.others and not probe.is_right(probe.alike({CODE, *probe.others} - {ZERO})):
-        message += f"; and it misreads {probe.format.operands[ZERO].label} too"
+    if ZERO in operands.others and not operands.is_right(operands.alike({CODE, *operands.others} - {ZERO})):
+        message += f"; and it misreads {operands.format.operands[ZERO].label} too"
     return Diagnosis("code-order", message)

@@ -1,29 +1,35 @@
 """Hold the codes that a quantizer chose against those that the scales it stored call for."""
 
-from dataclasses import astuple, dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from contract_fixtures.arrays import DATA, Array
-from contract_fixtures.formats.anatomy import Terms
-from contract_fixtures.suite.quantizer_inputs import code_ladder
+from contract_fixtures.arrays import Array
+from contract_fixtures.formats.tensors.format import TensorFormat
+from contract_fixtures.formats.tensors.operands import CODE
+from contract_fixtures.suite.steps import grouping
 
 from ...running.trial.case import Diagnosis
-from ...running.trial.expectations import DecodesTo, DecodesToOnAverage
+from ..observe.failure import Failure, written
 from ..observe.location import listing
+from ..observe.observation import Written, once_for_each
 
 NEAREST = 0.62  # steps from the ideal: half, and room for a scale that was rounded after the codes were made
 _BEYOND = 1.6  # steps past the last code, which no choice of scale that fits the block asks for
+_SHORTEST_RUN = 16  # a shorter one says too little, so whole rows are taken
 _FEWEST_PLACES = 4
 _STRAYS = 0.02  # the share of values that need not follow a rule
 
 
 @dataclass(frozen=True)
-class _Choices:
+class Choices:
     """Each array has a row for each sub-block that went wrong. Codes count as rungs of the ladder of their values."""
 
     ladder: Array
+    has_table: bool
+    where: str  # the words for the places in a sub-block that it has, if those are not all
     wanted: Array
     decoded: Array
     multipliers: Array
@@ -72,48 +78,41 @@ class _Choices:
 
     def example(self) -> str:
         at = np.unravel_index(np.nan_to_num(np.abs(self.chosen - self.ideal)).argmax(), self.wanted.shape)
-        return f"{self.wanted[at]:.5g} comes back as {self.decoded[at] + 0:.5g}"
+        return f"{self.wanted[at]:.5g} comes back as {self.decoded[at] + 0:.5g}{self.where}"
 
 
-def wrong_choice(failed: DecodesTo) -> Diagnosis | None:
-    format = failed.format
-    if format.codes is None:
-        return None
-    terms = format.terms({DATA: failed.data}, (len(failed.values), failed.values.shape[1]))
-    runs = np.any(failed.wrong.reshape(-1, terms.run), axis=1) | isinstance(failed, DecodesToOnAverage)
-    return choice_in_runs(terms, code_ladder(format.codes), failed.values, failed.decoded, runs)
-
-
-def choice_in_runs(terms: Terms, ladder: Array, values: Array, decoded: Array, runs: Array) -> Diagnosis | None:
-    if not runs.any():
-        return None
-    arrays = (values, decoded, terms.multipliers, terms.values, terms.offsets)
-    choices = _Choices(ladder, *(each.reshape(-1, terms.run)[runs] for each in arrays))
-    return _explain(choices, terms.has_table) or _explain_places(choices, terms.has_table)
-
-
-def _explain(choices: _Choices, has_table: bool) -> Diagnosis | None:
-    return (
-        _unfit_scale(choices)
-        or _rounding(choices)
-        or _neighbours(choices)
-        or _clipping(choices)
-        or _another_scale(choices)
-        or _other_codes(choices, has_table)
+@once_for_each
+def _choices(seen: Written) -> Choices:
+    format = seen.format
+    terms = seen.terms
+    ladder = (
+        format.operands[CODE].ladder
+        if isinstance(format, TensorFormat)
+        else grouping(format, (1, format.elements)).ladder
     )
+    run = terms.run if terms.run >= _SHORTEST_RUN else seen.weight.shape[1]
+    shown = seen.expected != 0 if seen.answer.is_on_average or not seen.wrong.any() else seen.wrong
+    runs = np.any(shown.reshape(-1, run), axis=1)
+    arrays = (seen.expected, seen.found, terms.multipliers, terms.values, terms.offsets)
+    return Choices(ladder, terms.has_table, "", *(each.reshape(-1, run)[runs] for each in arrays))
 
 
-def _explain_places(choices: _Choices, has_table: bool) -> Diagnosis | None:
+def chosen_codes(failure: Failure) -> list[Choices]:
+    """Of a writer that had codes to choose."""
+    return [_choices(seen) for seen in written(failure) if failure.is_of_rounding and not seen.format.is_float]
+
+
+def codes_at_some_places(failure: Failure) -> Iterator[Choices]:
     """The same, if only some places of a sub-block go wrong, such as those of the high nibbles."""
-    places = np.asarray(np.any(np.abs(choices.errors) > NEAREST, axis=0))
-    if places.all() or places.sum() < _FEWEST_PLACES:
-        return None
-    some = _Choices(choices.ladder, *(each[:, places] for each in astuple(choices)[1:]))
-    found = _rounding(some) or _clipping(some) or _other_codes(some, has_table)
-    return found and Diagnosis(found.fault, f"at element{listing(places)} of {len(places)}, {found.message}")
+    for choices in chosen_codes(failure):
+        places = np.asarray(np.any(np.abs(choices.errors) > NEAREST, axis=0))
+        if not places.all() and places.sum() >= _FEWEST_PLACES:
+            arrays = (choices.wanted, choices.decoded, choices.multipliers, choices.values, choices.offsets)
+            where = f", at element{listing(places)} of {len(places)}"
+            yield Choices(choices.ladder, choices.has_table, where, *(each[:, places] for each in arrays))
 
 
-def _unfit_scale(choices: _Choices) -> Diagnosis | None:
+def unfit_scale(choices: Choices) -> Diagnosis | None:
     """Where a right code exists it was chosen, so the scale is all that can be wrong."""
     has_no_scale = ~np.any(choices.multipliers != 0, axis=1)
     if has_no_scale.all():
@@ -130,7 +129,7 @@ def _unfit_scale(choices: _Choices) -> Diagnosis | None:
     return Diagnosis("quantizer-scale", f"takes the nearest codes under a {what} that is {how}: {choices.example()}")
 
 
-def _clipping(choices: _Choices) -> Diagnosis | None:
+def clipping(choices: Choices) -> Diagnosis | None:
     """Values in the middle of the range get the nearest code, and those at an end do not."""
     missed, ideal = np.abs(choices.errors) > NEAREST, choices.ideal
     right = ideal[~missed & np.isfinite(ideal)]
@@ -146,7 +145,7 @@ def _clipping(choices: _Choices) -> Diagnosis | None:
     return Diagnosis("clipping", f"{how}: {choices.example()}")
 
 
-def _rounding(choices: _Choices) -> Diagnosis | None:
+def rounding(choices: Choices) -> Diagnosis | None:
     """The error depends on no more than the value's sign, and neither on its size nor on its block."""
     inner = (choices.ideal > 1) & (choices.ideal < choices.top - 1) if choices.top > 4 else np.isfinite(choices.ideal)
     errors, sizes = choices.errors[inner], (choices.ideal - choices.rungs(np.zeros(1)))[inner]
@@ -173,7 +172,7 @@ def _rounding(choices: _Choices) -> Diagnosis | None:
     return Diagnosis("quantizer-rounding", f"{how}: {choices.example()}")
 
 
-def _another_scale(choices: _Choices) -> Diagnosis | None:
+def another_scale(choices: Choices) -> Diagnosis | None:
     """The codes are the nearest under some other scale and min."""
     values, wanted = choices.values, choices.wanted
     used = ((choices.chosen > 0) & (choices.chosen < choices.top)) | (choices.top < 4)  # the others may be clamped
@@ -192,15 +191,15 @@ def _another_scale(choices: _Choices) -> Diagnosis | None:
     return Diagnosis("quantizer-scale", f"{message}: {choices.example()}")
 
 
-def _neighbours(choices: _Choices) -> Diagnosis | None:
+def neighbours(choices: Choices) -> Diagnosis | None:
     """Most codes give way to the next one. This needs neither a long ladder nor an even one."""
     moves = choices.moves
     if 2 * len(moves) <= len(choices.usual) or any(abs(to - rung) != 1 for rung, to in moves.items()):
         return None
-    return Diagnosis("quantizer-rounding", f"takes a neighbour of the nearest code: {_changes(choices)}")
+    return Diagnosis("quantizer-rounding", f"takes a neighbour of the nearest code: it {_changes(choices)}")
 
 
-def _other_codes(choices: _Choices, has_table: bool) -> Diagnosis | None:
+def other_codes(choices: Choices) -> Diagnosis | None:
     """In place of each right code it always writes one and the same other."""
     moves = choices.moves
     if not moves:
@@ -208,10 +207,11 @@ def _other_codes(choices: _Choices, has_table: bool) -> Diagnosis | None:
     kept = [rung for rung in choices.usual if rung not in moves]
     if len(moves) > 1 and kept and all(to == np.clip(rung, kept[0], kept[-1]) for rung, to in moves.items()):
         return Diagnosis("clipping", f"clamps its codes before the format's last one: {choices.example()}")
-    return Diagnosis("codebook" if has_table else "code-values", f"writes other codes: {_changes(choices)}")
+    return Diagnosis("codebook" if choices.has_table else "code-values", _changes(choices))
 
 
-def _changes(choices: _Choices) -> str:
+def _changes(choices: Choices) -> str:
     """The first few moves, in the values that the codes stand for."""
     pairs = np.interp(list(choices.moves.items())[:3], np.arange(choices.top + 1), choices.ladder)
-    return "; ".join(f"that of {written + 0:g} for {meant + 0:g}" for meant, written in pairs)
+    changes = ", and ".join(f"{stored + 0:g} where {meant + 0:g} is right" for meant, stored in pairs)
+    return f"stores {changes}{choices.where}"

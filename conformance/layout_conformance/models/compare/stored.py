@@ -16,7 +16,7 @@ from contract_fixtures.formats.layout import Layout
 from contract_fixtures.formats.tensors.format import TensorFormat
 from contract_fixtures.formats.tensors.grids import Grids
 from contract_fixtures.formats.tensors.operands import BIAS, CODE, SCALE
-from contract_fixtures.suite.quantizer_inputs import code_ladder
+from contract_fixtures.suite.steps import code_ladder
 
 from ..checkpoints.matrices import expert_of
 from ..checkpoints.tensors import CheckpointError, Tensor

@@ -51,7 +51,7 @@ def _examine(bench: Bench, check: Check) -> Diagnosis:
 
 def _inputs(bench: Bench) -> dict[str, str]:
     """The words for each array that the subject gets, by its name."""
-    signature = bench.role.signature
+    signature = bench.signature
     names = {name: f"`{name}`" for name in signature.pointers.values() if name not in ("weight", "weights")}
     if "w" not in signature.pointers:
         return names

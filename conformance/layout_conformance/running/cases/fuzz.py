@@ -47,13 +47,14 @@ def fuzz_cases(bench: Bench, examples: int, seed: int) -> list[Case]:
 
 
 def _kinds(bench: Bench) -> list[str]:
-    kinds = fuzzed_kinds(bench.format, bench.scope, multiplies=bench.role.multiplies)
+    kinds = fuzzed_kinds(bench.format, bench.scope, multiplies=bench.multiplies)
     return [kind for kind in kinds if kind not in bench.spec.without]
 
 
 def _probes(bench: Bench) -> st.SearchStrategy[Probe]:
     format, limits = bench.format, bench.limits
-    multiplies, (rows, step) = bench.role.multiplies, limits.multiples(format)
+    multiplies = bench.multiplies
+    rows, step = limits.multiples(format)
     if isinstance(format, BlockFormat):  # of which a float row may be refused unless it is whole units
         step = math.lcm(step, format.unit)
 
@@ -115,7 +116,7 @@ class _Search:
 
     def _try(self, probe: Probe) -> bool:
         try:
-            trial = self.bench.trial(self.bench.inputs(probe))
+            trial = self.bench.trial(self.bench.call_for(probe))
         except Unavailable as error:  # which says nothing about this probe, and ends the search
             self.unavailable = error
             return False

@@ -7,18 +7,17 @@ import numpy as np
 
 from contract_fixtures.arrays import Array
 from contract_fixtures.suite.bad_inputs import BadInput, bad_weights
+from contract_fixtures.suite.calls import Call, Demand, matrix_call
 
-from ...subjects.base import Weight
+from ...subjects.base import Refused, SubjectError, Unavailable, Unsupported, Violation, Weight
 from ..trial.bench import Bench
-from ..trial.case import PASSED, Case, Verdict
-from ..trial.expectations import expect_refusal
-from ..trial.role import hold_alone
+from ..trial.case import PASSED, Case, Diagnosis, Verdict
 
 
 def guard_cases(bench: Bench) -> list[Case]:
     return [
         bench.case(bad.name, bad.purpose, partial(_check, bench, bad), partial(_buffers, bench, bad), work=bad.work)
-        for bad in bad_weights(bench.format, bench.scope, multiplies=bench.role.multiplies)
+        for bad in bad_weights(bench.format, bench.scope, multiplies=bench.multiplies)
     ]
 
 
@@ -42,19 +41,26 @@ def _buffers(bench: Bench, bad: BadInput) -> list[Array]:
 
 def _check(bench: Bench, bad: BadInput) -> Verdict:
     x = np.ones((bad.batch, bad.shape[1]), np.float32) if bad.batch else None
-
-    def attempt(weight: Weight) -> None:
-        # A ragged weight has no tensors to expect, so there must be room for those of the next whole shape.
-        packed = (
-            bench.target.packed(bench.limits.shape(bench.format, bad.shape))
-            if bench.role.signature.returns_bytes
-            else None
-        )
-        with hold_alone(bench.subject, weight) as ask:
-            ask(replace(bench.role.plain_call(weight, x), packed=packed))
-
+    call = matrix_call(bench.standard_weight(), "wide", x)
     for what, weight in _bad_weights(bench, bad):
-        verdict = expect_refusal(partial(attempt, weight), what)
+        verdict = expect_refusal(bench, call, weight, what)
         if verdict is not PASSED:
             return verdict
     return PASSED
+
+
+def expect_refusal(bench: Bench, call: Call, given: Weight, what: str) -> Verdict:
+    try:
+        with bench.asking(given) as ask:
+            ask(replace(call, demand=Demand.REFUSAL))
+    except Refused:
+        return PASSED
+    except (Unavailable, Unsupported):
+        raise
+    except Violation as violation:
+        if violation.fault != "wrong-tensors":  # which is all that a bad input can be answered with
+            raise
+    except SubjectError as error:
+        diagnosis = Diagnosis("no-refusal", f"breaks on {what}, instead of refusing it")
+        return Verdict("failed", str(error), diagnosis, is_crash=True)
+    return Verdict("failed", diagnosis=Diagnosis("no-refusal", f"accepts {what}"))

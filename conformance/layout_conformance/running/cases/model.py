@@ -1,8 +1,7 @@
 """Cases from the tensors of a real model."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from urllib.parse import quote
@@ -12,32 +11,35 @@ import numpy as np
 from contract_fixtures import ContractError, PackedWeight
 from contract_fixtures.arrays import round_up
 from contract_fixtures.formats.layout import ROW_MAJOR
-from contract_fixtures.suite.real_weights import REAL_BATCH
+from contract_fixtures.suite.calls import Call
+from contract_fixtures.suite.real_weights import REAL_BATCH, real_product, without_disputed_blocks
 from contract_fixtures.suite.scope import case_name
 
 from ...models.checkpoints.matrices import expert_of
 from ...models.checkpoints.opening import open_model
-from ...models.checkpoints.tensors import Tensor
+from ...models.checkpoints.tensors import Checkpoint, Tensor
 from ..trial.bench import Bench
-from ..trial.case import PASSED, Case, Verdict
+from ..trial.case import Case, Verdict, first_failure
+from ..trial.role import Role
+from .probes import check_call
 
 # The most elements handed over at once. A larger matrix goes in slabs of whole rows.
 PACKED_SLAB = 1 << 26
 DECODED_SLAB = 1 << 22
 
 
-def model_cases(benches: Sequence[Bench], path: Path, every_tensor: bool) -> list[Case]:
+def model_cases(benches: Sequence[tuple[Role, Bench]], path: Path, every_tensor: bool) -> list[Case]:
     """One case for each subject and tensor: of every tensor, or of the first of each format and shape."""
-    model, cases = open_model(path, benches[0].contract), []
+    model = open_model(path, benches[0][1].contract)
+    cases = []
     firsts = {(tensor.type, tensor.shape): tensor for tensor in reversed(model.tensors)}
     chosen = [tensor for tensor in model.tensors if every_tensor or firsts[tensor.type, tensor.shape] is tensor]
-    for bench in benches:
+    for role, bench in benches:
         for tensor in chosen:
-            role = bench.role
             takes = tensor.has_grid or (role.takes_vectors and tensor.size and tensor.shape)
             if role.check_tensor and takes and tensor.format is bench.format:
                 check = partial(role.check_tensor, bench, model, tensor, every_tensor)
-                rows = bench.limits.batch(REAL_BATCH) if role.multiplies else 1
+                rows = bench.limits.batch(REAL_BATCH) if bench.multiplies else 1
                 work = rows * min(math.prod(tensor.matrix_shape), PACKED_SLAB)
                 cases.append(bench.case(_name(tensor), "a real tensor is right too", check, work=work))
     if not cases:
@@ -52,17 +54,6 @@ def model_cases(benches: Sequence[Bench], path: Path, every_tensor: bool) -> lis
 
 def _name(tensor: Tensor) -> str:
     return case_name(f"model-{quote(tensor.name, safe='')}", tensor.shape)
-
-
-def first_failure(verdicts: Iterable[tuple[str, Verdict]]) -> Verdict:
-    """One verdict from those of a tensor's parts, each of which comes with words for where it is."""
-    shares = []
-    for where, verdict in verdicts:
-        if verdict.outcome != "passed":
-            return replace(verdict, message=f"{where}: {verdict.message}")
-        if verdict.share is not None:
-            shares.append(verdict.share)
-    return replace(PASSED, share=max(shares, default=None))
 
 
 def slabs(
@@ -90,3 +81,16 @@ def slabs(
                     blocks = np.pad(blocks, [(0, each) for each in more], "wrap")
                 where = f"{tensor.expert_label(expert)}rows {start} to {rows[-1]}"
                 yield where, PackedWeight(format.name, ROW_MAJOR, shape, blocks, contract=contract)
+
+
+def check_slabs(bench: Bench, _model: Checkpoint, tensor: Tensor, every_expert: bool) -> Verdict:
+    """Judge a real tensor by one call for each slab of it."""
+    is_decoded = not bench.multiplies and not bench.writes_layout
+    parts = slabs(bench, tensor, every_expert, decoded=is_decoded)
+    if not bench.writes_layout:  # which only moves bytes, and so gets the disputed blocks too
+        parts = ((where, without_disputed_blocks(weight, bench.scope)) for where, weight in parts)
+
+    def call_of(weight: PackedWeight) -> Call:
+        return real_product(weight, bench.scope) if bench.multiplies else Call((weight,))
+
+    return first_failure((where, check_call(bench, call_of(weight))) for where, weight in parts)

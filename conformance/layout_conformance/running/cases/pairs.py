@@ -5,15 +5,17 @@ from dataclasses import replace
 from functools import partial
 
 from contract_fixtures.spec.contract import Interface
+from contract_fixtures.suite.calls import Call, matrix_call
 from contract_fixtures.suite.plan import pair_plan
-from contract_fixtures.suite.probes import Inputs, Probe
+from contract_fixtures.suite.probes import Probe
 from contract_fixtures.suite.scope import case_name
 
 from ...diagnosis.examiner import examine_trial
 from ...subjects.base import SubjectError, Weight
 from ...subjects.spec import SubjectSpec
-from ..trial.bench import Bench, Trial
+from ..trial.bench import Bench
 from ..trial.case import PASSED, Case, Diagnosis, Verdict
+from ..trial.trial import Trial
 from .probes import judge, probe_case
 
 
@@ -59,12 +61,12 @@ def pair_cases(converter: Bench, consumer: Bench, kind: str) -> list[Case]:
 
 def private_pair_cases(converter: Bench, consumer: Bench, kind: str) -> list[Case]:
     """The consumer of a private layout gets every weight through its converter already."""
-    return _cases(converter, consumer, kind, lambda probe: judge(consumer, consumer.trial(consumer.inputs(probe))))
+    return _cases(converter, consumer, kind, lambda probe: judge(consumer, consumer.trial(consumer.call_for(probe))))
 
 
 def _cases(converter: Bench, consumer: Bench, kind: str, check: Callable[[Probe], Verdict]) -> list[Case]:
     scope = replace(consumer.scope, limits=converter.limits & consumer.limits)
-    probes = pair_plan(converter.format, scope, multiplies=consumer.role.multiplies)
+    probes = pair_plan(converter.format, scope, multiplies=consumer.multiplies)
     by_name = {case_name(kind, probe.shape, probe.batch): probe for probe in probes}
     purpose = f"runs the converter's real output through {consumer.spec.name!r}"
     return [
@@ -83,19 +85,19 @@ def _cases(converter: Bench, consumer: Bench, kind: str, check: Callable[[Probe]
 def _check(converter: Bench, consumer: Bench, probe: Probe) -> Verdict:
     if conflict := feed_conflict(converter.spec, consumer.spec.name, consumer.layout_read):
         return conflict
-    inputs = consumer.inputs(probe)
-    converted = converter.trial(Inputs(inputs.weight, inputs.grade))
+    call = consumer.call_for(probe)
+    converted = converter.trial(matrix_call(call.weight, call.grade))
     if not converted.answer.is_whole:  # the consumer could read past the end
         return judge(converter, converted)
     written = Weight.of(converter.target.weight(converted.found, probe.shape))
-    return through_consumer(converter, consumer, inputs, written, converted)
+    return through_consumer(converter, consumer, call, written, converted)
 
 
 def through_consumer(
-    converter: Bench, consumer: Bench, inputs: Inputs, written: Weight, converted: Trial | None = None
+    converter: Bench, consumer: Bench, call: Call, written: Weight, converted: Trial | None = None
 ) -> Verdict:
     try:
-        trial = consumer.trial(inputs, written)
+        trial = consumer.trial(call, written)
     except SubjectError as error:
         raise type(error)(f"feeds {consumer.spec.name!r}, which {error}") from None
     return judge(consumer, trial, partial(_examine, converter, converted, consumer, trial))

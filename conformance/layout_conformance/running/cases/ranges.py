@@ -24,8 +24,9 @@ from contract_fixtures.suite.revisions import in_revision
 from ...diagnosis.examiner import examine_trial
 from ...errors import ConfigError
 from ...subjects.base import SubjectError, Unavailable
-from ..trial.bench import Bench, Trial
+from ..trial.bench import Bench
 from ..trial.case import Case, Diagnosis, Evidence, Verdict
+from ..trial.trial import Trial
 from .probes import judge
 
 _MEASURES = "is right for activations of size 1, and measures how far beyond that it stays right"
@@ -58,11 +59,11 @@ class _Sizes:
         return self.probe.weight(self.bench.format.name, self.bench.contract)
 
     def trial(self, peak: float) -> Trial:
-        inputs = self.probe.inputs(self.weight, peak)
+        call = self.probe.inputs(self.weight, peak)
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):  # an overflow is for the verdict
-            trial = self.bench.trial(inputs)
-        found = np.where(beyond_output(inputs, self.bench.accuracy), inputs.expected, trial.found)
-        return replace(trial, answer=replace(trial.answer, found=found))
+            trial = self.bench.trial(call)
+        found = np.where(beyond_output(call, self.bench.accuracy), call.expected, trial.found)
+        return self.bench.compare(call, trial.given, found)
 
     def is_shown_right(self, peak: float) -> bool:
         """At a size that is not promised, any failure is allowed. A bound that hides the result shows nothing."""
@@ -72,9 +73,8 @@ class _Sizes:
             raise
         except SubjectError:
             return False
-        assert trial.answer.allowed is not None
         telling = np.abs(trial.answer.expected) > 4 * trial.answer.allowed
-        return trial.holds and bool((telling & ~beyond_output(trial.inputs, self.bench.accuracy)).any())
+        return trial.holds and bool((telling & ~beyond_output(trial.call, self.bench.accuracy)).any())
 
     def furthest_right(self, peaks: list[float]) -> float:
         """The last of `peaks` that is right, by bisection. The first is known to be."""
@@ -94,8 +94,8 @@ def _case(
         """Every size, as the calls of one trial."""
         weight = _Sizes(bench, probe).weight
         each = [probe.inputs(weight, peak) for peak in peaks]
-        x = np.vstack([inputs.x for inputs in each if inputs.x is not None])
-        return bench.evidence(replace(each[0], x=x, calls=each[0].calls * len(each)))
+        x = np.vstack([call.x for call in each if call.x is not None])
+        return bench.evidence(each[0].with_x(x, each[0].batches * len(each)))
 
     work = probe.batch * math.prod(probe.shape)
     case = bench.case(probe.name, purpose, lambda: check(_Sizes(bench, probe), peaks), given, evidence, work=work)

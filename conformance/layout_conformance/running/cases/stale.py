@@ -3,10 +3,9 @@
 from functools import partial
 
 from contract_fixtures.arrays import Array
-from contract_fixtures.suite.series import Series, series_inputs
+from contract_fixtures.suite.series import Series, series_calls
 
-from ...diagnosis.examiner import examine_trial
-from ...diagnosis.kernels.history import series_fault
+from ...diagnosis.examiner import examine_series
 from ..trial.bench import Bench
 from ..trial.case import PASSED, Case, Verdict
 from ..trial.series import all_series, run_series
@@ -27,11 +26,11 @@ def stale_cases(bench: Bench) -> list[Case]:
 
 
 def _given(bench: Bench, series: Series) -> list[Array]:
-    return series_inputs(series, bench.format, bench.contract).given()
+    return series_calls(series, bench.format, bench.contract).given()
 
 
 def _check(bench: Bench, series: Series) -> Verdict:
     wrong = run_series(bench, series)
     if wrong is None:
         return PASSED
-    return judge(bench, wrong.trial, lambda: series_fault(bench, wrong) or examine_trial(bench, wrong.trial))
+    return judge(bench, wrong.trial, partial(examine_series, bench, wrong))

@@ -6,29 +6,27 @@ from dataclasses import replace
 
 import numpy as np
 
-from contract_fixtures.arrays import DATA, Array, Arrays, Shape, joined
+from contract_fixtures.arrays import AXES, DATA, Array, Arrays, Shape, joined
 from contract_fixtures.formats.tensors.layout import TensorLayout
-from contract_fixtures.suite.operations import Operation
-from contract_fixtures.weight import AXES
+from contract_fixtures.suite.calls import Call
 
 from ...subjects.base import SubjectError, Unavailable, Unsupported, Violation
 from ...subjects.connection import TimedOut
 from ..trial.bench import Bench
 from ..trial.case import PASSED, Diagnosis, Verdict
-from ..trial.operations import answering, make_work
 from ..trial.packed import Target
 
 
-def check_uneven_cut(bench: Bench, operation: Operation) -> Verdict:
-    work = make_work(bench, operation)
+def check_uneven_cut(bench: Bench, calls: list[Call]) -> Verdict:
+    whole = calls[0].weight
+    axis = calls[0].settings["axis"]
     try:
-        with answering(bench, work, may_be_smaller=True) as answer:
-            parts = [answer(step).results for step in work.steps]
+        with bench.asking(bench.give(whole)) as ask:
+            parts = [ask(call) for call in calls]
     except (Unavailable, Unsupported, TimedOut):
         raise
     except SubjectError:  # whether by an exception or a failed assertion, it stopped before anything was lost
         return PASSED
-    whole, axis = work.weights[0], work.steps[0].settings["axis"]
     left = _lines(whole.decode(), axis)
     total = len(left)
     cut = f"takes a cut of {AXES[axis]} = {whole.shape[axis]} into {len(parts)}"

@@ -1,4 +1,4 @@
-"""The expectation that a weight comes as near to some values as its format's steps allow."""
+"""The one judge of whatever writes a weight: its values come as near to some others as the format's steps allow."""
 
 import math
 from dataclasses import dataclass
@@ -7,138 +7,145 @@ from functools import cached_property
 import numpy as np
 
 from contract_fixtures import PackedWeight
-from contract_fixtures.arrays import Array
+from contract_fixtures.arrays import Array, spread
+from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.formats.tensors.format import TensorFormat
 from contract_fixtures.formats.tensors.grids import Grids
-from contract_fixtures.spec.contract import AnyFormat
 from contract_fixtures.suite import tolerance
-from contract_fixtures.suite.quantizer_inputs import reserved_codes
-from contract_fixtures.suite.revisions import in_revision
-from contract_fixtures.suite.steps import PlainRounding, float_steps, grouping
+from contract_fixtures.suite.plans.quantize import CONSTANT, NATURAL, SPANNING
+from contract_fixtures.suite.revisions import RESERVED_CODES_FAIL_SINCE, in_revision
+from contract_fixtures.suite.steps import PlainRounding, float_steps, grouping, row_rms, spanning_bounds
+
+from .expectations import Expectation
+
+REQUANTIZED = "requantized"  # the grade of natural values that are another format's, and so lie on a grid
 
 _RUN = 32
 _ENOUGH_FOR_AN_AVERAGE = 512
 _SHARE_OF_THE_VALUES = 0.75  # with two to four codes, zeros would be within a step
-# What is averaged besides each element's own error: steps, the plainest quantizer's error in its place, or nothing.
-IN_STEPS, AGAINST_PLAIN, NOTHING = "steps", "plain", "nothing"
 
 
-@dataclass(frozen=True, eq=False)
-class Approximates:
-    answer: PackedWeight
-    values: Array  # [out, in]
+@dataclass(eq=False)
+class Approximates(Expectation):
+    written: PackedWeight
+    expected: Array  # [out, in]
     revision: int
-    average: str = IN_STEPS
+    grade: str = "wide"  # what is known of the values; see suite/plans/quantize.py
     exact: Array | None = None  # where nothing may be lost
-    is_requantized: bool = False  # the values are another format's, and so lie on a grid
+    minds_reserved: bool = True  # or it only moves codes, whichever they are
+
+    def __post_init__(self) -> None:
+        self.format = self.written.contract.format(self.written.format)
+        self.found = self.written.decode()
+        self.is_all_exact = self.exact is not None and bool(self.exact.all())
+        self.allowed = np.zeros(self.expected.shape) if self.is_all_exact else self._bounds()
+
+    def _bounds(self) -> Array:
+        if self.grade == SPANNING and isinstance(self.format, BlockFormat):
+            return spanning_bounds(self.format, self.expected, self.revision)
+        allowed = in_revision(tolerance.STEPS_ALLOWED, self.revision) * self._steps
+        return allowed if self.exact is None else np.where(self.exact, 0, allowed)
 
     @property
-    def format(self) -> AnyFormat:
-        return self.answer.contract.format(self.answer.format)
+    def is_on_average(self) -> bool:
+        """Whether no single value counts, since a good quantizer may give up an outlier to get the rest nearer."""
+        return self.grade in (NATURAL, REQUANTIZED)
 
     @cached_property
     def grids(self) -> Grids | None:
         if not isinstance(self.format, TensorFormat):
             return None
-        stored = self.format.in_layout(self.answer.contract.layout(self.answer.layout))
-        return stored.unpack(self.answer.arrays, self.answer.shape)
+        stored = self.format.in_layout(self.written.contract.layout(self.written.layout))
+        return stored.unpack(self.written.arrays, self.written.shape)
 
     @cached_property
-    def decoded(self) -> Array:
-        return self.answer.decode()
+    def canonical(self) -> PackedWeight:
+        return self.written.to_layout(self.format.canonical_layout)
 
     @cached_property
-    def _plain(self) -> PlainRounding:
-        index = self.answer.arrays.get(self.grids.format.group_index or "") if self.grids else None
-        groups = grouping(self.format, self.answer.shape, index, finest=self.average == AGAINST_PLAIN)
-        return PlainRounding(groups, self.values)
-
-    @property
-    def _plain_rms(self) -> float:
-        """Plain rounding may hit a grid of values by luck, which no quantizer can be asked to do."""
-        without_luck = _rms(self._plain.steps) / math.sqrt(12) if self.is_requantized else 0.0
-        return max(_rms(self._plain.errors), without_luck)
-
-    @property
-    def is_all_exact(self) -> bool:
-        return self.exact is not None and bool(self.exact.all())
+    def plain(self) -> PlainRounding:
+        index = self.written.arrays.get(self.grids.format.group_index or "") if self.grids else None
+        return PlainRounding(grouping(self.format, self.written.shape, index, finest=self.is_on_average), self.expected)
 
     @cached_property
     def _steps(self) -> Array:
-        return float_steps(self.format.scale_type, self.values) if self.format.is_float else self._plain.steps
+        return float_steps(self.format.scale_type, self.expected) if self.format.is_float else self.plain.steps
 
     @cached_property
-    def allowed(self) -> Array:
-        if self.is_all_exact:
-            return np.zeros(self.values.shape)
-        allowed = in_revision(tolerance.STEPS_ALLOWED, self.revision) * self._steps
-        return allowed if self.exact is None else np.where(self.exact, 0, allowed)
-
-    @cached_property
-    def wrong(self) -> Array:
-        return tolerance.outside(self.decoded, self.values, self.allowed)
-
-    @cached_property
-    def reserved(self) -> str | None:
-        """What it holds that the contract leaves unspecified."""
-        for name, where in (self.grids.reserved() if self.grids else {}).items():
-            if where.any() and self.grids:
+    def reserved(self) -> dict[str, Array]:
+        """By the words for it, the elements that depend on a pattern which the contract leaves unspecified."""
+        format = self.format
+        found = {}
+        if self.grids:
+            for name, where in self.grids.reserved().items():
                 operand = self.grids.format.operands[name]
-                return f"{name} of {operand.reserved[0]} in {operand.label}"
-        if self.grids is None and not isinstance(self.format, TensorFormat):
-            blocks = self.answer.to_layout(self.format.canonical_layout).data.reshape(-1, self.format.bytes)
-            if self.format.codes and reserved_codes(self.format, blocks, self.revision).any():
-                return f"code of {self.format.codes.reserved[0]}"
-        return None
+                found[f"{name} of {operand.reserved[0]} in {operand.label}"] = where
+        elif isinstance(format, BlockFormat) and format.codes and format.codes.reserved:
+            blocks = self.canonical.data.reshape(-1, format.bytes)
+            has_scale = spread(format.scale.read(blocks) != 0, format.elements)  # under zero, no code matters
+            where = np.isin(format.codes.packing.read(blocks), format.codes.reserved) & has_scale
+            code = format.codes.reserved[0]
+            found[f"code of {code}, for {format.codes.meanings[code]:g}"] = where.reshape(self.written.shape)
+        counts = self.minds_reserved and (self.grids or self.revision >= RESERVED_CODES_FAIL_SINCE)
+        return {words: where for words, where in found.items() if counts and where.any()}
+
+    def _against_plain(self, errors: Array) -> tuple[str, float]:
+        """The words for an RMS error, and that error as a multiple of plain rounding's."""
+        if self.grade == NATURAL and not self.grids:
+            ratios = tolerance.share(row_rms(errors), np.zeros(len(errors)), row_rms(self.plain.rounding_errors))
+            return f"the RMS error of row {ratios.argmax()}", float(ratios.max())
+        # Plain rounding may hit a grid of values by luck, which no quantizer can be asked to do.
+        without_luck = _rms(self.plain.steps) / math.sqrt(12) if self.grade == REQUANTIZED else 0.0
+        return "the RMS error", _rms(errors) / max(_rms(self.plain.errors), without_luck)
 
     @cached_property
     def _averages(self) -> dict[str, float]:
         """Each RMS error as a share of what is allowed, by the words for it."""
-        if self.average == NOTHING or self.is_all_exact or self.format.is_float or self.values.size < _RUN:
+        if self.grade in (SPANNING, CONSTANT) or self.is_all_exact or self.format.is_float or self.expected.size < _RUN:
             return {}
+        rms_allowed = in_revision(tolerance.RMS_ALLOWED, self.revision)
         with np.errstate(all="ignore"):
-            errors = self.decoded.astype(np.float64) - self.values
-            if self.average == AGAINST_PLAIN:
-                over = _rms(errors) / self._plain_rms
-                words = f"the RMS error is {over:.3g} times that of plain rounding to the nearest code"
-                return {words: over / in_revision(tolerance.RMS_ALLOWED, self.revision)}
+            errors = self.found.astype(np.float64) - self.expected
+            if self.is_on_average:
+                what, ratio = self._against_plain(errors)
+                return {f"{what} is {ratio:.3g} times that of plain rounding to the nearest code": ratio / rms_allowed}
             steps = (errors / self._steps).reshape(-1)
-            worst = float(np.sqrt(np.mean(steps[: len(steps) // _RUN * _RUN].reshape(-1, _RUN) ** 2, axis=1)).max())
+            worst = float(row_rms(steps[: len(steps) // _RUN * _RUN].reshape(-1, _RUN)).max())
         words = f"some {_RUN} neighbours are {worst:.3g} steps off, as a root mean square"
         shares = {words: worst / in_revision(tolerance.RUN_RMS_ALLOWED, self.revision)}
-        if len(steps) >= _ENOUGH_FOR_AN_AVERAGE and self.values.any():
+        if len(steps) >= _ENOUGH_FOR_AN_AVERAGE and self.expected.any():
             words = f"the values are {_rms(steps):.3g} steps off, as a root mean square, and plain rounding leaves 0.29"
             shares[words] = _rms(steps) / in_revision(tolerance.WHOLE_RMS_ALLOWED, self.revision)
-            lost = _rms(errors) / _rms(self.values)
-            plain = in_revision(tolerance.RMS_ALLOWED, self.revision) * _rms(self._plain.errors) / _rms(self.values)
+            lost = _rms(errors) / _rms(self.expected)
+            plain = rms_allowed * _rms(self.plain.errors) / _rms(self.expected)
             shares[f"the RMS error is {lost:.0%} of the values' own size"] = lost / max(_SHARE_OF_THE_VALUES, plain)
         return shares
 
     @property
     def is_near(self) -> bool:
-        return not self.wrong.any() and all(share <= 1 for share in self._averages.values())
+        return (self.is_on_average or not self.wrong.any()) and all(share <= 1 for share in self._averages.values())
 
     @property
     def holds(self) -> bool:
-        if self.average == AGAINST_PLAIN:  # a good quantizer may give up an outlier to get the rest nearer
-            return self.reserved is None and self.share <= 1
-        return self.reserved is None and self.is_near
+        return self.is_near and not self.reserved
 
     @property
-    def share(self) -> float:
-        own = [] if self.average == AGAINST_PLAIN else [tolerance.share(self.decoded, self.values, self.allowed).max()]
-        return float(np.nan_to_num([*own, *self._averages.values()], nan=np.inf, posinf=np.inf).max())
+    def share(self) -> float | None:
+        own = [] if self.is_on_average else [self.shares.max()]
+        shares = np.nan_to_num([*own, *self._averages.values()], nan=np.inf, posinf=np.inf)
+        return None if self.is_all_exact else float(shares.max(initial=0))
 
     def summary(self) -> str:
-        if self.wrong.any() and self.average != AGAINST_PLAIN:
-            row, column = at = divmod(int(self.wrong.argmax()), self.values.shape[1])
-            margin = f" ± {self.allowed[at]:.2g}" if self.allowed[at] else ""
-            return (
-                f"{np.count_nonzero(self.wrong)} of {self.wrong.size} values are wrong; W[{row}, {column}] decodes to "
-                f"{self.decoded[at]:.9g}, not {self.values[at]:.9g}{margin}"
-            )
-        over = (words for words, share in self._averages.items() if not share <= 1)
-        return next(over, f"it holds a {self.reserved}, which the contract leaves unspecified")
+        if self.is_near:
+            return f"it holds a {next(iter(self.reserved))}, which the contract leaves unspecified"
+        if self.is_on_average or not self.wrong.any():
+            return next(words for words, share in self._averages.items() if not share <= 1)
+        at = divmod(int(self.wrong.argmax()), self.expected.shape[1])
+        margin = f" ± {self.allowed[at]:.2g}" if self.allowed[at] else ""
+        return (
+            f"{np.count_nonzero(self.wrong)} of {self.wrong.size} values are wrong; W{list(at)} decodes to "
+            f"{self.found[at]:.9g}, not {self.expected[at]:.9g}{margin}"
+        )
 
 
 def _rms(values: Array) -> float:

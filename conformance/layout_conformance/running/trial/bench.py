@@ -1,61 +1,46 @@
-"""One subject with one format: hand it inputs, and set the answer beside the reference."""
+"""One subject with one format: hand it a call, and set the answer beside the reference."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import ClassVar
 
 import numpy as np
 
 from contract_fixtures import PackedWeight, fixture
-from contract_fixtures.arrays import Array, Arrays, Shape, joined
+from contract_fixtures.arrays import Array, Arrays, Shape, joined, round_up, rows_of
 from contract_fixtures.formats.blocks.format import BlockFormat
+from contract_fixtures.roles import Signature
 from contract_fixtures.spec.contract import AnyFormat, Contract
 from contract_fixtures.suite.accuracy import Accuracy
-from contract_fixtures.suite.probes import Inputs, InputsMaker, Probe, make_inputs
+from contract_fixtures.suite.calls import Call, CallMaker, make_call, matrix_call
+from contract_fixtures.suite.plan import READ_BACK_BATCH
+from contract_fixtures.suite.probes import Probe
 from contract_fixtures.suite.scope import Limits, Scope
 
-from ...subjects.base import Subject, Weight
+from ...subjects.base import Packed, Question, Stack, Subject, Weight
 from ...subjects.spec import SubjectSpec
-from .case import Case, Diagnosis, Evidence, Reduction, Rounding, Verdict
-from .expectations import SameBytes, WithinBound
+from .case import Case, Diagnosis, Evidence, Verdict
+from .expectations import WithinBound
+from .meter import Meter
 from .packed import Target
+from .trial import Trial
 
-if TYPE_CHECKING:
-    from .role import Role
+# Makes a call on the weights that a subject holds.
+Run = Callable[[Call], Trial]
 
-# Has a subject use the weight that it holds, with `x` if its role takes one.
-Use = Callable[[Array | None], Array]
+_EXAM_ROWS = 16
+_MOST_EXAM_ROWS = 256
 
 
-@dataclass(frozen=True, eq=False)
-class Trial:
-    """What a subject was given, and what it answered."""
+@dataclass(frozen=True)
+class Reduction:
+    """An ordinary probe, but for what had to be kept of a failing one for it to fail too."""
 
-    inputs: Inputs
-    given: Weight
-    answer: SameBytes | WithinBound
-
-    @property
-    def holds(self) -> bool:
-        return self.answer.holds
-
-    @property
-    def found(self) -> Array:
-        return self.answer.found
-
-    def evidence(self) -> Evidence:
-        answer = self.answer
-        arrays = {
-            "given": joined(self.given.arrays),
-            "expected": answer.expected,
-            "actual": answer.found,
-            "bounds": answer.allowed,
-        }
-        return Evidence({f"{name}.bin": array for name, array in arrays.items()}, self.inputs, self.given.layout)
+    probe: Probe
+    kept: tuple[str, ...] = ()
 
 
 @dataclass
@@ -63,16 +48,15 @@ class Learnt:
     """What diagnosis has already found out about one subject and format."""
 
     fails: dict[Probe, bool | None] = field(default_factory=dict)  # None if the subject gave no answer
-    diagnoses: dict[Probe, Diagnosis | Rounding] = field(default_factory=dict)
+    diagnoses: dict[Probe, Diagnosis] = field(default_factory=dict)
     causes: dict[Reduction, Diagnosis] = field(default_factory=dict)  # the same, without their conditions
     # What the subject made of an x, by the weights' shape, `among_zeros` and the bytes of that x.
     activations: dict[tuple[Shape, bool, bytes], Array | None] = field(default_factory=dict)
     has_run_series: bool = False
     stale_weight: Diagnosis | None = None
-    of_ordinary_values: Diagnosis | None = None  # a quantizer's, which then serves for all its cases
     unsteady: Diagnosis | None = None  # a fault that makes answers depend on earlier calls
     is_of_single_blocks: dict[Probe, bool] = field(default_factory=dict)  # the fault, by the tile that showed it
-    wider: dict[Accuracy, Bench] = field(default_factory=dict)  # the same subject under other declarations
+    wider: dict[Accuracy, "Bench"] = field(default_factory=dict)  # the same subject under other declarations
 
     def forget(self) -> None:
         vars(self).update(vars(Learnt()))
@@ -80,39 +64,39 @@ class Learnt:
 
 @dataclass(frozen=True, eq=False)
 class Bench:
-    role: Role
+    """This one is for a decoder or a kernel. A role that answers for a weight in another way has a subclass."""
+
     subject: Subject
     format: AnyFormat
     contract: Contract
     scope: Scope
-    make_inputs: InputsMaker = make_inputs  # a pinned bundle has its own
+    make_call: CallMaker = make_call  # a pinned bundle has its own
+    meter: Meter = field(default_factory=Meter)
     learnt: Learnt = field(default_factory=Learnt)
     among_zeros: bool = False  # whether zeros surround the inputs, and not NaN
+
+    writes_layout: ClassVar[bool] = False  # whether its answer is compared as bytes, in `layout`
+
+    @property
+    def rounds(self) -> bool:
+        """Whether the subject chooses new codes for the values, as a quantizer does."""
+        return False
 
     @property
     def spec(self) -> SubjectSpec:
         return self.subject.spec
 
     @property
-    def block_format(self) -> BlockFormat:
-        assert isinstance(self.format, BlockFormat)
-        return self.format
+    def signature(self) -> Signature:
+        return self.subject.signature
 
     @property
-    def layout_read(self) -> str:
-        return self.role.layout_read_by(self.spec) if "layout" in self.role.keys else self.format.canonical_layout
+    def multiplies(self) -> bool:
+        return self.signature.multiplies
 
     @property
-    def layout(self) -> str:
-        """The one that a wrong order is a fault in: that of the answer if bytes are compared, or else the one read."""
-        return self.spec.layout if self.role.writes_layout else self.layout_read
-
-    @cached_property
-    def target(self) -> Target:
-        """Of a subject that returns a weight."""
-        format = self.contract.format(self.spec.to) if self.spec.to else self.format
-        layout = self.spec.layout if "layout" in self.role.keys else format.canonical_layout
-        return Target(format, self.contract.layout(layout), self.contract, self.spec.to is not None)
+    def verb(self) -> str:
+        return "writes" if self.writes_layout else "reads"
 
     @property
     def limits(self) -> Limits:
@@ -121,6 +105,41 @@ class Bench:
     @property
     def accuracy(self) -> Accuracy:
         return self.scope.accuracy
+
+    @property
+    def block_format(self) -> BlockFormat:
+        assert isinstance(self.format, BlockFormat)
+        return self.format
+
+    @property
+    def layout_read(self) -> str:
+        return self.spec.layout_read if self.signature.layouts else self.format.canonical_layout
+
+    @property
+    def layout(self) -> str:
+        """The one that a wrong order is a fault in: that of the answer if bytes are compared, or else the one read."""
+        return self.spec.layout if self.writes_layout else self.layout_read
+
+    @cached_property
+    def target(self) -> Target:
+        """Of a subject that returns a weight."""
+        format = self.contract.format(self.spec.to) if self.spec.to else self.format
+        layout = self.spec.layout if self.signature.layouts else format.canonical_layout
+        return Target(format, self.contract.layout(layout), self.contract, self.spec.to is not None)
+
+    @property
+    def exam_shape(self) -> Shape:
+        """Small, but with two groups of every layout, so that no two of them coincide."""
+        held = (layout.rows_multiple for layout in self.contract.layouts.values() if layout.holds(self.format))
+        rows = max(round_up(_EXAM_ROWS, min(2 * math.lcm(*held), _MOST_EXAM_ROWS)), self.format.standard_rows)
+        return self.limits.telling_shape(self.format, (rows, 3 * self.format.unit))
+
+    @property
+    def ordinary_probes(self) -> list[Probe]:
+        """Those to which a failure is reduced if it can be, the most ordinary first."""
+        batch = self.limits.batch(READ_BACK_BATCH) if self.multiplies else None
+        kinds = ("dense", "wide", "narrow") if batch else ("shape", "narrow")
+        return [Probe(kind, self.format.name, self.exam_shape, batch) for kind in kinds]
 
     def case(
         self,
@@ -134,21 +153,21 @@ class Bench:
     ) -> Case:
         return Case(self.spec.name, self.format.name, name, purpose, check, given, evidence, work=work)
 
-    def evidence(self, inputs: Inputs) -> Evidence:
-        """Of inputs that got no answer."""
-        given = self.give(inputs.weight)
-        return Evidence({"given.bin": joined(given.arrays)}, inputs, given.layout)
+    def evidence(self, call: Call, trial: Trial | None = None) -> Evidence:
+        """What a reproduction saves of a call, and of the answer if there is one."""
+        given = trial.given if trial else self.give(call.weight)
+        arrays = {"given.bin": joined(given.arrays)}
+        if trial:
+            arrays |= {"expected.bin": trial.answer.expected, "actual.bin": trial.found}
+        if trial and not trial.is_of_bytes:
+            arrays["bounds.bin"] = trial.answer.allowed
+        return Evidence(arrays, call, given.layout)
 
-    def inputs(self, probe: Probe) -> Inputs:
-        return self.make_inputs(probe, self.contract)
+    def call_for(self, probe: Probe) -> Call:
+        return self.make_call(probe, self.contract)
 
     def standard_weight(self) -> PackedWeight:
         return fixture(self.format.name, self.limits.telling_shape(self.format), contract=self.contract).canonical
-
-    def give(self, weight: PackedWeight) -> Weight:
-        """The weight in the layout that the subject says it reads."""
-        given = Weight.of(weight.to_layout(self.layout_read))
-        return replace(given, among_zeros=True) if self.among_zeros else given
 
     def weight_of_bits(self, bits: Array, shape: Shape) -> PackedWeight:
         return self.weight_of(self.block_format.from_bits(bits.reshape(shape[0], -1, bits.shape[-1])), shape)
@@ -157,33 +176,83 @@ class Bench:
         return PackedWeight(self.format.name, self.format.canonical_layout, shape, arrays, contract=self.contract)
 
     def blank(self, weight: PackedWeight) -> PackedWeight:
-        return self.weight_of(self.format.blank(weight.arrays, weight.shape), weight.shape)
+        """A weight of zero bytes in its place."""
+        arrays = self.contract.format(weight.format).blank(weight.arrays, weight.shape)
+        return PackedWeight(weight.format, weight.layout, weight.shape, arrays, contract=self.contract)
+
+    def give(self, *weights: PackedWeight) -> Weight:
+        """The weight in the layout that the subject says it reads, or a stack of several."""
+        given = [
+            replace(Weight.of(weight.to_layout(self.layout_read)), among_zeros=self.among_zeros) for weight in weights
+        ]
+        return given[0] if len(given) == 1 else Stack.of_all(given)
+
+    def admit(self, call: Call) -> Call:
+        """The nearest call that the subject has to answer."""
+        return call
+
+    def in_own_terms(self, call: Call) -> Call:
+        """The call that the role takes in place of one for a whole matrix."""
+        return call
+
+    def packed(self, call: Call, given: Weight) -> Packed | None:
+        """The weight that is to come back, if one is. A ragged one, which must be refused, gets a whole one's room."""
+        shape = given.shape if call.has_answer else self.limits.shape(self.format, given.shape)
+        return self.target.packed(shape) if self.signature.returns_bytes else None
+
+    def question(self, call: Call, given: Weight, arrays: Arrays) -> Question:
+        """For one batch of a call, which has these arrays."""
+        batch = len(arrays[self.signature.batched[0]]) if self.signature.batched else 0
+        return Question(arrays, given.format, given.shape, batch, given.params, self.packed(call, given), call.settings)
+
+    def ask(self, question: Question) -> Arrays:
+        """The answer to a question that needs no weight."""
+        self.meter.count(question, self.spec)
+        return self.subject.ask(question)
+
+    @contextmanager
+    def asking(self, given: Weight, recycle: bool = False) -> Iterator[Callable[[Call], Arrays]]:
+        """Have the subject hold a weight, for any number of calls. Their results come as they are."""
+        is_alone = self.signature.takes_stack and not isinstance(given, Stack)
+        with self.subject.hold(Stack.of_all([given]) if is_alone else given, recycle=recycle) as ask:
+
+            def of_batch(call: Call, rows: slice) -> Arrays:
+                question = self.question(call, given, rows_of(call.arrays, self.signature.batched, rows))
+                self.meter.count(question, self.spec)
+                return ask(question)
+
+            def of_call(call: Call) -> Arrays:
+                call = self.in_own_terms(call)
+                if len(call.batches) < 2:
+                    return of_batch(call, slice(None))
+                stops = np.cumsum(call.batches)
+                parts = [
+                    of_batch(call, slice(stop - rows, stop)) for rows, stop in zip(call.batches, stops, strict=True)
+                ]
+                return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+            yield of_call
+
+    @contextmanager
+    def hold(self, given: Weight, *, recycle: bool = False) -> Iterator[Run]:
+        with self.asking(given, recycle) as ask:
+            yield lambda call: self.read(call, given, ask(call))
+
+    def read(self, call: Call, given: Weight, results: Arrays) -> Trial:
+        """The trial in which these results came back."""
+        return self.compare(call, given, results[self.signature.result])
+
+    def compare(self, call: Call, given: Weight, found: Array) -> Trial:
+        symbol = "W" if self.signature.returns_bytes else self.signature.result
+        return Trial(call, given, found, lambda: WithinBound(call.expected, found, call.bounds(self.accuracy), symbol))
+
+    def trial(self, call: Call, given: Weight | None = None) -> Trial:
+        """Make one call. `given` replaces the weight's own bytes, as when they come from a converter."""
+        if given is None:
+            call = self.admit(call)
+            given = self.give(*call.weights)
+        with self.hold(given) as run:
+            return run(call)
 
     def answer(self, weight: PackedWeight, x: Array | None) -> Array:
-        """Of one call, with nothing to compare it with."""
-        with self.hold(self.give(weight)) as use:
-            return use(x)
-
-    def hold(self, given: Weight, *, recycle: bool = False) -> AbstractContextManager[Use]:
-        return self.role.hold(self, given, recycle)
-
-    def trial(self, inputs: Inputs, given: Weight | None = None) -> Trial:
-        """Run the inputs. `given` replaces the weight's own bytes, as when they come from a converter."""
-        if given is None:
-            inputs = self.role.admit(self, inputs)
-            given = self.give(inputs.weight)
-        with self.hold(given) as use:
-            return self.compare(inputs, given, run_calls(use, inputs))
-
-    def compare(self, inputs: Inputs, given: Weight, found: Array) -> Trial:
-        return Trial(inputs, given, self.role.expect(self, inputs, found))
-
-
-def run_calls(use: Use, inputs: Inputs) -> Array:
-    if inputs.x is None:
-        return use(None)
-    results, start = [], 0
-    for rows in inputs.calls:
-        results.append(use(inputs.x[start : start + rows]))
-        start += rows
-    return np.concatenate(results)
+        return self.trial(matrix_call(weight, "wide", x)).found

@@ -1,20 +1,26 @@
 """A case, and the verdict that running it gives."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from contract_fixtures.arrays import Array
 from contract_fixtures.formats.layout import ROW_MAJOR
 from contract_fixtures.suite.accuracy import Accuracy
-from contract_fixtures.suite.probes import Inputs, Probe
+from contract_fixtures.suite.calls import Call
 
 from ...subjects.base import NotInThisBuild, Skipped, SubjectError, Unavailable, Unsupported, Violation
 from ...subjects.spec import KnownFailure
+from .trial import Trial
 
-if TYPE_CHECKING:
-    from .bench import Trial
+
+@dataclass(frozen=True)
+class Rounding:
+    """One that explains a failure: the stage that it is in, and the declaration that would allow for it."""
+
+    stage: str
+    accuracy: Accuracy
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,8 @@ class Diagnosis:
     fault: str
     message: str
     details: Mapping[str, Any] = field(default_factory=dict)
-    sample: "Trial | None" = field(default=None, compare=False)  # what it was measured on, if that serves many cases
+    sample: Trial | None = field(default=None, compare=False)  # what it was measured on, if that serves many cases
+    rounding: Rounding | None = None
 
 
 def listed_fault(diagnosis: Mapping[str, Any] | None) -> str:
@@ -36,28 +43,11 @@ def listed_fault(diagnosis: Mapping[str, Any] | None) -> str:
 
 
 @dataclass(frozen=True)
-class Rounding:
-    """One that explains a failure, with the stage that it is in and the declaration that would allow for it."""
-
-    diagnosis: Diagnosis
-    accuracy: Accuracy
-    stage: str
-
-
-@dataclass(frozen=True)
-class Reduction:
-    """An ordinary probe, but for what had to be kept of a failing one for it to fail too."""
-
-    probe: Probe
-    kept: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
 class Evidence:
     """What a reproduction saves."""
 
     arrays: Mapping[str, Array | None]  # by the name of its file
-    inputs: Inputs | None = None  # if the subject was handed a weight
+    call: Call | None = None  # if the subject was handed a weight
     layout: str = ROW_MAJOR
 
 
@@ -68,7 +58,7 @@ class Verdict:
     outcome: str  # passed, failed, error, xfailed or skipped
     message: str = ""  # what was seen
     diagnosis: Diagnosis | None = None
-    trial: "Trial | None" = None  # of a failure, for heat maps
+    trial: Trial | None = None  # of a failure, for heat maps
     # Finds the diagnosis. It may call the subject again, so it is left to the runner, which guards it.
     examine: Callable[[], Diagnosis] | None = None
     evidence: Callable[[], Evidence] | None = None  # of a failure; if absent, the case's is saved
@@ -86,9 +76,9 @@ class Verdict:
     @property
     def fault(self) -> str:
         """What this case itself shows, and so what `xfail` must list it under."""
-        return (
-            listed_fault({"fault": self.diagnosis.fault, **self.diagnosis.details}) if self.diagnosis else self.outcome
-        )
+        if self.diagnosis is None:
+            return self.outcome
+        return listed_fault({"fault": self.diagnosis.fault, **self.diagnosis.details})
 
     def is_known_as(self, known: KnownFailure) -> bool:
         if not self.excusable or self.outcome not in ("failed", "error"):
@@ -155,3 +145,14 @@ def run_check(case: Case) -> Verdict:
         return Verdict("skipped", str(error), is_not_in_build=isinstance(error, NotInThisBuild))
     except SubjectError as error:
         return Verdict("error", str(error), excusable=not isinstance(error, Unavailable))
+
+
+def first_failure(verdicts: Iterable[tuple[str, Verdict]]) -> Verdict:
+    """One verdict from those of a case's parts, each of which comes with words for where it is."""
+    shares = []
+    for where, verdict in verdicts:
+        if verdict.outcome != "passed":
+            return replace(verdict, message=f"{where}: {verdict.message}")
+        if verdict.share is not None:
+            shares.append(verdict.share)
+    return replace(PASSED, share=max(shares, default=None))

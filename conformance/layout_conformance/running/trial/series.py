@@ -8,10 +8,11 @@ import numpy as np
 
 from contract_fixtures.arrays import Array
 from contract_fixtures.suite import tolerance
-from contract_fixtures.suite.series import Series, series_inputs, series_plan
+from contract_fixtures.suite.calls import Call
+from contract_fixtures.suite.series import Series, series_calls, series_plan
 
-from ...subjects.base import Weight
-from .bench import Bench, Trial
+from .bench import Bench
+from .trial import Trial
 
 
 @dataclass(frozen=True)
@@ -25,40 +26,39 @@ class WrongInSeries:
 
 
 def all_series(bench: Bench) -> list[Series]:
-    return series_plan(bench.format, bench.scope, multiplies=bench.role.multiplies)
+    return series_plan(bench.format, bench.scope, multiplies=bench.multiplies)
 
 
-def _answers(bench: Bench, given: list[Weight], x: Array | None) -> Generator[tuple[int, Array], None, None]:
+def _trials(bench: Bench, calls: list[Call]) -> Generator[tuple[int, Trial], None, None]:
+    given = [bench.give(call.weight) for call in calls]
     for index, weight in enumerate(given):  # each is let go before the next comes
-        with bench.hold(weight, recycle=True) as use:
-            yield index, use(x)
+        with bench.hold(weight, recycle=True) as run:
+            yield index, run(calls[index])
     with ExitStack() as stack:  # all are held together, and asked twice
         order = reversed(range(len(given)))
         held = [(index, stack.enter_context(bench.hold(given[index], recycle=True))) for index in order]
-        for index, use in held * 2:
-            yield index, use(x)
+        for index, run in held * 2:
+            yield index, run(calls[index])
 
 
 def run_series(bench: Bench, series: Series) -> WrongInSeries | None:
-    inputs, count = series_inputs(series, bench.format, bench.contract), series.weights
-    given = [bench.give(each.weight) for each in inputs.each]
-    if bench.role.writes_layout:
-        expected, allowed = [each.weight.to_layout(bench.spec.layout).data for each in inputs.each], None
+    calls = series_calls(series, bench.format, bench.contract)
+    if bench.writes_layout:
+        expected = [call.weight.to_layout(bench.spec.layout).data for call in calls.each]
     else:
-        expected, allowed = inputs.references(bench.accuracy)
+        expected, allowed = calls.references(bench.accuracy)
 
     def is_answer_for(index: int, found: Array) -> bool:
-        if allowed is None:
+        if bench.writes_layout:
             return np.array_equal(found, expected[index])
         return not tolerance.outside(found, expected[index], allowed[index]).any()
 
     right: dict[int, bytes] = {}
-    with closing(_answers(bench, given, inputs.each[0].x)) as answers:
-        for index, found in answers:
-            if right.get(index) != found.tobytes() and not is_answer_for(index, found):
-                trial = bench.compare(inputs.each[index], given[index], found)
+    with closing(_trials(bench, calls.each)) as trials:
+        for index, trial in trials:
+            if right.get(index) != trial.found.tobytes() and not is_answer_for(index, trial.found):
                 # A cache may still hold any of these weights from an earlier series.
-                earlier = (other for other in range(count) if is_answer_for(other, found))
+                earlier = (other for other in range(series.weights) if is_answer_for(other, trial.found))
                 return WrongInSeries(series, trial, index, next(earlier, None))
-            right[index] = found.tobytes()
+            right[index] = trial.found.tobytes()
     return None

@@ -1,18 +1,15 @@
 """Whether what was read back of a kernel is a matrix that it really multiplies by."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from contract_fixtures.stream import Stream
 from contract_fixtures.suite.activations import NEARLY_ONE
-from contract_fixtures.suite.probes import Inputs
+from contract_fixtures.suite.calls import matrix_call
 
-from ...running.trial.read_back import ReadBack
-from .history import one_call
+from .observation import Observation
 
 
-def is_the_matrix(read: ReadBack) -> bool:
+def is_the_matrix(read: Observation) -> bool:
     """Whether a kernel's read-back also predicts its result for a full x.
 
     A one-hot row leaves most blocks of x at zero. A kernel that mixes up their scales then seems to lose weights.
@@ -22,12 +19,11 @@ def is_the_matrix(read: ReadBack) -> bool:
     signs = Stream("flat").choice(np.array([-1, 1], np.float32), read.batch * len(read.columns))
     x = np.zeros((read.batch, read.weight.shape[1]), np.float32)
     x[:, read.columns] = signs.reshape(read.batch, -1) * NEARLY_ONE / 16
-    flat = read.bench.trial(Inputs(read.weight, "levels", x, (read.batch,)))
+    flat = read.bench.trial(matrix_call(read.weight, "levels", x, (read.batch,)))
     predicted = x[:, read.columns] @ read.found.T
     finite = np.isfinite(predicted)
     if (finite != np.isfinite(flat.found)).mean() > 0.1:
         return False
-    assert flat.answer.allowed is not None
     missed, error = np.abs(flat.found - predicted), np.abs(predicted - flat.answer.expected)
     slack = flat.answer.allowed + read.rounding * np.abs(x[:, read.columns]) @ np.abs(read.found).T
     # Results near zero are near any prediction that is, whatever made them so.
@@ -35,11 +31,11 @@ def is_the_matrix(read: ReadBack) -> bool:
     return bool((missed <= slack + size / 8)[finite & np.isfinite(flat.found)].all())
 
 
-def ignores_size_of_x(read: ReadBack) -> bool:
+def ignores_size_of_x(read: Observation) -> bool:
     """Wrong results stay as they are for a smaller x. `is_the_matrix` cannot see that if they are near zero."""
-    call = one_call(read.trial)[1]
+    call = read.trial.first_wrong()[1]
     if call.x is None:
         return False
-    first, smaller = (read.bench.trial(replace(call, x=x)) for x in (call.x, call.x / 16))
+    first, smaller = (read.bench.trial(call.with_x(x)) for x in (call.x, call.x / 16))
     telling = first.answer.wrong & np.isfinite(first.found) & (first.found != 0)
     return bool(telling.any()) and np.array_equal(first.found[telling], smaller.found[telling])

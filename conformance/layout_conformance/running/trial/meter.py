@@ -2,14 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from contract_fixtures.arrays import Arrays
-
-from .base import Ask, Call, Subject, Weight
-from .spec import SubjectSpec
+from ...subjects.base import Question
+from ...subjects.spec import SubjectSpec
 
 PROGRESS_SECONDS = 5.0  # between two reports, and before the first
 
@@ -27,10 +26,21 @@ class _Spending:
     reported: float = field(default_factory=time.monotonic)
 
 
+@dataclass
+class CheckUse:
+    """What one check of the diagnosis has cost, and what it has found."""
+
+    tried: int = 0
+    calls: int = 0  # of the subject
+    names: Counter[str] = field(default_factory=Counter)
+
+
 class Meter:
     """One for all the subjects of a run, since a pair's diagnosis calls two."""
 
-    def __init__(self, report: Callable[[str], None]) -> None:
+    def __init__(self, report: Callable[[str], None] = print) -> None:
+        self.calls = 0
+        self.uses: dict[str, CheckUse] = defaultdict(CheckUse)  # by the check's name
         self._report = report
         self._spending: _Spending | None = None
 
@@ -42,14 +52,15 @@ class Meter:
         finally:
             self._spending = None
 
-    def count(self, call: Call, spec: SubjectSpec, multiplies: bool) -> None:
+    def count(self, question: Question, spec: SubjectSpec) -> None:
         """Raises DiagnosisStopped if the call may not be made."""
+        self.calls += 1
         spending = self._spending
         if spending is None:
             return
         if spending.calls == spending.most_calls:
             raise DiagnosisStopped(f"diagnosis_calls = {spending.most_calls}")
-        if not spec.affords(math.prod(call.shape) * (call.batch if multiplies else 1)):
+        if not spec.affords(math.prod(question.shape) * (question.batch if "x" in question.arguments else 1)):
             raise DiagnosisStopped(f"max_work = {spec.max_work}")
         now = time.monotonic()
         if now - spending.reported >= PROGRESS_SECONDS:
@@ -59,32 +70,3 @@ class Meter:
                 "`diagnosis_calls` limits them"
             )
         spending.calls += 1
-
-
-class Metered(Subject):
-    def __init__(self, subject: Subject, meter: Meter) -> None:
-        super().__init__(subject.spec, subject.signature)
-        self._subject = subject
-        self._meter = meter
-
-    @contextmanager
-    def hold(self, weight: Weight | None, *, recycle: bool = False) -> Iterator[Ask]:
-        with self._subject.hold(weight, recycle=recycle) as ask:
-
-            def counted(call: Call) -> Arrays:
-                self._meter.count(call, self.spec, multiplies="x" in call.arguments)
-                return ask(call)
-
-            yield counted
-
-    def fence(self, names: Collection[str]) -> None:
-        self._subject.fence(names)
-
-    def start(self) -> None:
-        self._subject.start()
-
-    def end_case(self) -> str:
-        return self._subject.end_case()
-
-    def close(self) -> None:
-        self._subject.close()

@@ -7,13 +7,15 @@ import numpy as np
 
 from contract_fixtures import ContractError, PackedWeight
 from contract_fixtures.arrays import Array, Shape, round_up
-from contract_fixtures.suite.probes import Inputs, Probe
+from contract_fixtures.suite.calls import matrix_call
+from contract_fixtures.suite.probes import Probe
 
-from ..running.trial.bench import Bench, Trial
-from ..running.trial.case import Diagnosis
-from ..subjects.base import SubjectError, Violation
-from .kernels.history import one_call
-from .observe import reduce as conditions
+from ...running.trial.approximation import Approximates
+from ...running.trial.bench import Bench
+from ...running.trial.case import Diagnosis
+from ...running.trial.trial import Trial
+from ...subjects.base import SubjectError, Violation
+from . import reduce
 
 _FEWEST_RESULTS = 8  # below which results can be zero, or far off, by chance
 _SAME_FACTOR = 1 / 16  # how far from a multiple of the right results some may be, in relative norm
@@ -35,28 +37,35 @@ def for_trial(diagnosis: Diagnosis, trial: Trial) -> Diagnosis:
     if sample is None:
         return diagnosis
     layout = diagnosis.details.get("layout")
-    if layout and _is_in_layout(sample, layout) and _is_in_layout(trial, layout) is False:
+    if (
+        layout
+        and not isinstance(trial.answer, Approximates)
+        and _is_in_layout(sample, layout)
+        and _is_in_layout(trial, layout) is False
+    ):
         diagnosis = going_beyond(diagnosis, "unknown", f"is not right for {layout} either")
-    return with_own_result(diagnosis, (trial.found, trial.answer.expected), (sample.found, sample.answer.expected))
+    return with_own_result(diagnosis, trial, sample)
 
 
 def _is_in_layout(trial: Trial, layout: str) -> bool | None:
     """Whether the subject wrote that layout, or took its weight to be in it. None if it cannot hold this shape."""
-    weight = trial.inputs.weight
+    weight = trial.call.weight
     try:
-        if trial.answer.allowed is None:
+        if trial.is_of_bytes:
             return np.array_equal(trial.found, weight.to_layout(layout).data)
         relabelled = PackedWeight(weight.format, layout, weight.shape, trial.given.arrays, contract=weight.contract)
     except ContractError:
         return None
-    predicted = Inputs(relabelled, trial.inputs.grade, trial.inputs.x).expected
+    predicted = matrix_call(relabelled, trial.call.grade, trial.call.x).expected
     if not np.isfinite(predicted).all():
         return None
     return _norm(trial.found - predicted) <= _UNEXPLAINED * _norm(trial.found - trial.answer.expected)
 
 
-def with_own_result(diagnosis: Diagnosis, own: tuple[Array, Array], sample: tuple[Array, Array]) -> Diagnosis:
-    """The diagnosis that was made on `sample`, for a case. Each is what was found and what was expected."""
+def with_own_result(diagnosis: Diagnosis, trial: Trial, examined: Trial) -> Diagnosis:
+    """The diagnosis that was made on one trial, with anything further that another shows."""
+    own = trial.found, trial.answer.expected
+    sample = examined.found, examined.answer.expected
     if np.isfinite(sample[0]).all() and not np.isfinite(own[0]).all():
         return going_beyond(diagnosis, "not-finite", "gives NaN or infinity")
     if own[0].shape != own[1].shape or sample[0].shape != sample[1].shape or own[0].size < _FEWEST_RESULTS:
@@ -97,12 +106,12 @@ def differs_from_its_tiles(bench: Bench, trial: Trial) -> bool:
 
     That shows a second fault only if the first is one of single blocks, so it is tried on a control first.
     """
-    if bench.role.writes_layout:
+    if bench.writes_layout or bench.rounds:
         return False
-    tile = conditions.ordinary_probes(bench)[0]
+    tile = bench.ordinary_probes[0]
     control_batch = tile.batch and bench.limits.batch(tile.batch + _MORE_ROWS)
-    if tile.batch and not conditions.fails(bench, tile):  # the fault may need the batch that this case has
-        tile = replace(tile, batch=one_call(trial)[1].calls[0])
+    if tile.batch and not reduce.fails(bench, tile):  # the fault may need the batch that this case has
+        tile = replace(tile, batch=trial.first_wrong()[1].batches[0])
         control_batch = tile.batch
     rows, columns = tile.shape
     larger = bench.limits.shape(bench.format, (3 * rows, columns + 2 * bench.format.unit))
@@ -111,20 +120,20 @@ def differs_from_its_tiles(bench: Bench, trial: Trial) -> bool:
     with suppress(SubjectError, Violation, ContractError):  # it need not take such tiles, nor the format allow them
         if tile not in known:
             known[tile] = False  # which it stays if the subject gives no answer
-            if conditions.fails(bench, control):
-                known[tile] = _adds_up(bench, conditions.trial_of(bench, control), tile) is True
+            if reduce.fails(bench, control):
+                known[tile] = _adds_up(bench, reduce.trial_of(bench, control), tile) is True
         return known[tile] and _adds_up(bench, trial, tile) is False
     return False
 
 
 def _adds_up(bench: Bench, trial: Trial, tile: Probe) -> bool | None:
     """Whether the first and the last band of rows are the sums of their tiles. None if that cannot be seen."""
-    out, in_ = trial.inputs.weight.shape
+    out, in_ = trial.call.weight.shape
     rows, columns = tile.shape
     if out < rows or not columns <= in_ <= _MOST_TILES * columns or in_ % bench.format.unit:
         return None
-    index, call = one_call(trial)
-    stop = sum(trial.inputs.calls[: index + 1])
+    index, call = trial.first_wrong()
+    stop = sum(trial.call.batches[: index + 1])
     x = None if call.x is None else call.x[-(tile.batch or 0) :]
     for first in {0, round_up(out + 1, rows) - 2 * rows}:
         band = slice(first, first + rows)
@@ -133,7 +142,6 @@ def _adds_up(bench: Bench, trial: Trial, tile: Probe) -> bool | None:
         of_tiles = _from_tiles(bench, trial, np.arange(first, first + rows), tile, x)
         if not np.isfinite(of_tiles).all():
             return None
-        assert trial.answer.allowed is not None
         slack = _UNEXPLAINED * _norm(found - expected) + 2 * _norm(trial.answer.allowed[place])
         if not _norm(found - of_tiles) <= slack:
             return False
@@ -142,7 +150,7 @@ def _adds_up(bench: Bench, trial: Trial, tile: Probe) -> bool | None:
 
 def _from_tiles(bench: Bench, trial: Trial, rows: Array, tile: Probe, x: Array | None) -> Array:
     """The results for some rows of the weight. The last tile overlaps the one before it."""
-    weight, width = trial.inputs.weight, tile.shape[1]
+    weight, width = trial.call.weight, tile.shape[1]
     in_ = weight.shape[1]
     band_shape: Shape = (len(rows), in_)
     band = weight.take_rows(rows).arrays
