@@ -30,6 +30,7 @@ class Accuracy:
     precision: str | Stages = "f32"  # a name is that of every stage
     approximate: bool = False
     revision: int = NEWEST_REVISION
+    x_format: str | None = None  # the format that it rounds activations to, if it names one
 
     @property
     def stages(self) -> Stages:

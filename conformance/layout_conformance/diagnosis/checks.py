@@ -65,7 +65,7 @@ class Check(Generic[Seen]):
 _CUT_OR_JOINED = "wrong-layout flat-buffer mismatched-tensors"
 _OF_A_DIALECT = "wrong-layout zero-point group-index global-scale codebook"
 _OF_MISAPPLIED_SCALES = "scale-sign global-scale group-index wrong-scale wrong-float-codec constant-factor"
-_OF_OTHER_SCALES = "subnormal-scale scale-order global-scale wrong-scale"
+_OF_OTHER_SCALES = "scale-order global-scale wrong-scale"
 _OF_OFFSETS = "zero-point zero-order wrong-offset"
 _OF_BITS = "scale-sign high-bits sub-scales wrong-offset ignored-bits code-order miswired-bits"
 
@@ -117,7 +117,7 @@ CHECKS: tuple[Check[Any], ...] = (
     Check(values.reserved_code, on.written, "reserved-code"),
     Check(operands.only_at_edges, on.writer, "ragged-edge"),
     # Small errors. Losing subnormal scales has its own name, even if it comes from a rounding.
-    Check(scales.subnormal_scale, on.read_blocks, "subnormal-scale"),
+    Check(factors.subnormal_scale, on.wrong_matrix, "subnormal-scale"),
     Check(rounding.of_weights, on.misreader, "undeclared-rounding"),
     Check(rounding.of_some_step_in_reading, on.wrong_for_any_weight, "undeclared-rounding"),
     # Gaps, which nothing else resembles.
@@ -161,14 +161,16 @@ CHECKS: tuple[Check[Any], ...] = (
     Check(values.not_finite, on.written, "nan-from-zeros overflow not-finite"),
     Check(values.lost_small_values, on.written, "subnormal-scale"),
     Check(code_choice.unfit_scale, code_choice.chosen_codes, "quantizer-scale"),
+    Check(code_choice.rounding, code_choice.chosen_codes, "quantizer-rounding"),
     Check(group_fit.wrong_scales, tensors.written_groups, _OF_OTHER_SCALES, _LARGE),
     Check(group_fit.wrong_offsets, tensors.written_groups, _OF_OFFSETS, _LARGE),
-    Check(code_choice.rounding, code_choice.chosen_codes, "quantizer-rounding wrong-offset"),
+    Check(code_choice.shifted_codes, code_choice.chosen_codes, "quantizer-rounding wrong-offset"),
     Check(code_choice.neighbours, code_choice.chosen_codes, "quantizer-rounding"),
     Check(code_choice.clipping, code_choice.chosen_codes, "clipping"),
     Check(code_choice.another_scale, code_choice.chosen_codes, "quantizer-scale"),
     Check(code_choice.other_codes, code_choice.chosen_codes, "codebook code-values clipping"),
-    Check(code_choice.rounding, code_choice.codes_at_some_places, "quantizer-rounding wrong-offset"),
+    Check(code_choice.rounding, code_choice.codes_at_some_places, "quantizer-rounding"),
+    Check(code_choice.shifted_codes, code_choice.codes_at_some_places, "quantizer-rounding wrong-offset"),
     Check(code_choice.clipping, code_choice.codes_at_some_places, "clipping"),
     Check(code_choice.other_codes, code_choice.codes_at_some_places, "codebook code-values clipping"),
     # Which operand of several tensors is misread.

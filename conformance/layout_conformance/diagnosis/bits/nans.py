@@ -10,20 +10,22 @@ from ...running.trial.case import Diagnosis
 from ..observe.failure import Failure
 
 _FLOATS = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
-_FEWEST_CHANGED = 2  # one word may be a NaN by chance
 
 
 def changed_nans(pairs: list[tuple[Array, Array]]) -> Diagnosis | None:
     """From the right and the found bytes of each array: every change is in a word that would be no finite number."""
     changed = [(right, found) for right, found in pairs if not np.array_equal(right, found)]
-    for name in _FLOATS:
+    for name in _FLOATS if changed else ():
         dtype = dtype_named(name)
         if any(right.size != found.size or right.size % dtype.itemsize for right, found in changed):
             continue
-        words = [
-            right.view(dtype)[np.any((right != found).reshape(-1, dtype.itemsize), axis=1)] for right, found in changed
-        ]
-        if sum(map(len, words)) >= _FEWEST_CHANGED and not any(np.isfinite(each).any() for each in words):
+        words = np.concatenate([right.view(dtype) for right, _ in changed])
+        is_changed = np.concatenate(
+            [(right != found).reshape(-1, dtype.itemsize).any(axis=1) for right, found in changed]
+        )
+        # One changed word may be a NaN by chance, but hardly the only one.
+        is_telling = is_changed.sum() > 1 or np.isnan(words).sum() == 1
+        if is_telling and not np.isfinite(words[is_changed]).any():
             message = f"changes the bytes that would be NaN or infinity as {name}, and moves all others right"
             return Diagnosis("changed-bytes", message)
     return None

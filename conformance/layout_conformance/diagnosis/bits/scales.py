@@ -8,33 +8,10 @@ from contract_fixtures.suite import tolerance
 
 from ...running.trial.case import Diagnosis
 from ..observe.location import listing, of_part
-from ..observe.observation import BlockObservation
 from .samples import Sample
 
 # Two sets of blocks are the same by more than chance when each has this many members and as many outside it.
 _CONVINCING = 4
-
-
-def subnormal_scale(read: BlockObservation) -> Diagnosis | None:
-    """The subject is right once the same blocks get the smallest normal exponent."""
-    format, blocks = read.format, read.blocks.copy()
-    kind = format.scale.type
-    smallest_normal = 1 << kind.mantissa_bits
-    for scale in format.scales if kind.mantissa_bits else ():
-        patterns = scale.patterns(blocks).astype(np.int64)
-        scale.write(blocks, np.where(patterns & ~kind.sign_bit < smallest_normal, patterns | smallest_normal, patterns))
-    if np.array_equal(blocks, read.blocks) or not read.again(read.weight_of(blocks)).trial.holds:
-        return None
-    found, expected = read.found[read.wrong], read.expected[read.wrong]
-    how = "misreads"
-    if not found.any():
-        how = "flushes to zero"
-    elif expected.all() and np.allclose(found / expected, np.median(found / expected), rtol=0.05):
-        how = f"multiplies by {np.median(found / expected):.3g}"
-    what = "weights" if format.is_float else "scales"
-    return Diagnosis(
-        "subnormal-scale", f"{how} {format.name}'s subnormal {kind.name} {what}, and reads normal ones right"
-    )
 
 
 def scale_sign(read: Sample) -> Diagnosis | None:

@@ -1,8 +1,10 @@
-"""Right values times a wrong factor: all of them, or the signs of a few."""
+"""Right values times a wrong factor: all of them, a few that are negated, or those under subnormal scales."""
 
 import numpy as np
 
-from contract_fixtures.arrays import Array
+from contract_fixtures.arrays import DATA, Array, Arrays
+from contract_fixtures.formats.tensors.format import TensorFormat
+from contract_fixtures.formats.tensors.operands import SCALE
 from contract_fixtures.suite import tolerance
 
 from ...running.trial.case import Diagnosis
@@ -12,6 +14,7 @@ from ..observe.observation import Observation, Written
 
 _LEAST_FACTOR_SEEN = 2.0**-16  # from 1
 _FLOAT32_ROUNDING = 2.0**-20  # of a few steps of work
+_SAME_FACTOR = 0.05
 _MOST_LEFT = 1 / 16  # of the values' size, that a factor may leave unexplained besides their bounds
 
 
@@ -52,3 +55,43 @@ def negated_elements(read: Observation) -> Diagnosis | None:
     if run > 1 and read.is_complete and (read.wrong | ~shows).reshape(-1, run).all(axis=1).any():
         return None
     return Diagnosis("miswired-bits", f"gives some elements the opposite sign, whatever they hold: {locate(read)}")
+
+
+def subnormal_scale(read: Observation) -> Diagnosis | None:
+    """The subject is right once the same blocks get the smallest normal exponent."""
+    format = read.format
+    kind = format.scale_type
+    if isinstance(read, Written) or not kind.has_subnormals:
+        return None
+    lifted = read.bench.weight_of(_with_normal_scales(read), read.weight.shape)
+    if lifted == read.weight or not read.again(lifted).trial.holds:
+        return None
+    found = read.found[read.wrong]
+    expected = read.expected[read.wrong]
+    how = "misreads"
+    if not found.any():
+        how = "flushes to zero"
+    elif expected.all() and np.allclose(found / expected, np.median(found / expected), rtol=_SAME_FACTOR):
+        how = f"multiplies by {np.median(found / expected):.3g}"
+    what = "weights" if format.is_float else "scales"
+    return Diagnosis(
+        "subnormal-scale", f"{how} {format.name}'s subnormal {kind.name} {what}, and reads normal ones right"
+    )
+
+
+def _with_normal_scales(read: Observation) -> Arrays:
+    format = read.format
+    kind = format.scale_type
+    smallest_normal = 1 << kind.mantissa_bits
+
+    def lifted(patterns: Array) -> Array:
+        sizes = patterns.astype(np.int64) & ~kind.sign_bit
+        return np.where(sizes < smallest_normal, patterns | smallest_normal, patterns)
+
+    if isinstance(format, TensorFormat):
+        grids = format.unpack(read.weight.arrays, read.weight.shape)
+        return format.pack(grids.with_patterns({SCALE: lifted(grids[SCALE])}))
+    blocks = read.weight.data.reshape(-1, format.bytes).copy()
+    for scale in format.scales:
+        scale.write(blocks, lifted(scale.patterns(blocks)))
+    return {DATA: blocks.reshape(-1)}

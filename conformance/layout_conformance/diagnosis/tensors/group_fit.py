@@ -214,11 +214,6 @@ def wrong_scales(fit: GroupFit) -> Diagnosis | None:
         return None
     scale = grids.format.operands[SCALE]
     at, example = _worst_scale(fit, wrong)
-    is_subnormal = np.abs(grids.numbers(SCALE)).reshape(-1) < 2.0 ** grids.format.scale_type.exponents[0]
-    if grids.format.scale_type.has_subnormals and is_subnormal[wrong].all():
-        return Diagnosis(
-            "subnormal-scale", f"{fit.side.verb} other values for the subnormal scales of {scale.label}: {example}"
-        )
     for name in (each for each in (SCALE, *OUTER) if each in grids.format.operands):
         if grids[name].size > 1 and fit.is_misplaced(name, wrong):
             label, fault = grids.format.operands[name].label, "scale-order" if name == SCALE else "global-scale"

@@ -20,6 +20,8 @@ NEAREST = 0.62  # steps from the ideal: half, and room for a scale that was roun
 _BEYOND = 1.6  # steps past the last code, which no choice of scale that fits the block asks for
 _SHORTEST_RUN = 16  # a shorter one says too little, so whole rows are taken
 _FEWEST_PLACES = 4
+# By how far the codes of positive and of negative values are off.
+_WAYS_TO_ROUND = {(-0.5, -0.5): "down", (0.5, 0.5): "up", (-0.5, 0.5): "toward zero", (0.5, -0.5): "away from zero"}
 _STRAYS = 0.02  # the share of values that need not follow a rule
 
 
@@ -145,8 +147,8 @@ def clipping(choices: Choices) -> Diagnosis | None:
     return Diagnosis("clipping", f"{how}: {choices.example()}")
 
 
-def rounding(choices: Choices) -> Diagnosis | None:
-    """The error depends on no more than the value's sign, and neither on its size nor on its block."""
+def _shifts(choices: Choices) -> tuple[float, float] | None:
+    """How far the codes of positive and of negative values are off, to half a step, if nothing else matters."""
     inner = (choices.ideal > 1) & (choices.ideal < choices.top - 1) if choices.top > 4 else np.isfinite(choices.ideal)
     errors, sizes = choices.errors[inner], (choices.ideal - choices.rungs(np.zeros(1)))[inner]
     sides = [side for side in (sizes > 0, sizes < 0) if side.any()]
@@ -156,19 +158,25 @@ def rounding(choices: Choices) -> Diagnosis | None:
         is_large = np.abs(sizes[side]) > np.median(np.abs(sizes[side]))
         if choices.top > 4 and abs(errors[side][is_large].mean() - errors[side][~is_large].mean()) > 0.2:
             return None
-    shifts = tuple(round(2 * float(errors[side].mean())) / 2 for side in (sides[0], sides[-1]))
-    if shifts[0] == shifts[1] and abs(shifts[0]) > 1:
-        return Diagnosis("wrong-offset", f"writes every code {shifts[0]:+g} from the nearest: {choices.example()}")
-    if not any(shifts) or max(map(abs, shifts)) > 1:
+    positive, negative = (round(2 * float(errors[side].mean())) / 2 for side in (sides[0], sides[-1]))
+    return positive, negative
+
+
+def rounding(choices: Choices) -> Diagnosis | None:
+    how = _WAYS_TO_ROUND.get(_shifts(choices) or (0, 0))
+    return Diagnosis("quantizer-rounding", f"rounds {how}: {choices.example()}") if how else None
+
+
+def shifted_codes(choices: Choices) -> Diagnosis | None:
+    positive, negative = _shifts(choices) or (0, 0)
+    if positive == negative and abs(positive) > 1:
+        return Diagnosis("wrong-offset", f"writes every code {positive:+g} from the nearest: {choices.example()}")
+    if not 0 < max(abs(positive), abs(negative)) <= 1:
         return None
     how = {
-        (-0.5, -0.5): "rounds down",
-        (0.5, 0.5): "rounds up",
-        (-0.5, 0.5): "rounds toward zero",
-        (0.5, -0.5): "rounds away from zero",
-        (1, 1): "writes the code above the nearest, as with a bias that is one too large",
-        (-1, -1): "writes the code below the nearest, as with a bias that is one too small",
-    }.get((shifts[0], shifts[1]), "takes a neighbour of the nearest code for values of one sign")
+        (1.0, 1.0): "writes the code above the nearest, as with a bias that is one too large",
+        (-1.0, -1.0): "writes the code below the nearest, as with a bias that is one too small",
+    }.get((positive, negative), "takes a neighbour of the nearest code for values of one sign")
     return Diagnosis("quantizer-rounding", f"{how}: {choices.example()}")
 
 
