@@ -25,6 +25,11 @@ def reserved_code(seen: Written) -> Diagnosis | None:
     )
 
 
+def only_where_reserved(seen: Written) -> Diagnosis | None:
+    words = next((words for words, where in seen.answer.reserved.items() if where[seen.wrong].all()), None)
+    return Diagnosis("reserved-code", f"writes a reserved {words}, and is wrong only there") if words else None
+
+
 def _runs(seen: Written, values: Array) -> Array:
     return values.reshape(-1, seen.terms.run)
 
