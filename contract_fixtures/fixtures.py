@@ -32,7 +32,7 @@ class Fixture:
         if format.canonical_layout == ROW_MAJOR:
             return weight.to_layout(INPUT_BLOCK_MAJOR)
         for layout in weight.contract.tensor_layouts.values():
-            if layout.moves and layout.fits(format, weight.shape):
+            if layout.moves and layout.may_be_native and layout.fits(format, weight.shape):
                 return weight.to_layout(layout.name)
         return weight
 

@@ -60,7 +60,7 @@ def packed_weights(
 ) -> st.SearchStrategy[PackedWeight]:
     """Weights filled as fixtures are. Each argument is a value or a strategy; None is any that fits the others.
 
-    A format of several tensors is drawn only if it is named.
+    A format of several tensors, or one that is only for activations, is drawn only if it is named.
     """
     known = contract or builtin_contract()
 
@@ -71,7 +71,9 @@ def packed_weights(
         fitting = [
             name
             for name, each in known.formats.items()
-            if (order is None or order.holds(each)) and (size is None or size[1] % each.elements == 0)
+            if name in known.weight_formats
+            and (order is None or order.holds(each))
+            and (size is None or size[1] % each.elements == 0)
         ]
         if format is None and not fitting:
             raise ContractError(f"no format fits both the shape {size} and the layout {order and order.name}")

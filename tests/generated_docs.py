@@ -50,6 +50,8 @@ def families():
             if layout.bits:
                 groups = ", ".join(str(each or "CHANNEL") for each in layout.groups)
                 limits.append(f"at {' or '.join(map(str, layout.bits))} bits, in groups of {groups}, without `_ACT`")
+            if layout.scale_types:
+                limits.append(f"with scales in {' or '.join(layout.scale_types)}")
             parts += [f"### {layout.name}", f"{', '.join(limits)}.", describe_tensor_layout(layout, held[0])]
     return "\n\n".join(filter(None, parts))
 

@@ -46,7 +46,9 @@ def random_weight(name, rows, blocks):
 
 
 @pytest.mark.ggml
-@pytest.mark.parametrize("name", [name for name, format in CONTRACT.formats.items() if format.ggml_type < TYPE_COUNT])
+@pytest.mark.parametrize(
+    "name", [name for name in CONTRACT.weight_formats if CONTRACT.format(name).ggml_type < TYPE_COUNT]
+)
 def test_the_codec_equals_to_float(ggml, name):
     weight, format = random_weight(name, 64, 64), CONTRACT.format(name)
     traits = ggml.type_traits(format.ggml_type).contents

@@ -129,7 +129,9 @@ CONVERTERS = [
     "no-fixture -",
 ]
 EVERY_FIXTURE = sum(
-    layout.holds(format) for layout in load_contract().layouts.values() for format in load_contract().formats.values()
+    layout.holds(load_contract().format(name))
+    for layout in load_contract().layouts.values()
+    for name in load_contract().weight_formats
 )
 
 

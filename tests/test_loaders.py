@@ -14,7 +14,9 @@ from contract_fixtures.suite.scope import Scope
 from layout_conformance.errors import ConfigError
 
 CONTRACT = load_contract()
-KNOWN_TO_GGUF = [name for name in CONTRACT.formats if name in gguf.GGMLQuantizationType.__members__ and name != "Q1_0"]
+KNOWN_TO_GGUF = [
+    name for name in CONTRACT.weight_formats if name in gguf.GGMLQuantizationType.__members__ and name != "Q1_0"
+]
 
 
 def find(path, name):

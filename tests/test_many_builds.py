@@ -141,7 +141,7 @@ def test_all_formats_are_those_that_the_layout_and_the_role_take(folder):
         return list(load_config(write_config(folder, s=table)).subjects["s"].formats)
 
     contract = load_contract()
-    assert formats() == list(contract.formats)
+    assert formats() == [name for name in contract.formats if name not in ("Q8_1", "Q8_K")]
     assert formats(layout="GGML_8X4") == ["Q4_K", "Q5_K", "Q6_K"]
     assert formats(layout="CHECKPOINT") == contract.tensor_examples
     assert {"Q4_0", "IQ2_XXS"} & set(formats(role="quantize", layout=None, prepare=None)) == {"Q4_0"}

@@ -143,3 +143,20 @@ def test_real_q2_0_is_moved(tmp_path):
     moved = data.reshape(5, 3, 18).swapaxes(0, 1).tobytes()
     assert moved in (tmp_path / "out.gguf").read_bytes()
     assert PackedWeight("Q2_0", "ROW_MAJOR", (5, 192), data).to_layout("INPUT_BLOCK_MAJOR").data.tobytes() == moved
+
+
+def test_an_engine_keeps_its_own_names_for_activations(tmp_path):
+    own = {"like": "INT8_CHANNEL", "options": {"TENSOR": {"tensors": {"weight": {"dtype": "uint8"}}}}}
+    path = engine(
+        tmp_path,
+        formats={"Q8_1": THREE_BITS, "FP8_G128": THREE_BITS},
+        families={"INT8": own},
+        layouts={"SCALES_TRANSPOSED": {"rows": 2}},
+    )
+    contract = load_contract(path)
+    assert contract.format("Q8_1").bytes == contract.format("FP8_G128").bytes == 14
+    assert {"Q8_1", "Q8_K"} & set(contract.weight_formats) == {"Q8_1"}
+    assert contract.format("INT8_TENSOR").rules[0].dtype == "uint8"
+    assert contract.format("INT8_CHANNEL").rules[0].dtype == "int8"
+    assert contract.layout("SCALES_TRANSPOSED").rows == 2
+    assert not contract.layout("AITER_16X16").holds(contract.format("INT8"))

@@ -15,7 +15,9 @@ from layout_conformance.errors import ConfigError
 
 CONTRACT = load_contract()
 # The pinned build of ggml ends before type 42, and a codebook's quantizer cannot be checked.
-CHECKABLE = [name for name, format in CONTRACT.formats.items() if format.ggml_type < 42 and not format.codebook]
+CHECKABLE = [
+    each.name for each in map(CONTRACT.format, CONTRACT.weight_formats) if each.ggml_type < 42 and not each.codebook
+]
 IN_GGUF = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "TQ1_0", "TQ2_0", "MXFP4"]
 
 

@@ -14,6 +14,7 @@ from layout_conformance.roles import ROLES
 from layout_conformance.running.cases import probes
 from layout_conformance.running.trial.case import Diagnosis
 from layout_conformance.selftest import anatomy, engine
+from layout_conformance.selftest.quantizer_faults import WITH_SUMS
 from layout_conformance.selftest.run import FAILURES_JUDGED, Failure, Finding, examine, library
 from layout_conformance.selftest.score import holds, score_lines
 from layout_conformance.selftest.tensor_engine import Engine
@@ -54,7 +55,7 @@ def test_the_engine_for_tensors_reads_and_writes_what_the_codec_does(format):
 
 
 def test_the_command_reaches_every_format_of_every_specimen():
-    assert {format for each in library() for format in each.formats} == {*engine.FORMATS, *TENSOR_FORMATS}
+    assert {format for each in library() for format in each.formats} == {*engine.FORMATS, *WITH_SUMS, *TENSOR_FORMATS}
 
 
 @pytest.mark.parametrize("fault", [fault for fault in FAULTS if fault != "unknown"])

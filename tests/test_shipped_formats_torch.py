@@ -1,10 +1,12 @@
 """The formats of contract 1.3.0 against the libraries that write them, in the environment of .ci/torch."""
 
 import ast
+import importlib.metadata
 import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -57,7 +59,18 @@ def test_transformers_reads_tiles_alike(torch, suffix):
     np.testing.assert_array_equal(weight.decode(), found.numpy())
 
 
-@pytest.mark.parametrize("format", ["CT_FP8_TILE_G128_R64_F32", "CT_FP8_TILE_G32_R16_F32", "CT_MXFP4", "CT_MXFP8"])
+@pytest.mark.parametrize(
+    "format",
+    [
+        "CT_FP8_TILE_G128_R64_F32",
+        "CT_FP8_TILE_G32_R16_F32",
+        "CT_MXFP4",
+        "CT_MXFP8",
+        "FP8_G128_F32",
+        "INT8_G64_F32",
+        "INT8_TENSOR_F32",
+    ],
+)
 def test_the_codec_reads_what_compressed_tensors_writes_under_the_contracts_config(torch, format):
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationConfig
@@ -68,10 +81,12 @@ def test_the_codec_reads_what_compressed_tensors_writes_under_the_contracts_conf
 
     config = QuantizationConfig.model_validate(config_of(load_contract().format(format))["quantization_config"])
     scheme = config.config_groups["group_0"]
-    rows, columns = scheme.weights.block_structure or (1, scheme.weights.group_size)
+    group = scheme.weights.group_size
+    rows, columns = scheme.weights.block_structure or ((1, group) if group else SHAPE)
     values = torch.randn(SHAPE)
     tiles = values.reshape(SHAPE[0] // rows, rows, -1, columns)
     scale, _ = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), scheme.weights)
+    scale = scale.reshape(1) if scheme.weights.strategy == "tensor" else scale
     compressor = BaseCompressor.get_value_from_registry(config.format)
     tensors = compressor.compress({"weight": values, "weight_scale": scale}, scheme)
     found = decoded(format, tensors)
@@ -153,3 +168,83 @@ def test_the_codec_reads_symmetric_awq(torch):
     linear.weight.data = torch.randint(-8, 8, SHAPE) * scales.repeat_interleave(128, 1)
     layer = WQLinear_GEMM.from_linear(linear, 4, 128, scales=scales.T, zeros=torch.full_like(scales.T, 8))
     np.testing.assert_array_equal(decoded("AWQ_B4_G128_SYM", layer.state_dict()), linear.weight.data.numpy())
+
+
+def functions_of(path, names, **known):
+    """Some functions of a file whose package cannot be imported without a GPU."""
+    module = ast.parse(path.read_text(encoding="utf-8"))
+    module.body = [node for node in module.body if isinstance(node, ast.FunctionDef) and node.name in names]
+    exec(compile(module, path.name, "exec"), known)
+    return SimpleNamespace(**known)
+
+
+@pytest.fixture
+def deep_gemm(torch, monkeypatch):
+    """Its quantizers, from the copy in vLLM. Its packer is CUDA, so this is its PyTorch reference, from SGLang."""
+    vllm = Path(importlib.metadata.distribution("vllm").locate_file("vllm"))
+    names = ("ceil_div", "align", "ceil_to_ue8m0", "pack_ue8m0_to_int", "per_token_cast_to_fp8")
+    utils = functions_of(vllm / "third_party/deep_gemm/utils/math.py", names, torch=torch, Tuple=tuple)
+    sizes = functions_of(vllm / "utils/deep_gemm.py", ["get_tma_aligned_size"], _align=utils.align)
+    utils.get_tma_aligned_size = sizes.get_tma_aligned_size
+    monkeypatch.setitem(sys.modules, "deep_gemm.utils", utils)
+    name = "_get_mn_major_tma_aligned_packed_ue8m0_tensor_torch_impl"
+    packers = functions_of(APART / "sglang/sglang/srt/layers/quantization/fp8_utils.py", [name], torch=torch)
+    utils.pack = getattr(packers, name)
+    return utils
+
+
+@pytest.mark.parametrize("shape", [(1, 128), (5, 640), (8, 1024), (130, 1152)])
+@pytest.mark.parametrize(("format", "group"), [("FP8_G128_E8M0", 128), ("CT_MXFP8", 32)])
+def test_the_codec_reads_deepgemms_packed_exponents(torch, deep_gemm, format, group, shape):
+    x = torch.randn(shape) * 2.0 ** torch.randint(-8, 8, (shape[0], shape[1] // group)).repeat_interleave(group, 1)
+    codes, scales = deep_gemm.per_token_cast_to_fp8(x, True, group)
+    packed = deep_gemm.pack(scales)
+    memory = packed.as_strided((packed.shape[1], packed.stride(1)), (packed.stride(1), 1))
+    weight = PackedWeight(format, "DEEPGEMM_PACKED", shape, {"weight": codes, "weight_scale": memory})
+    np.testing.assert_array_equal(weight.decode(), (codes.float() * scales.repeat_interleave(group, 1)).numpy())
+    np.testing.assert_array_equal(weight.tensors["weight_scale"][:, : shape[0]].T, packed.numpy())
+
+
+@pytest.fixture
+def aiter(torch):
+    folder = APART / "amd-aiter/aiter"
+    weights = functions_of(folder / "ops/shuffle.py", ["shuffle_weight"], torch=torch)
+    return functions_of(folder / "utility/fp4_utils.py", ["e8m0_shuffle"], **vars(weights))
+
+
+@pytest.mark.parametrize("shape", [(16, 64), (48, 320), (272, 512)])
+@pytest.mark.parametrize(
+    "format",
+    [
+        "FP8_G32",
+        "INT8_G32",
+        "FP8_CHANNEL_FNUZ",
+        "INT8_CHANNEL",
+        "FP8_TENSOR",
+        "INT8_TENSOR",
+        "FP8_BLOCK128",
+        "FP8_TILE_G32_R16",
+        "CT_FP8_TILE_G32_R16",
+    ],
+)
+def test_codes_are_shuffled_as_aiter_does_it(torch, aiter, format, shape):
+    weight = fixture(format, shape).canonical
+    tensors = tensors_of(torch, weight)
+    tensors["weight"] = aiter.shuffle_weight(tensors["weight"])
+    assert PackedWeight(format, "AITER_16X16", shape, tensors) == weight.to_layout("AITER_16X16")
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape"),
+    [
+        *(("AITER_SCALES", shape) for shape in [(1, 32), (33, 288), (512, 512)]),
+        *(("AITER_16X16_SCALES", shape) for shape in [(16, 64), (272, 320), (512, 512)]),
+    ],
+)
+def test_the_codec_reads_mxfp4_as_aiter_shuffles_it(torch, aiter, layout, shape):
+    weight = fixture("CT_MXFP4", shape).canonical
+    tensors = tensors_of(torch, weight)
+    tensors["weight_scale"] = aiter.e8m0_shuffle(tensors["weight_scale"])
+    if layout == "AITER_16X16_SCALES":
+        tensors["weight_packed"] = aiter.shuffle_weight(tensors["weight_packed"])
+    assert PackedWeight("CT_MXFP4", layout, shape, tensors).to_layout("CHECKPOINT") == weight

@@ -80,7 +80,7 @@ def test_every_layout_holds_the_same_matrix(weight):
 
 @given(packed_weights())
 def test_what_is_not_asked_for_by_name_is_blocks(weight):
-    assert weight.format in CONTRACT.formats
+    assert weight.format in CONTRACT.weight_formats
     assert weight.layout in CONTRACT.layouts
     assert not weight.tensors
 

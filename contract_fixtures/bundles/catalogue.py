@@ -52,9 +52,9 @@ def named_formats(contract: Contract) -> set[str]:
 
 
 def covered_formats(contract: Contract) -> list[str]:
-    """A contract that names no format speaks of all block formats. The built-in one's bundle has only those."""
+    """A contract that names no format speaks of all `weight_formats`. The built-in one's bundle has only those."""
     names = named_formats(contract) if contract.base else set()
-    return in_order(contract, names) or list(contract.formats)
+    return in_order(contract, names) or contract.weight_formats
 
 
 def released_formats(contract: Contract) -> list[str]:

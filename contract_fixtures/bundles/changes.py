@@ -50,7 +50,7 @@ RULES = {
     "tolerance-loosened": (Bump.NONE, "the tolerance is looser for {cases}"),
 }
 _NAMES_SHOWN = 6
-_ONLY_WORDS = ("name", "optional", "title", "family")
+_ONLY_WORDS = ("name", "optional", "title", "family", "only_activations")
 
 
 @dataclass(frozen=True)

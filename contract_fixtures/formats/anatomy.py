@@ -14,7 +14,7 @@ class Part(Enum):
     SUB_SCALE = "sub-scale"  # or sub-min
     SCALE = "scale"
     MIN = "min"
-    PADDING = "padding"
+    PADDING = "padding"  # or a derived field: no value depends on it
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,10 @@ class FloatType:
         return result
 
 
+def float_steps(kind: FloatType, values: Array) -> Array:
+    return np.asarray(np.ldexp(1.0, np.maximum(np.frexp(values)[1] - 1, 1 - kind.bias) - kind.mantissa_bits))
+
+
 def _ue4m3(byte: int) -> float:
     exponent, mantissa = byte >> 3 & 15, byte & 7
     if byte == 0x7F:

@@ -79,6 +79,11 @@ class Contract:
         return f"<Contract {self.name} {self.version}>"
 
     @property
+    def weight_formats(self) -> list[str]:
+        """The block formats that are meant where none is named: all but those that are only for activations."""
+        return [name for name, format in self.formats.items() if not format.only_activations]
+
+    @property
     def tensor_examples(self) -> list[str]:
         return [name for family in self.families.values() for name in family.examples]
 
@@ -110,10 +115,7 @@ class Contract:
 
     def knows(self, name: str) -> bool:
         family = family_of(name, self.families)
-        try:
-            return name in self.formats or (family is not None and bool(family.choice_of(name)))
-        except ContractError:
-            return False
+        return name in self.formats or (family is not None and family.has(name))
 
     @cached_property
     def all_layouts(self) -> Mapping[str, Layout]:

@@ -38,7 +38,9 @@ def describe_format(format: BlockFormat) -> str:
         lines.append(f"- `weight[i] = {_formula(format)}`")
     else:
         lines.append("- The other bits index and sign a large codebook. `gguf.dequantize` defines the values.")
-    return "\n\n".join([f"{size}{ggml}.", table(("bytes", "field", "holds"), rows), "\n".join(lines)])
+    lines += [f"- `{sums.field.name}`, in `{sums.type}`: {sums.words}" for sums in format.sums]
+    use = " It is only for activations." if format.only_activations else ""
+    return "\n\n".join([f"{size}{ggml}.{use}", table(("bytes", "field", "holds"), rows), "\n".join(lines)])
 
 
 def _field_use(format: BlockFormat, field: Field) -> str:
@@ -49,6 +51,8 @@ def _field_use(format: BlockFormat, field: Field) -> str:
         uses.append("codes")
     if format.codebook and field != format.scale.field and (not uses or field.name != "scales"):
         uses.append("codebook bits")
+    if any(sums.field == field for sums in format.sums):
+        uses.append("derived sums")
     return ", ".join(uses) or "padding"
 
 

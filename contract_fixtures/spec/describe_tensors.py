@@ -127,7 +127,10 @@ def describe_names(family: Family) -> str:
     parts = [
         f"`_{'`, `_'.join(word_of(letter, each) for each in values)}`" for letter, values in family.parameters.items()
     ]
-    parts = [f"one of {each}" if "," in each else each for each in parts]
+    parts = [
+        f"`_{letter}` with any size" if letter in family.any_size else f"one of {words}" if "," in words else words
+        for letter, words in zip(family.parameters, parts, strict=True)
+    ]
     if family.options:
         *others, last = (f"`_{option}`" for option in family.options)
         parts.append(f"optionally {', '.join(others)} and {last}" if others else f"optionally {last}")

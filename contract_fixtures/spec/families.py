@@ -17,7 +17,7 @@ from .tensor_parsing import CHANNEL, parse_tensor_format
 ANY_FLOAT = "float"  # the dtype that a name's last suffix chooses
 FLOAT_SUFFIXES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
 _USUAL_FLOAT, _USUAL_VALUES = "F16", {"B": 4, "G": 128, "R": 128}
-_ABOUT_THE_FAMILY = ("like", "title", "description", "parameters", "examples", "options")
+_ABOUT_THE_FAMILY = ("like", "title", "description", "parameters", "any_size", "examples", "options")
 _ABOUT_THE_OPTION = {"not_with": None, "inherited": None}  # as a patch, which takes them out
 
 
@@ -61,6 +61,11 @@ class Family:
     @property
     def parameters(self) -> dict[str, list[int | str]]:
         return dict(sorted(self.document.get("parameters", {}).items()))
+
+    @property
+    def any_size(self) -> Sequence[str]:
+        """The parameters that may be any number. Their listed values are those that a search tries."""
+        return tuple(self.document.get("any_size", ()))
 
     @property
     def options(self) -> Mapping[str, Json]:
@@ -124,8 +129,11 @@ class Family:
         words, values = name[len(self.name) :].split("_")[1:], []
         for letter, allowed in self.parameters.items():
             by_word = {word_of(letter, value): value for value in allowed}
+            if letter in self.any_size and words and re.fullmatch(f"{letter}[1-9][0-9]{{0,8}}", words[0]):
+                by_word[words[0]] = int(words[0][1:])
             if not words or words[0] not in by_word:
-                raise self._refusal(name, f"its {letter} is one of {', '.join(by_word)}")
+                sizes = f"{letter} and a number" if letter in self.any_size else f"one of {', '.join(by_word)}"
+                raise self._refusal(name, f"its {letter} is {sizes}")
             values.append(by_word[words.pop(0)])
         takes_suffix = self.takes_any_float and bool(words) and words[-1] in FLOAT_SUFFIXES
         suffix = words.pop() if takes_suffix else _USUAL_FLOAT
@@ -135,6 +143,13 @@ class Family:
         if rivals := self._rivals(words):
             raise self._refusal(name, f"{' and '.join(rivals)} do not go together")
         return Choice(tuple(values), tuple(each for each in self.options if each in words), suffix)
+
+    def has(self, name: str) -> bool:
+        try:
+            self.choice_of(name)
+        except ContractError:
+            return False
+        return True
 
     def _refusal(self, name: str, rule: str) -> ContractError:
         asked = {match[1]: int(match[2]) for match in re.finditer(r"_([A-Z])([0-9]{1,9})(?![^_])", name)}
@@ -160,9 +175,10 @@ def word_of(letter: str, value: int | str) -> str:
 
 
 def family_of(name: str, families: Mapping[str, Family]) -> Family | None:
-    """The one with the longest name that begins this format's."""
-    fitting = [each for each in families if f"{name}_".startswith(f"{each}_")]
-    return families[max(fitting, key=len)] if fitting else None
+    """The one with the longest name that begins this format's. An engine's that has such a member comes first."""
+    fitting = [family for family in families.values() if f"{name}_".startswith(f"{family.name}_")]
+    own = [family for family in fitting if not family.is_trusted and family.has(name)]
+    return max(own or fitting, key=lambda family: len(family.name), default=None)
 
 
 def parse_family(name: str, data: Json, known: Mapping[str, Family], is_trusted: bool) -> Family:

@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from ..errors import ContractError, look_up, unknown_name
 from ..formats.blocks.format import BlockFormat
 from ..formats.blocks.packing import Base3, Packing, Plane, Planes, SixBitPairs, Words
-from ..formats.blocks.parts import Codebook, Integers, Scale
+from ..formats.blocks.parts import Codebook, Integers, Scale, Sums
 from ..formats.field import Field
 from ..formats.floats import FLOAT_TYPES
 from ..formats.layout import Layout, Segment
@@ -45,10 +47,14 @@ def parse_format(name: str, data: Json) -> BlockFormat:
         sub_scales=_integers(fields, data["sub_scales"]) if "sub_scales" in data else None,
         codes=_integers(fields, data["codes"]) if "codes" in data else None,
         codebook=Codebook(book["entry_elements"], fields.get(book.get("high_bits"))) if book else None,
+        sums=tuple(Sums(**{**each, "field": _field(fields, each["field"])}) for each in data.get("sums", ())),
+        only_activations=data.get("only_activations", False),
     )
     if not book:
         _check_counts(format)
         _check_use(format)
+    for sums in format.sums:
+        _check_sums(format, sums)
     return format
 
 
@@ -64,6 +70,7 @@ def _check_coverage(fields: list[Field], size: int) -> None:
 
 def _check_use(format: BlockFormat) -> None:
     used = Counter(scale.field for scale in format.scales)
+    used.update(sums.field for sums in format.sums)
     for integers in filter(None, (format.sub_scales, format.codes)):
         used.update(integers.packing.fields)
     for field in format.fields:
@@ -92,6 +99,20 @@ def _check_counts(format: BlockFormat) -> None:
         require(format.sub_scales.peak, "every sub-scale stands for zero")
         parts = format.sub_scales.packing.count // halves
     require(format.elements % parts == 0, f"{parts} scales do not divide {format.elements} elements evenly")
+
+
+def _check_sums(format: BlockFormat, sums: Sums) -> None:
+    codes = format.codes
+    if codes is None or format.sub_scales or format.min or format.scale.count > 1:
+        raise ContractError('"sums" need codes and one scale, with no sub-scales and no min')
+    name = sums.field.name
+    require(format.elements % sums.run == 0, f"runs of {sums.run} do not divide {format.elements} elements evenly")
+    size = format.elements // sums.run * sums.dtype.itemsize
+    require(sums.field.bytes == size, f"the sums take {size} bytes, and field {name!r} has {sums.field.bytes}")
+    if sums.type not in FLOAT_TYPES:
+        is_whole = not sums.times_scale and not (codes.meanings % 1).any()
+        fits = sums.run * codes.peak <= np.iinfo(sums.dtype.name).max
+        require(is_whole and fits, f"an {sums.type} cannot hold every sum of field {name!r}")
 
 
 def _scale(fields: Fields, data: Json) -> Scale:

@@ -212,4 +212,6 @@ def parse_tensor_layout(name: str, data: Json, families: Mapping[str, object]) -
         groups=groups and tuple(None if each == CHANNEL else each for each in groups),
         moves=moves,
         tile_rows=data.get("tile_rows", 1),
+        scale_types=tuple(data["scale_types"]) if "scale_types" in data else None,
+        may_be_native=data.get("kernel_native", True),
     )

@@ -143,10 +143,6 @@ def row_rms(errors: Array) -> Array:
     return np.asarray(np.sqrt(np.mean(np.square(errors, dtype=np.float64), axis=1)))
 
 
-def float_steps(kind: FloatType, values: Array) -> Array:
-    return np.asarray(np.ldexp(1.0, np.maximum(np.frexp(values)[1] - 1, 1 - kind.bias) - kind.mantissa_bits))
-
-
 def sub_block_count(format: BlockFormat) -> int:
     subs = format.sub_scales
     return subs.packing.count // (2 if subs.with_mins else 1) if subs else format.scale.count

@@ -14,6 +14,7 @@ from contract_fixtures.errors import unknown_name
 
 from ..diagnosis.faults import FAULTS
 from ..selftest.engine import FORMATS
+from ..selftest.quantizer_faults import WITH_SUMS
 from ..selftest.run import FAILURES_JUDGED, examine_format
 from ..selftest.score import holds, score_json, score_lines
 from ..selftest.specimen import HONEST
@@ -45,7 +46,7 @@ def command(
     formats: str | None, faults: str | None, every_case: bool, every_role: bool, jobs: int | None, as_json: bool
 ) -> None:
     """Check that the kit catches and names faulty subjects, and passes honest ones."""
-    names = _chosen("format", formats, [*FORMATS, *TENSOR_FORMATS])
+    names = _chosen("format", formats, [*FORMATS, *WITH_SUMS, *TENSOR_FORMATS])
     work = partial(
         examine_format, faults=_chosen("fault", faults, [*FAULTS, HONEST]), every_case=every_case, every_role=every_role
     )

@@ -115,7 +115,7 @@ def _formats(keys: Table, contract: Contract) -> list[AnyFormat]:
         return [contract.format(each) for each in contract.interfaces[keys["implements"]].formats]
     named = [keys[key] for key in (("source",) if "to" in keys else ("layout", "source")) if key in keys]
     layouts = [contract.layout(name) for name in named if not contract.is_opaque(name)] or [contract.layout(ROW_MAJOR)]
-    known = map(contract.format, (*contract.formats, *contract.tensor_examples))
+    known = map(contract.format, (*contract.weight_formats, *contract.tensor_examples))
     formats = [each for each in known if ROLES[keys["role"]].can_check(each) and all(it.holds(each) for it in layouts)]
     if not formats:
         raise ContractError(f"no format is held by {' and '.join(layout.name for layout in layouts)}")

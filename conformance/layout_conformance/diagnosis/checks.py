@@ -114,6 +114,7 @@ CHECKS: tuple[Check[Any], ...] = (
     Check(sums.float_overflow, on.steady_reader, "overflow"),
     Check(products.added_constant, on.kernel, "not-linear"),
     Check(products.applied_function, on.kernel, "not-linear overflow"),
+    Check(values.wrong_sums, on.written, "block-sums"),
     Check(values.reserved_code, on.written, "reserved-code"),
     Check(operands.only_at_edges, on.writer, "ragged-edge"),
     # Small errors. Losing subnormal scales has its own name, even if it comes from a rounding.

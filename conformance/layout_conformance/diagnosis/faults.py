@@ -295,6 +295,11 @@ FAULTS = {
         f"Scale and clamp to the other codes, such as -127 to 127. See {_EXPLAIN}.",
         8,
     ),
+    "block-sums": Fault(
+        "A quantizer writes the right scale and codes, and a wrong sum of them, such as Q8_1's `s` or Q8_K's `bsums`.",
+        f"Add up the codes as they are stored, with their signs, after rounding and clamping. See {_EXPLAIN}.",
+        8,
+    ),
     "orientation": Fault(
         "A loader gives a tensor's axes in the wrong order.",
         "Reverse `ne` once, always. Never guess from the shape.",

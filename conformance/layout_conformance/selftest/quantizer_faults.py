@@ -16,6 +16,7 @@ from .specimen import HONEST, Specimen, calling
 _FP16_SCALED = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "TQ1_0", "TQ2_0")
 _QUANTIZED = (*_FP16_SCALED, "MXFP4")
 _FORMATS = (*FLOATS, *_QUANTIZED)
+WITH_SUMS = ("Q8_1",)
 
 
 def _quantize(values: Array, format: str) -> Bytes:
@@ -74,6 +75,13 @@ def _carry_lost(values: Array, _format: str) -> Bytes:
     return blocks
 
 
+def _q8_1(term: Callable[[Array], Array], values: Array, _format: str) -> Bytes:
+    """Q8_0's blocks, with the scale times the sum of each code's `term` after the scale."""
+    blocks = _quantize(values, "Q8_0").reshape(-1, 34)
+    sums = blocks[:, :2].copy().view("<f2") * term(blocks[:, 2:].view(np.int8)).sum(axis=1, keepdims=True)
+    return np.hstack([blocks[:, :2], sums.astype("<f2").view(np.uint8), blocks[:, 2:]])
+
+
 def _kernel_order(values: Array, format: str) -> Bytes:
     return transposed(_quantize(values, format), len(values), values.shape[1] // sizes(format)[0])
 
@@ -117,6 +125,9 @@ def specimens() -> Iterator[Specimen]:
     flat = calling(lambda values, format: _quantize(values.reshape(1, -1), format))
     yield quantizer("no-refusal", "lets blocks span rows", open=flat, formats=_QUANTIZED, declares={"guards": True})
     yield quantizer("quantizer-scale", "loses the carry", open=calling(_carry_lost), formats=["Q8_0"])
+    yield quantizer(HONEST, "with sums", open=calling(partial(_q8_1, np.asarray)), formats=WITH_SUMS)
+    half_summed = calling(partial(_q8_1, lambda codes: codes[:, :16]))
+    yield quantizer("block-sums", "adds up half a block", open=half_summed, formats=WITH_SUMS)
     for fault, variant, peak, code in _CHOICES:
         yield quantizer(fault, variant, open=calling(partial(_q8_0, peak, code)), formats=["Q8_0"])
     for fault, variant, edit, formats in _EDITS:

@@ -23,6 +23,8 @@ def block_bits(format: BlockFormat) -> tuple[Bit, ...]:
     signs = np.zeros((1, format.bytes), np.uint8)
     for field in format.fields:
         field.of(ones[Part.PADDING if field.padding else Part.CODE])[...] = 0xFF
+    for sums in format.sums:
+        sums.field.of(ones[Part.PADDING])[...] = 0xFF
     if format.codes and isinstance(format.codes.packing, Planes):
         for plane in format.codes.packing.planes[1:]:
             plane.field.of(ones[Part.HIGH])[...] = 0xFF

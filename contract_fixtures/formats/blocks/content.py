@@ -43,7 +43,7 @@ def make_blocks(format: BlockFormat, content: str, count: int, stream: Stream) -
         else:
             mins = _scales(format, format.min, content, scales.size, stream / "min")
         format.min.write(blocks, mins.reshape(count, -1))
-    return blocks
+    return format.with_sums(blocks)
 
 
 def _heavy_blocks(format: BlockFormat, count: int, stream: Stream) -> Bytes:
@@ -63,7 +63,7 @@ def _heavy_blocks(format: BlockFormat, count: int, stream: Stream) -> Bytes:
     signs = lowest * kind.sign_bit if format.is_float else np.zeros(count, int)
     for scale in format.scales:
         scale.write(blocks, (kind.power_of_two(max(exponent, kind.exponents[0])) + signs)[:, None])
-    return blocks
+    return format.with_sums(blocks)
 
 
 def _fill_codes(integers: Integers, blocks: Bytes, stream: Stream) -> None:

@@ -14,9 +14,9 @@ from ..anatomy import Bit, Terms
 from ..field import Field
 from ..floats import Arithmetic, FloatType
 from ..layout import ROW_MAJOR, Layout
-from . import anatomy, arranging, codec
+from . import anatomy, arranging, codec, sums
 from .content import make_blocks
-from .parts import Codebook, Integers, Scale
+from .parts import Codebook, Integers, Scale, Sums
 
 _LARGEST_CODEBOOK_ENTRY = 62
 
@@ -36,6 +36,8 @@ class BlockFormat:
     sub_scales: Integers | None = None
     codes: Integers | None = None
     codebook: Codebook | None = None
+    sums: tuple[Sums, ...] = ()
+    only_activations: bool = False  # no model keeps weights in it
 
     canonical_layout = ROW_MAJOR
     rows_multiple, standard_rows, first_revision = 1, 4, 1
@@ -98,7 +100,16 @@ class BlockFormat:
         return np.unpackbits(arrays[DATA], bitorder="little").view(bool).reshape(shape[0], -1, 8 * self.bytes)
 
     def from_bits(self, bits: Array) -> Arrays:
-        return {DATA: np.packbits(bits, bitorder="little")}
+        return {DATA: self.with_sums(np.packbits(bits, bitorder="little"))}
+
+    def with_sums(self, blocks: Bytes) -> Bytes:
+        """Returns whole blocks, in an array of any shape, with their derived fields filled in from scale and codes."""
+        return sums.filled(self, blocks.reshape(-1, self.bytes)).reshape(blocks.shape)
+
+    def wrong_sums(self, blocks: Bytes) -> dict[Sums, Array]:
+        """Returns the derived fields that rounding does not explain, each with where: bool `[blocks, runs]`."""
+        found = {each: sums.wrong(self, each, blocks.reshape(-1, self.bytes)) for each in self.sums}
+        return {each: where for each, where in found.items() if where.any()}
 
     def terms(self, arrays: Arrays, shape: Shape) -> Terms:
         return anatomy.terms(self, arrays[DATA].reshape(-1, self.bytes), shape)

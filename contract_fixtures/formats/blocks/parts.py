@@ -1,4 +1,4 @@
-"""The parts of a block: its floating-point scales, and its packed integers."""
+"""The parts of a block: its floating-point scales, its packed integers, and the sums of those."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +9,8 @@ from ...arrays import Array, Bytes, items
 from ..field import Field
 from ..floats import FloatType
 from .packing import Packing, Words
+
+SUM_DTYPES = {"i16": "<i2", "i32": "<i4", "f16": "<f2", "f32": "<f4"}
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,32 @@ class Integers:
         if self._step:
             codes += np.uint8(self._step)
         return codes.view(np.int8)
+
+
+@dataclass(frozen=True)
+class Sums:
+    """A derived field: the sum of each run of a block's values, which a kernel reads so as not to add them up."""
+
+    field: Field
+    type: str
+    run: int
+    times_scale: bool = False
+
+    @property
+    def dtype(self) -> np.dtype[np.generic]:
+        return np.dtype(SUM_DTYPES[self.type])
+
+    @property
+    def words(self) -> str:
+        return f"{'the scale times ' if self.times_scale else ''}the sum of each run of {self.run} values"
+
+    def read(self, blocks: Bytes) -> Array:
+        return self.field.copy_of(blocks).view(self.dtype).astype(np.float64)
+
+    def exact(self, scales: Array, values: Array) -> Array:
+        """Returns float64 `[blocks, runs]`, from each block's one scale and the values of its codes."""
+        totals: Array = values.reshape(len(values), values.shape[1] // self.run, self.run).sum(axis=2, dtype=np.float64)
+        return totals * scales if self.times_scale else totals
 
 
 @dataclass(frozen=True)

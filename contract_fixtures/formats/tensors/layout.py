@@ -9,7 +9,7 @@ from ...errors import ContractError
 from ..layout import CHECKPOINT, Layout
 from .expressions import Expression
 from .format import TensorFormat, TensorRule
-from .operands import Place
+from .operands import SCALE, Place
 
 if TYPE_CHECKING:
     from ..protocol import Format
@@ -34,6 +34,8 @@ class TensorLayout(Layout):
     groups: tuple[int | None, ...] | None = None
     moves: Mapping[str, Move] = field(default_factory=dict)  # by operand
     tile_rows: int = 1
+    scale_types: tuple[str, ...] | None = None
+    may_be_native: bool = True  # a fixture's `kernel_native`, which a later layout must not change
 
     @property
     def group(self) -> int:
@@ -58,6 +60,7 @@ class TensorLayout(Layout):
             "families": (format.family, self.families),
             "bit widths": (format.params["bits"], self.bits),
             "group sizes": (format.group, self.groups),
+            "scale types": (format.operands[SCALE].kind, self.scale_types),
         }
         for what, (value, allowed) in limits.items():
             if allowed is not None and value not in allowed:

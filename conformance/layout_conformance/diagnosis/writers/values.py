@@ -17,6 +17,12 @@ _LIFT = 2.0**8  # takes a subnormal scale of the `small` input into the normal r
 _RUN = 16  # the fewest elements that share a scale
 
 
+def wrong_sums(seen: Written) -> Diagnosis | None:
+    if not seen.answer.is_near or not seen.answer.wrong_sum:
+        return None
+    return Diagnosis("block-sums", f"writes {seen.answer.wrong_sum}")
+
+
 def reserved_code(seen: Written) -> Diagnosis | None:
     if not seen.answer.is_near:
         return None

@@ -9,12 +9,13 @@ import numpy as np
 from contract_fixtures import PackedWeight
 from contract_fixtures.arrays import Array, spread
 from contract_fixtures.formats.blocks.format import BlockFormat
+from contract_fixtures.formats.floats import float_steps
 from contract_fixtures.formats.tensors.format import TensorFormat
 from contract_fixtures.formats.tensors.grids import Grids
 from contract_fixtures.suite import tolerance
 from contract_fixtures.suite.plans.quantize import CONSTANT, NATURAL, SPANNING
 from contract_fixtures.suite.revisions import RESERVED_CODES_FAIL_SINCE, in_revision
-from contract_fixtures.suite.steps import PlainRounding, float_steps, grouping, row_rms, spanning_bounds
+from contract_fixtures.suite.steps import PlainRounding, grouping, row_rms, spanning_bounds
 
 from .expectations import Expectation
 
@@ -89,6 +90,19 @@ class Approximates(Expectation):
         counts = self.minds_reserved and (self.grids or self.revision >= RESERVED_CODES_FAIL_SINCE)
         return {words: where for words, where in found.items() if counts and where.any()}
 
+    @cached_property
+    def wrong_sum(self) -> str | None:
+        """The words for the first derived field that does not follow from its block's scale and codes."""
+        if not isinstance(self.format, BlockFormat) or not self.format.sums:
+            return None
+        blocks = self.canonical.data.reshape(-1, self.format.bytes)
+        for sums, where in self.format.wrong_sums(blocks).items():
+            block, run = np.argwhere(where)[0]
+            found = sums.read(blocks)[block, run]
+            right = sums.read(self.format.with_sums(blocks))[block, run]
+            return f"{found:g} in `{sums.field.name}` of block {block}, where {sums.words} is {right:g}"
+        return None
+
     def _against_plain(self, errors: Array) -> tuple[str, float]:
         """The words for an RMS error, and that error as a multiple of plain rounding's."""
         if self.grade == NATURAL and not self.grids:
@@ -127,7 +141,7 @@ class Approximates(Expectation):
 
     @property
     def holds(self) -> bool:
-        return self.is_near and not self.reserved
+        return self.is_near and not self.reserved and not self.wrong_sum
 
     @property
     def share(self) -> float | None:
@@ -136,6 +150,8 @@ class Approximates(Expectation):
         return None if self.is_all_exact else float(shares.max(initial=0))
 
     def summary(self) -> str:
+        if self.is_near and self.wrong_sum:
+            return f"it holds {self.wrong_sum}"
         if self.is_near:
             return f"it holds a {next(iter(self.reserved))}, which the contract leaves unspecified"
         if self.is_on_average or not self.wrong.any():
