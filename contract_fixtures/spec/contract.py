@@ -102,7 +102,7 @@ class Contract:
             family = family_of(folded, self.families)
             # MLX_MXFP5 begins as the names of the family MLX do, but is nearer to another family's.
             others = [each for each in self.families if family and each.startswith(f"{family.name}_")]
-            if family is None or (not self.knows(folded) and get_close_matches(folded, others, cutoff=0.85)):
+            if family is None or (not self.knows(folded) and get_close_matches(folded, others, cutoff=0.75)):
                 raise ContractError(unknown_name("format", name, [*self.formats, *self.tensor_examples]))
             self._tensor_formats[folded] = family.format(folded)
         return self._tensor_formats[folded]

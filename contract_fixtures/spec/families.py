@@ -132,7 +132,11 @@ class Family:
             if letter in self.any_size and words and re.fullmatch(f"{letter}[1-9][0-9]{{0,8}}", words[0]):
                 by_word[words[0]] = int(words[0][1:])
             if not words or words[0] not in by_word:
-                sizes = f"{letter} and a number" if letter in self.any_size else f"one of {', '.join(by_word)}"
+                sizes = (
+                    f"any size, as in {letter}{_USUAL_VALUES[letter]}"
+                    if letter in self.any_size
+                    else f"one of {', '.join(by_word)}"
+                )
                 raise self._refusal(name, f"its {letter} is {sizes}")
             values.append(by_word[words.pop(0)])
         takes_suffix = self.takes_any_float and bool(words) and words[-1] in FLOAT_SUFFIXES

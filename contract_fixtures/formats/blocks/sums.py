@@ -39,7 +39,8 @@ def wrong(format: BlockFormat, sums: Sums, blocks: Bytes) -> Array:
         if sums.times_scale:  # ggml multiplies by the scale before it rounds that
             allowed += np.abs(sums.exact(_steps(format.scale.type, scales), values))
         largest = float(np.finfo(sums.dtype.name).max)
-        return ~(np.abs(stored.clip(-largest, largest) - exact.clip(-largest, largest)) <= allowed)
+        errors = np.abs(stored.clip(-largest, largest) - exact.clip(-largest, largest))
+        return np.asarray(~(errors <= allowed))
 
 
 def _steps(kind: FloatType, values: Array) -> Array:
