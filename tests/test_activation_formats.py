@@ -32,6 +32,7 @@ def test_groups_of_any_size_and_their_transposed_scales(name, group, rows):
 
 @pytest.mark.parametrize("name", ["FP8_G0", "FP8_G012", "FP8_G4097", "INT8", "INT8_G128_E8M0"])
 def test_other_names_are_refused(name):
+    assert not CONTRACT.knows(name)
     with pytest.raises(ContractError):
         CONTRACT.format(name)
 

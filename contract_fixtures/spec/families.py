@@ -12,7 +12,7 @@ from ..errors import ContractError, unknown_name
 from ..formats.tensors.format import TensorFormat
 from .parsing import Json
 from .schema import check_schema
-from .tensor_parsing import CHANNEL, parse_tensor_format
+from .tensor_parsing import CHANNEL, LARGEST_MULTIPLE, parse_tensor_format
 
 ANY_FLOAT = "float"  # the dtype that a name's last suffix chooses
 FLOAT_SUFFIXES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
@@ -129,14 +129,11 @@ class Family:
         words, values = name[len(self.name) :].split("_")[1:], []
         for letter, allowed in self.parameters.items():
             by_word = {word_of(letter, value): value for value in allowed}
-            if letter in self.any_size and words and re.fullmatch(f"{letter}[1-9][0-9]{{0,8}}", words[0]):
-                by_word[words[0]] = int(words[0][1:])
+            if letter in self.any_size and words and re.fullmatch(f"{letter}[1-9][0-9]{{0,3}}", words[0]):
+                size = min(int(words[0][1:]), LARGEST_MULTIPLE)
+                by_word[word_of(letter, size)] = size
             if not words or words[0] not in by_word:
-                sizes = (
-                    f"any size, as in {letter}{_USUAL_VALUES[letter]}"
-                    if letter in self.any_size
-                    else f"one of {', '.join(by_word)}"
-                )
+                sizes = f"from 1 to {LARGEST_MULTIPLE}" if letter in self.any_size else f"one of {', '.join(by_word)}"
                 raise self._refusal(name, f"its {letter} is {sizes}")
             values.append(by_word[words.pop(0)])
         takes_suffix = self.takes_any_float and bool(words) and words[-1] in FLOAT_SUFFIXES

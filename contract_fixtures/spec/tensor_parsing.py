@@ -34,7 +34,7 @@ _ANYTHING = "anything"  # what a tensor holds that has no part in the weight's v
 _IDLE_NUMBER = 2  # in such a tensor of a fixture: with 1, a reader that multiplied by it would pass
 _ZERO_STEPS = 8  # between two codes, for the float zero points of fixtures
 
-_LARGEST_MULTIPLE, _LARGEST_GROUP = 4096, 1 << 20
+LARGEST_MULTIPLE, _LARGEST_GROUP = 4096, 1 << 20
 _LARGEST_SAMPLE = 1 << 24  # elements of the standard fixture
 
 
@@ -58,8 +58,8 @@ def parse_tensor_format(
         variables,
         rules=tuple(rules.values()),
         operands=operands,
-        rows_multiple=_size(data.get("out_multiple", 1), variables, _LARGEST_MULTIPLE) or 1,
-        elements=_size(data.get("in_multiple", 1), variables, _LARGEST_MULTIPLE) or 1,
+        rows_multiple=_size(data.get("out_multiple", 1), variables, LARGEST_MULTIPLE) or 1,
+        elements=_size(data.get("in_multiple", 1), variables, LARGEST_MULTIPLE) or 1,
         is_flat=data.get("flat", False),
         checkpoint=data.get("checkpoint", {}),
     )
