@@ -79,6 +79,11 @@ class Contract:
         return f"<Contract {self.name} {self.version}>"
 
     @property
+    def weight_formats(self) -> list[str]:
+        """The block formats that are meant where none is named: all but those that are only for activations."""
+        return [name for name, format in self.formats.items() if not format.only_activations]
+
+    @property
     def tensor_examples(self) -> list[str]:
         return [name for family in self.families.values() for name in family.examples]
 
@@ -97,7 +102,7 @@ class Contract:
             family = family_of(folded, self.families)
             # MLX_MXFP5 begins as the names of the family MLX do, but is nearer to another family's.
             others = [each for each in self.families if family and each.startswith(f"{family.name}_")]
-            if family is None or (not self.knows(folded) and get_close_matches(folded, others, cutoff=0.85)):
+            if family is None or (not self.knows(folded) and get_close_matches(folded, others, cutoff=0.75)):
                 raise ContractError(unknown_name("format", name, [*self.formats, *self.tensor_examples]))
             self._tensor_formats[folded] = family.format(folded)
         return self._tensor_formats[folded]
@@ -110,10 +115,7 @@ class Contract:
 
     def knows(self, name: str) -> bool:
         family = family_of(name, self.families)
-        try:
-            return name in self.formats or (family is not None and bool(family.choice_of(name)))
-        except ContractError:
-            return False
+        return name in self.formats or (family is not None and family.has(name))
 
     @cached_property
     def all_layouts(self) -> Mapping[str, Layout]:
