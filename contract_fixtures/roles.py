@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from .arrays import AXES, DATA
 
+INPUT_SCALE = "input_scale"
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -38,6 +40,11 @@ class Signature:
     @property
     def multiplies(self) -> bool:
         return "x" in self.parameters
+
+    @property
+    def keywords(self) -> tuple[str, ...]:
+        """The further arrays that a subject may declare, in their order on the wire."""
+        return (INPUT_SCALE, "bias") if self.multiplies else ()
 
     @property
     def returns_bytes(self) -> bool:
@@ -104,7 +111,7 @@ _LISTED = (
         pointers={"w": "weights", "heights": "heights"},
         has_operations=True,
     ),
-    Signature("quantize", ("values", "format"), DATA, pointers={"x": "values"}, layouts=()),
+    Signature("quantize", ("values", "format"), DATA, pointers={"x": "values"}),
     Signature("load", ("path", "tensor_name"), "W", layouts=()),
 )
 SIGNATURES = {signature.operation: signature for signature in _LISTED}

@@ -13,12 +13,12 @@ from click.testing import CliRunner
 import operation_subjects
 from bundle_tools import built, bundle, editing, forge
 from child_projects import faults, outcomes, run_cases, run_pytest, write_config
-from contract_fixtures import PackedWeight
+from contract_fixtures import PackedWeight, load_contract
+from contract_fixtures.suite.operands import pack_x
 from layout_conformance.cli import main
 from layout_conformance.config.load import load_config
 from layout_conformance.errors import ConfigError
 from layout_conformance.running.runner import Suite
-from layout_conformance.subjects.activation_types import ACTIVATION_TYPES
 from layout_conformance.subjects.c_signature import symbol_for
 from layout_conformance.subjects.spec import SubjectSpec
 
@@ -223,7 +223,9 @@ def test_a_dot_product_gets_one_row_and_activations_of_its_type(tmp_path, native
 
 def test_q8_0_activations_are_ggufs():
     x = np.random.default_rng(0).standard_normal((3, 96), np.float32)
-    np.testing.assert_array_equal(ACTIVATION_TYPES["q8_0"].encode(x), gguf.quantize(x, gguf.GGMLQuantizationType.Q8_0))
+    contract = load_contract()
+    packed = pack_x({"x": x}, contract.format("Q8_0"), contract.layout("ROW_MAJOR"), contract)
+    np.testing.assert_array_equal(packed.data, gguf.quantize(x, gguf.GGMLQuantizationType.Q8_0).reshape(-1))
 
 
 def test_a_missing_symbol_costs_only_its_format_and_setup_runs_first(tmp_path, native):

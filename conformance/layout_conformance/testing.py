@@ -116,18 +116,19 @@ def assert_conforms(
     plan = _plan("assert_conforms()", {**table, "level": "quick", **keys}, weight.contract)
     bench = plan.suite.benches[_NAME, weight.format]
     call = RealCall((weight.to_layout(bench.format.canonical_layout),))
+    is_rounded = int8 or bench.accuracy.x_format is not None
     if x is not None:
         rows = rounded_to(_activations(x, weight), bench.accuracy.stages.activations)
-        call = replace(call.with_x(rows, (len(rows),)), grade="rounded" if int8 else "dense")
+        call = replace(call.with_x(rows, (len(rows),)), grade="rounded" if is_rounded else "dense")
     if not np.isfinite(call.expected).all():
         raise ContractError("the weight or x holds NaN or infinity, so there is no right answer")
 
     def fits_int8(trial: Trial) -> bool:
-        return bench.compare(replace(call, grade="rounded"), trial.given, trial.found).holds
+        return bench.compare(replace(trial.call, grade="rounded"), trial.given, trial.found).holds
 
     def check() -> Verdict:
         trial = bench.trial(call)
-        if trial.holds and (int8 or not bench.accuracy.is_tight or not _fails_zeros(trial)):
+        if trial.holds and (is_rounded or not bench.accuracy.is_tight or not _fails_zeros(trial)):
             return _check_with_sparse_rows(bench, trial)
         verdict = judge(bench, trial)
         if trial.holds or call.grade != "dense" or not fits_int8(trial):

@@ -44,6 +44,8 @@ def named_formats(contract: Contract) -> set[str]:
     """Those that the contract defines, or names in an interface or a layout of its own."""
     names = contract.own_names("formats")
     names.update(name for interface in contract.interfaces.values() for name in interface.formats)
+    promised = (interface.operands.get("activations") for interface in contract.interfaces.values())
+    names.update(str(name) for name in promised if name)
     names.update(name for layout in contract.own_names("layouts") for name in contract.layouts[layout].tiles or ())
     names.update(name for family in contract.own_names("families") for name in contract.families[family].examples)
     for layout in map(contract.layout, contract.own_names("tensor_layouts")):

@@ -8,7 +8,7 @@ from ..errors import listed
 from ..formats.blocks.arranging import segments_of
 from ..formats.layout import Layout
 from ..formats.tensors.format import TensorFormat, TensorRule
-from ..spec.contract import AnyFormat, Contract, Interface, builtin_contract
+from ..spec.contract import OPERAND_KEYS, AnyFormat, Contract, Interface, builtin_contract
 from ..spec.families import family_of
 from ..spec.parsing import Json
 from .catalogue import covered_formats, covered_layouts, in_order, own_layouts
@@ -33,6 +33,7 @@ RULES = {
     "interface-role": (Bump.MAJOR, "{name} now has the role {new}, was {old}"),
     "interface-reads": (Bump.MAJOR, "{name} now reads {new}, was {old}"),
     "interface-writes": (Bump.MAJOR, "{name} now writes {new}, was {old}"),
+    "interface-operand": (Bump.MAJOR, "{name} now has {key} = {new}, was {old}"),
     "interface-narrowed": (Bump.MAJOR, "{name} no longer takes {formats}"),
     "interface-widened": (Bump.MINOR, "{name} now also takes {formats}"),
     # A case id keeps its inputs, so these are the effects of a changed meaning, also of one that no rule above sees.
@@ -187,6 +188,10 @@ def _interface_changes(old: Interface, new: Interface) -> Iterator[Change]:
     for rule, (before, after) in pairs.items():
         if before != after:
             yield _change(rule, name=new.name, old=before, new=after)
+    for key in OPERAND_KEYS:
+        was, now = (str(each.operands.get(key, "none")).replace("True", "true") for each in (old, new))
+        if was != now:
+            yield _change("interface-operand", name=new.name, key=key, old=was, new=now)
     for rule, these, those in (("interface-narrowed", old, new), ("interface-widened", new, old)):
         if names := [name for name in these.formats if name not in those.formats]:
             yield _change(rule, name=new.name, formats=_listed(names))

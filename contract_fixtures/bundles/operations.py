@@ -1,22 +1,37 @@
-"""The cases of lookups, experts, shards and fusions, as a bundle holds them."""
+"""The cases of lookups, experts, shards, fusions and kernels with further operands, as a bundle holds them."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from ..formats.layout import Layout
+from ..formats.layout import ROW_MAJOR, Layout
 from ..roles import SIGNATURES
-from ..spec.contract import AnyFormat, Contract
+from ..spec.contract import AnyFormat, Contract, Interface
 from ..spec.parsing import Json
 from ..suite.accuracy import PRECISIONS, Accuracy
-from ..suite.calls import Call, Demand
-from ..suite.operations import Operation, Regrouping, fixtures_of
+from ..suite.calls import Call, Demand, make_call
+from ..suite.operands import OPERANDS_SINCE, Operands, pack_x
+from ..suite.operations import Fixtures, Operation, Regrouping, fixtures_of
 from ..suite.plans import operations_of
+from ..suite.probes import Probe
 from ..suite.scope import Limits, Scope
 from ..weight import PackedWeight
 from .catalogue import covered_layouts
 from .files import Files, packed_entry
 
 _ROLES = [name for name, signature in SIGNATURES.items() if signature.has_operations]
+_OPERAND_BATCH = 5
+_EXAMPLE_FORMAT = "Q8_0"
+_EXAMPLES: tuple[dict[str, str | bool], ...] = (
+    {"bias": True},
+    {"activations": "CT_MXFP4"},
+    {"activations": "FP8_TENSOR_F32", "input_scale": True},
+    {"activations": "Q8_1", "activation_layout": ROW_MAJOR},
+    {"activations": "FP8_G128_F32", "activation_layout": "SCALES_TRANSPOSED"},
+    {"activations": "CT_NVFP4", "activation_layout": "SWIZZLED_128X4"},
+)
 # A built-in bundle of many formats has these cases for small blocks alone, which keeps the whole one under 20 MB.
 _MANY_FORMATS, _SMALL_BLOCK = 12, 64
 
@@ -37,6 +52,9 @@ def operation_entries(contract: Contract, formats: Sequence[str], revision: int,
             for operation in firsts.values():
                 if (name := f"{format.name}/{operation.name}") not in entries:
                     entries[name] = {"id": name, "role": role} | _entry(contract, format, operation, revision, files)
+        for promise in _promises(contract, format) if revision >= OPERANDS_SINCE else ():
+            for entry in _operand_entries(contract, format, promise, revision, files):
+                entries.setdefault(entry["id"], entry)
     return list(entries.values())
 
 
@@ -48,8 +66,54 @@ def _uses(contract: Contract, format: AnyFormat) -> Iterator[tuple[str, Layout]]
             yield interface.role, contract.layout(interface.layout)
 
 
-def _entry(contract: Contract, format: AnyFormat, operation: Operation, revision: int, files: Files) -> dict[str, Any]:
-    calls = operation.calls(fixtures_of(format.name, contract))
+def _promises(contract: Contract, format: AnyFormat) -> list[Interface]:
+    """The interfaces of this format that have further operands. The built-in bundle has some examples."""
+    if contract.base is None and format.name == _EXAMPLE_FORMAT:
+        return [Interface("", "matmul", (format.name,), ROW_MAJOR, ROW_MAJOR, each) for each in _EXAMPLES]
+    return [each for each in contract.interfaces.values() if each.operands and format.name in each.formats]
+
+
+def _operand_entries(
+    contract: Contract, format: AnyFormat, promise: Interface, revision: int, files: Files
+) -> Iterator[Json]:
+    keys = promise.operands
+    x_format = contract.format(str(keys.get("activations", "F32")))
+    accuracy = Accuracy(revision=revision, x_format=x_format.name if "activations" in keys else None)
+    operands = Operands(accuracy, contract, "activation_layout" in keys, "input_scale" in keys, "bias" in keys)
+    limits = Limits(in_multiple=x_format.unit).within(contract.layout(promise.layout))
+    shape = limits.telling_shape(format, (format.standard_rows, 3 * math.lcm(format.unit, x_format.unit)))
+    if SIGNATURES[promise.role].has_operations:
+        planned = operations_of(
+            promise.role, format, contract.layout(promise.layout), Scope("quick", limits, accuracy)
+        )[:1]
+    else:
+        probes = [Probe(kind, format.name, shape, _OPERAND_BATCH) for kind in ("dense", "between")]
+        planned = [Operation(each.name, each.purpose, partial(_of_probe, each, contract), 0) for each in probes]
+    prefix = "+".join(key if value is True else str(value) for key, value in keys.items())
+    for operation in planned:
+        named = replace(operation, name=f"{prefix}+{operation.name}")
+        entry = _entry(contract, format, named, revision, files, operands, keys.get("activation_layout"))
+        yield {"id": f"{format.name}/{named.name}", "role": promise.role} | entry
+
+
+def _of_probe(probe: Probe, contract: Contract, _fixtures: Fixtures) -> list[Call]:
+    call = make_call(probe, contract)
+    return [
+        call.with_x(call.arrays["x"][rows], (size,)) for rows, size in zip(call.slices(), call.batches, strict=True)
+    ]
+
+
+def _entry(
+    contract: Contract,
+    format: AnyFormat,
+    operation: Operation,
+    revision: int,
+    files: Files,
+    operands: Operands | None = None,
+    x_layout: object = None,
+) -> dict[str, Any]:
+    operands = operands or Operands(Accuracy(revision=revision), contract)
+    calls = [operands.complete(call) for call in operation.calls(fixtures_of(format.name, contract))]
     stem = f"{format.name}/{operation.name.replace('/', '-').replace('+', '-')}"
     weights = [*calls[0].weights, *(call.exact for call in calls if isinstance(call, Regrouping) and call.exact)]
     layouts = [each.name for each in covered_layouts(contract) if all(each.fits(format, it.shape) for it in weights)]
@@ -65,10 +129,17 @@ def _entry(contract: Contract, format: AnyFormat, operation: Operation, revision
         if call.has_answer:
             entry["expected"] = files.described(f"{stem}.{part}.expected.bin", call.expected)
         if not isinstance(call, Regrouping):
-            bounds = {name: call.bounds(Accuracy(name, revision=revision)) for name in PRECISIONS}
+            bounds = {name: call.bounds(replace(operands.accuracy, precision=name)) for name in PRECISIONS}
             entry["bounds"] = {name: files.add(f"{stem}.{part}.bounds-{name}.bin", bounds[name]) for name in bounds}
         elif call.exact:
             entry["weight"] = packed(call.exact, part)
+        if operands.accuracy.x_format:
+            entry["activation_format"] = operands.accuracy.x_format
+        if x_layout:
+            x = pack_x(
+                call.arrays, contract.format(entry["activation_format"]), contract.layout(str(x_layout)), contract
+            )
+            entry["activations"] = packed_entry(x, f"{stem}.{part}.x", files, [x.layout])
         return entry
 
     return {
@@ -83,7 +154,10 @@ def _entry(contract: Contract, format: AnyFormat, operation: Operation, revision
 def operation_paths(entry: Json) -> Iterator[tuple[str, bool]]:
     """Each file that an entry uses, in a fixed order, and whether it holds bounds."""
     calls = entry["calls"]
-    for weight in (*entry["weights"], *(call["weight"] for call in calls if "weight" in call)):
+    for weight in (
+        *entry["weights"],
+        *(call[key] for call in calls for key in ("weight", "activations") if key in call),
+    ):
         yield from ((path, False) for _, path in sorted(weight["layouts"].items()))
     for call in calls:
         arrays = {**call["arrays"], **({"": call["expected"]} if "expected" in call else {})}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..arrays import Array
+from ..arrays import Array, dtype_named
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,14 @@ class FloatType:
     def power_of_two(self, exponent: int) -> int:
         return (exponent + self.bias) << self.mantissa_bits
 
+    def encode(self, numbers: Array) -> Array:
+        """The bit patterns of the nearest numbers."""
+        least = 2.0**-self.bias if not self.mantissa_bits else -np.inf  # such a type has no zero
+        with np.errstate(over="ignore"):
+            return (
+                np.maximum(numbers, least).astype(np.float32).astype(dtype_named(_DTYPES[self.name])).view(self.dtype)
+            )
+
     def decode(self, patterns: Array, factor: float = 1.0) -> Array:
         """The float32 values of bit patterns, times a power of two."""
         if self.bytes == 1:
@@ -58,6 +66,7 @@ def _ue4m3(byte: int) -> float:
     return (8 + mantissa) * 2.0 ** (exponent - 10) if exponent else mantissa * 2.0**-9
 
 
+_DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "e8m0": "float8_e8m0fnu", "ue4m3": "float8_e4m3fn"}
 _BYTE_VALUES = {
     "e8m0": np.array([2.0 ** (byte - 127) for byte in range(256)]),
     "ue4m3": np.array([_ue4m3(byte) for byte in range(256)]),

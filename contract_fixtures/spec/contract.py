@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from enum import Enum
 from functools import cache, cached_property, partial
@@ -24,6 +24,7 @@ from .tensor_parsing import check_storage, parse_tensor_layout
 
 ENTRY_POINT_GROUP = "contract_fixtures.contracts"
 MAX_CONTRACT_BYTES = 1 << 20
+OPERAND_KEYS = ("activations", "activation_layout", "input_scale", "bias")
 
 # The names of contract 1.0.0, which mean the same in every engine's contract. This list never grows: an engine may
 # have used any other name before the built-in contract did, and then the engine's meaning wins.
@@ -47,10 +48,12 @@ class Interface:
     formats: tuple[str, ...]
     layout: str
     source: str
+    # A kernel's `activations`, `activation_layout`, `input_scale` and `bias`, as a config has them.
+    operands: Mapping[str, str | bool] = field(default_factory=dict)
 
     @property
     def writes_layout(self) -> bool:
-        return SIGNATURES[self.role].has_source
+        return SIGNATURES[self.role].has_source or not SIGNATURES[self.role].holds_weights
 
     @property
     def reads(self) -> str:
@@ -298,7 +301,7 @@ def _interface(contract: Contract, name: str, data: Json) -> Interface:
         raise ContractError(unknown_name("role", role, SIGNATURES))
     listed = [contract.format(each) for each in data["formats"]]
     canonical = listed[0].canonical_layout
-    if SIGNATURES[role].layouts and "layout" not in data and canonical == ROW_MAJOR:
+    if SIGNATURES[role].holds_weights and "layout" not in data and canonical == ROW_MAJOR:
         raise ContractError(f'a {role} interface needs a "layout"')
     if "source" in data and not SIGNATURES[role].has_source:
         raise ContractError('only a convert interface has a "source"')
@@ -306,4 +309,20 @@ def _interface(contract: Contract, name: str, data: Json) -> Interface:
     for format in listed:
         layout.check(format)
         source.check(format)
-    return Interface(name, role, tuple(dict.fromkeys(format.name for format in listed)), layout.name, source.name)
+    names = tuple(dict.fromkeys(format.name for format in listed))
+    return Interface(name, role, names, layout.name, source.name, _operands(contract, role, data))
+
+
+def _operands(contract: Contract, role: str, data: Json) -> dict[str, str | bool]:
+    operands = {key: data[key] for key in OPERAND_KEYS if data.get(key)}
+    if operands and not SIGNATURES[role].multiplies:
+        raise ContractError(f'a {role} interface takes no activations, so it has no "{next(iter(operands))}"')
+    if "activations" in operands:
+        operands["activations"] = contract.format(data["activations"]).name
+    if "activation_layout" in operands:
+        if "activations" not in operands:
+            raise ContractError('"activation_layout" needs "activations" to name a format')
+        layout = contract.layout(data["activation_layout"])
+        layout.check(contract.format(data["activations"]))
+        operands["activation_layout"] = layout.name
+    return operands

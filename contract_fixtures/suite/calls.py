@@ -45,6 +45,7 @@ class Call:
     batches: tuple[int, ...] = ()
     probe: Probe | None = None  # that made it
     demand: Demand = Demand.ANSWERS
+    x_errors: Array | None = None  # the most that rounding `x` to its declared format may move each activation
 
     @property
     def has_answer(self) -> bool:
@@ -60,13 +61,30 @@ class Call:
 
     @cached_property
     def expected(self) -> Array:
+        bias = self.arrays.get("bias")
+        return self.product() if bias is None else self.product() + bias
+
+    def product(self) -> Array:
         return self.weight.decode() if self.x is None else matmul_weight_transposed(self.x, self.weight)
 
     def bounds(self, accuracy: Accuracy) -> Array:
+        allowed = self.product_bounds(accuracy)
+        if self.x_errors is not None and self.x_errors.size:
+            allowed = allowed + tolerance.of_rounded_x(self.weight, self.x_errors)
+        if "bias" in self.arrays:
+            allowed = allowed + tolerance.of_bias(self.arrays["bias"], self.expected, self.arrays["x"], accuracy)
+        return allowed
+
+    def product_bounds(self, accuracy: Accuracy) -> Array:
         return tolerance.bounds(self.weight, self.x, self.grade, accuracy)
 
     def with_x(self, x: Array, batches: tuple[int, ...] | None = None) -> Self:
         return replace(self, arrays={**self.arrays, "x": x}, batches=batches or self.batches)
+
+    def slices(self) -> list[slice]:
+        """The rows of each batch."""
+        stops = np.cumsum(self.batches, dtype=int)
+        return [slice(stop - rows, stop) for rows, stop in zip(self.batches, stops, strict=True)] or [slice(None)]
 
     def given(self) -> list[Array]:
         """All that a subject gets."""
@@ -101,12 +119,11 @@ class _RepeatedCall(Call):
         rows = np.arange(self.weight.shape[0]) % self._period.weight.shape[0]
         return results.take(rows, axis=0 if self.x is None else 1)
 
-    @cached_property
-    def expected(self) -> Array:
-        return self._repeated(self._period.expected)
+    def product(self) -> Array:
+        return self._repeated(self._period.product())
 
-    def bounds(self, accuracy: Accuracy) -> Array:
-        return self._repeated(self._period.bounds(accuracy))
+    def product_bounds(self, accuracy: Accuracy) -> Array:
+        return self._repeated(self._period.product_bounds(accuracy))
 
 
 def _with_rows(weight: PackedWeight, out: int) -> PackedWeight:

@@ -27,8 +27,8 @@ class RealCall(Call):
     The tolerances are set for rows of even size, so each run is bounded as if it were as large as the row's largest.
     """
 
-    def bounds(self, accuracy: Accuracy) -> Array:
-        usual = super().bounds(accuracy)
+    def product_bounds(self, accuracy: Accuracy) -> Array:
+        usual = super().product_bounds(accuracy)
         if self.x is None:
             return usual
         if accuracy.stages.accumulator == "f32":  # so that the additions round no more than float32's

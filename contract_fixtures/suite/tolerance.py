@@ -4,6 +4,7 @@ docs/verdicts.md derives the terms. `E` is the envelope of the weights, and `|x|
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -41,6 +42,8 @@ RESULT_ROUNDINGS = {3: 2}
 SUM_ROUNDINGS = {2: 1.25}
 # Standard deviations of the error that rounding activations to int8 leaves in a sum.
 INT8_DEVIATIONS = {2: 6.0}
+X_DEVIATIONS = 6.0  # the same for activations in a declared format
+FP8_SINCE = 3  # the revision from which `approximate` allows for fp8 under any scale
 # A quantizer's error, in steps between codes.
 STEPS_ALLOWED = {1: 1.25}
 # And as a share of the block's peak: with two to four codes a step would let zeros or halved values pass.
@@ -57,6 +60,8 @@ FP16_STEP = 2.0**-24
 LARGEST_F16 = 65504
 
 _UNIT = {"f32": 0.0, "f16": 2.0**-11, "bf16": 2.0**-8}  # of one rounding. Those of f32 are within EXPONENTS.
+_E4M3_ROUNDING = 2.0**-4
+_LARGEST_E4M3_MANTISSA = 448 / 512
 _MOST_WEIGHT_ROUNDINGS = 5
 _SEGMENTS = 16  # of a row, at whose ends the partial sums are looked at
 
@@ -153,8 +158,10 @@ def bounds(weight: PackedWeight, x: Array | None, grade: str, accuracy: Accuracy
         allowed += _of_sums(weight, x, grade, accuracy)
     if of_result := _result_share(grade, accuracy):
         allowed += of_result * np.abs(matmul_weight_transposed(x, weight))
-    if grade == "rounded" or (grade == "levels" and accuracy.approximate):
+    if (grade == "rounded" and not accuracy.x_format) or (grade == "levels" and accuracy.approximate):
         allowed += _of_int8(x, by_run, accuracy)
+    if accuracy.approximate and accuracy.revision >= FP8_SINCE:
+        allowed += _of_fp8(weight, x, grade, accuracy)
     if accuracy.has_f16:
         allowed += _f16_floor(x) + floor * sizes.sum(axis=1, keepdims=True)
     return allowed
@@ -220,6 +227,32 @@ def _of_int8(x: Array, by_run: Array, accuracy: Accuracy) -> Array:
     likely = in_revision(INT8_DEVIATIONS, accuracy.revision) / math.sqrt(12) * _root(counts @ (by_run**2).T)
     allowed: Array = peaks / 127 * np.minimum(counts @ by_run.T / 2, likely)
     return allowed
+
+
+def _of_fp8(weight: PackedWeight, x: Array, grade: str, accuracy: Accuracy) -> Array:
+    """What fp8 under any scale, or under the MX rule that clips, may move an activation beyond the grade's share."""
+    sizes = np.abs(x, dtype=np.float64)
+    clipped = sizes - np.ldexp(_LARGEST_E4M3_MANTISSA, np.frexp(sizes)[1])
+    granted = 2.0 ** in_revision(EXPONENTS[grade], accuracy.revision)[1]
+    further = np.maximum(np.maximum(clipped, _E4M3_ROUNDING * sizes) - granted * sizes, 0)
+    return np.asarray(further @ np.abs(weight.decode()).T)
+
+
+def of_rounded_x(weight: PackedWeight, errors: Array) -> Array:
+    """What a product may be off if each activation is off by up to its `errors`, independently of the weight."""
+    by_run = envelope(weight, with_bias=True).astype(np.float64)
+    errors = errors.astype(np.float64)
+    likely = X_DEVIATIONS / math.sqrt(3) * _root(_run_sums(errors**2, by_run) @ (by_run**2).T)
+    return np.asarray(np.minimum(_run_sums(errors, by_run) @ by_run.T, likely))
+
+
+def of_bias(bias: Array, expected: Array, x: Array, accuracy: Accuracy) -> Array:
+    """A bias may be cast, begin the sum, and be added to a result that has been rounded."""
+    stages = accuracy.stages
+    additions = in_revision(SUM_ROUNDINGS, accuracy.revision) * np.sqrt(np.count_nonzero(x, axis=1))[:, None]
+    of_sum = _base_share("dense", replace(accuracy, approximate=False), x.shape[1]) + additions * _UNIT[stages.sums]
+    unit = max(_UNIT[stages.output], _UNIT[stages.sums])
+    return np.asarray((of_sum + unit) * np.abs(bias) + unit * np.abs(expected))
 
 
 def outside(found: Array, expected: Array, allowed: Array) -> Array:

@@ -8,7 +8,7 @@ from contract_fixtures import ContractError, load_contract
 from contract_fixtures.errors import unknown_name
 from contract_fixtures.formats.layout import OPAQUE
 from contract_fixtures.roles import SIGNATURES
-from contract_fixtures.spec.contract import Contract, registered_names
+from contract_fixtures.spec.contract import Contract, Interface, registered_names
 from contract_fixtures.spec.schema import check_schema
 from contract_fixtures.suite.revisions import check_revision
 
@@ -142,12 +142,23 @@ def _check_feeds(spec: SubjectSpec, subjects: Mapping[str, SubjectSpec], contrac
     if fed is None:
         others = [name for name in (*subjects, *contract.interfaces) if name != spec.name]
         raise ContractError(unknown_name("subject or interface", spec.feeds, others))
+    if not SIGNATURES[spec.role].holds_weights:
+        return _check_fed_activations(spec, fed.name, fed.operands if isinstance(fed, Interface) else fed.operand_keys)
     if fed is spec or not SIGNATURES[fed.role].takes_any_weight:
         raise ContractError(
             f"a converter feeds another subject, which converts, decodes or multiplies; {fed.name!r} does not"
         )
     if not set(spec.formats_written) & set(fed.formats):
         raise ContractError(f"{fed.name!r} takes none of this converter's formats, only {', '.join(fed.formats)}")
+
+
+def _check_fed_activations(spec: SubjectSpec, fed: str, operands: Mapping[str, str | bool]) -> None:
+    if "activation_layout" not in operands:
+        raise ContractError(f"a quantizer feeds a kernel's activations, and {fed!r} declares no `activation_layout`")
+    if operands["activations"] not in spec.formats:
+        raise ContractError(f"{fed!r} takes activations in {operands['activations']}, which is not among `formats`")
+    if "input_scale" in operands:
+        raise ContractError(f"{fed!r} takes an `input_scale`, and a quantizer is handed none to make its codes with")
 
 
 def _check_opaque(spec: SubjectSpec, subjects: Mapping[str, SubjectSpec]) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,18 @@ from contract_fixtures.formats.layout import OPAQUE, ROW_MAJOR, Layout
 from contract_fixtures.roles import SIGNATURES
 from contract_fixtures.spec.contract import AnyFormat, Contract
 from contract_fixtures.suite.accuracy import Accuracy, Stages
+from contract_fixtures.suite.operands import check_operands
 from contract_fixtures.suite.scope import Limits
 
 from ..diagnosis.faults import FAULTS
 from ..errors import ConfigError
 from ..roles import ROLES
-from ..subjects.activation_types import activation_type
 from ..subjects.spec import KnownFailure, SubjectSpec
 
 Table = Mapping[str, Any]
 
+_ROUNDINGS = ("exact", "approximate")  # what `activations` may be besides a format
+_USUAL_TYPES_OF_X = ("f32", "f16", "bf16", "q8_0", "q8_1", "q8_k")
 _WAYS = ("python", "command", "library")
 # A key that would have no effect is a mistake: the user believes that something is checked, and it is not.
 # But `layout = "ROW_MAJOR"` is true of any role.
@@ -42,6 +45,8 @@ _AS_GIVEN = (
     "feeds",
     "implements",
     "guards",
+    "input_scale",
+    "bias",
     "python",
     "isolate",
     "library",
@@ -83,7 +88,13 @@ def subject_spec(name: str, table: Table, contract: Contract, folder: Path, wher
     limits = Limits(
         keys.get("rows_multiple", 1), keys.get("in_multiple", 1), keys.get("max_batch"), row_by_row=row_by_row
     )
-    limits &= Limits(in_multiple=activation_type(keys.get("arguments", ())).elements)
+    with at(f"{where}.activations"):
+        accuracy = _accuracy(keys, contract)
+    with at(where):
+        packing = _x_packing(keys, accuracy, contract)
+    for format in filter(None, (accuracy.x_format, packing and packing[0])):
+        limits &= Limits(in_multiple=contract.format(format).elements)
+    limits &= Limits(in_multiple=contract.layout(packing[1]).in_multiple if packing else 1)
     if to:
         limits &= Limits(to.rows_multiple, to.elements)
     passed: dict[str, Any] = {key: keys[key] for key in _AS_GIVEN if key in keys}
@@ -96,7 +107,8 @@ def subject_spec(name: str, table: Table, contract: Contract, folder: Path, wher
         layouts["source"].name,
         to.name if to else None,
         is_opaque,
-        accuracy=_accuracy(keys),
+        accuracy=accuracy,
+        x_packing=packing,
         activation_range=_activation_range(keys, where),
         limits=limits.within(*layouts.values()),
         shapes=_shapes(keys, where),
@@ -155,12 +167,15 @@ def _layouts(
                 f"{where}.layout: a {role.name} subject works in {canonical}; check the move as a convert subject"
             )
         return dict.fromkeys(("layout", "source"), contract.layout(canonical))
-    if "layout" not in keys and any(format.canonical_layout == ROW_MAJOR for format in written):
+    is_ambiguous = role.signature.holds_weights and any(format.canonical_layout == ROW_MAJOR for format in written)
+    if "layout" not in keys and is_ambiguous:
         verb = "writes" if role.signature.has_source else "reads"
         raise ConfigError(
             f"{where}.layout: say which layout this subject {verb}, such as ROW_MAJOR or INPUT_BLOCK_MAJOR. It is "
             "never guessed; if you do not know, declare either and run `layout-conformance identify`"
         )
+    if not role.signature.holds_weights and keys.get("layout", "").upper() in ("", formats[0].canonical_layout):
+        return dict.fromkeys(("layout", "source"), contract.layout(formats[0].canonical_layout))
     if len({each.canonical_layout for each in formats}) > 1:
         raise ConfigError(
             f"{where}.formats: no layout holds both blocks and several tensors; give each kind a subject of its own"
@@ -174,10 +189,36 @@ def _layouts(
     return layouts
 
 
-def _accuracy(keys: Table) -> Accuracy:
+def _accuracy(keys: Table, contract: Contract) -> Accuracy:
     precision = keys.get("precision", "f32")
-    approximate = keys.get("activations") == "approximate" and SIGNATURES[keys["role"]].multiplies
-    return Accuracy(precision if isinstance(precision, str) else Stages(**precision), approximate)
+    accuracy = Accuracy(precision if isinstance(precision, str) else Stages(**precision))
+    activations = keys.get("activations", "exact")
+    if activations not in _ROUNDINGS and not contract.knows(activations.upper()) and activations.islower():
+        raise ContractError(f"{unknown_name('value', activations, _ROUNDINGS)}, or a format's name")
+    x_format = None if activations in _ROUNDINGS else contract.format(activations).name
+    if not SIGNATURES[keys["role"]].multiplies:
+        return accuracy
+    return replace(accuracy, approximate=activations == "approximate", x_format=x_format)
+
+
+def _x_packing(keys: Table, accuracy: Accuracy, contract: Contract) -> tuple[str, str] | None:
+    """The format and the layout of `x`: by `activation_layout`, or by a C function's argument such as "x:q8_K"."""
+    if not SIGNATURES[keys["role"]].multiplies:
+        return None
+    layout = keys.get("activation_layout")
+    check_operands(contract, accuracy.x_format, layout, keys.get("input_scale", False))
+    packing = (accuracy.x_format, contract.layout(layout).name) if accuracy.x_format and layout else None
+    named = next((each.removeprefix("x:") for each in keys.get("arguments", ()) if each.startswith("x:")), None)
+    if named is None:
+        return packing
+    if not contract.knows(named.upper()):
+        raise ContractError(f"arguments: {unknown_name('type of activations', named, _USUAL_TYPES_OF_X)}")
+    format = contract.format(named)
+    check_operands(contract, format.name, format.canonical_layout, False)
+    is_other = not format.is_float and accuracy.x_format not in (None, format.name)
+    if is_other or (packing and packing[0] != format.name):
+        raise ContractError(f"`arguments` has x in {format.name}, and `activations` in {accuracy.x_format}")
+    return packing or (format.name, format.canonical_layout)
 
 
 def _activation_range(keys: Table, where: str) -> tuple[float, float] | None:
@@ -214,6 +255,7 @@ def _from_interface(table: Table, contract: Contract, where: str) -> Table:
         "formats": interface.formats,
         "layout": interface.layout,
         "source": interface.source,
+        **interface.operands,
     }
 
 

@@ -13,7 +13,7 @@ from ..running.trial.case import Diagnosis
 from ..subjects.base import Refused
 from .bits import block_order, borrowing, codes, nans, samples, scales, variations, wiring
 from .files import loading
-from .kernels import activations, batches, history, products, rounding, routing, sums
+from .kernels import activations, batches, extras, history, products, rounding, routing, sums, x_rounding, x_scales
 from .matrix import factors, gaps, places, unexplained, whole_rows
 from .observe import failure as on
 from .observe.failure import Failure
@@ -75,6 +75,8 @@ CHECKS: tuple[Check[Any], ...] = (
     Check(pieces.misshapen, pieces.no_part, "mismatched-tensors wrong-part wrong-tensors"),
     Check(blocks.other_size, blocks.no_weight, "wrong-format wrong-float-codec wrong-tensors unknown"),
     Check(nans.changed_nans, nans.moved_bytes, "changed-bytes"),
+    # The examiner takes the bias away from any failure that does not need it.
+    Check(extras.wrong_bias, extras.with_bias, "wrong-bias"),
     # Shards and fusions.
     Check(shards.inexact_part, shards.shards, "no-refusal"),
     Check(shards.known_cut, shards.shards, f"wrong-part {_CUT_OR_JOINED}"),
@@ -109,7 +111,15 @@ CHECKS: tuple[Check[Any], ...] = (
     Check(history.right_among_zeros, on.reader, "reads-past-end"),
     # What would make the matrix that is read back mislead.
     Check(rounding.of_results, on.kernel, "undeclared-rounding"),
-    Check(rounding.of_activations, on.kernel, "undeclared-rounding"),
+    Check(x_rounding.known_rounding, x_rounding.slightly_wrong_kernel, "undeclared-rounding"),
+    Check(x_rounding.fixed_scale, x_rounding.slightly_wrong_kernel, "undeclared-rounding"),
+    Check(extras.wrong_input_scale, extras.with_input_scale, "input-scale"),
+    Check(x_scales.ignored_scales, x_scales.in_format, "activation-scale"),
+    Check(x_scales.padding_of_scales, x_scales.right_when_even, "activation-scale"),
+    Check(x_scales.misplaced_scales, x_scales.right_when_even, "activation-scale"),
+    Check(x_scales.limit_on_scale, x_scales.in_format, "activation-range"),
+    Check(x_scales.wrong_rounding, x_scales.right_when_even, "activation-rounding"),
+    Check(x_scales.scale_mantissas, x_scales.right_when_even, "activation-scale"),
     Check(sums.nan_from_zeros, on.kernel, "nan-from-zeros"),
     Check(sums.float_overflow, on.steady_reader, "overflow"),
     Check(products.added_constant, on.kernel, "not-linear"),
@@ -208,7 +218,9 @@ CHECKS: tuple[Check[Any], ...] = (
     Check(operands.only_at_edges, on.steady_reader, "ragged-edge"),
     Check(sums.offset_sums, on.kernel, "wrong-offset"),
     Check(sums.integer_overflow, on.kernel, "overflow"),
-    Check(activations.other_activations, on.kernel, "activation-scale activation-rounding activation-values"),
+    Check(
+        activations.other_activations, activations.of_plain_x, "activation-scale activation-rounding activation-values"
+    ),
     Check(rounding.of_some_step, on.steady_reader, "undeclared-rounding"),
     # Plain measurements.
     Check(unexplained.not_finite, on.steady_reader, "not-finite"),

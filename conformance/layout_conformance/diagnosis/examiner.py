@@ -19,8 +19,9 @@ from ..running.trial.trial import Trial
 from ..subjects.base import SubjectError, Violation
 from .checks import first_finding
 from .files.loading import LoadFailure, Loading
+from .kernels.extras import without_bias
 from .kernels.history import SeriesFailure
-from .kernels.rounding import declaration, holds_under
+from .kernels.rounding import declaration, under
 from .observe import reduce
 from .observe.failure import Failure
 from .observe.location import locate_trial
@@ -67,7 +68,21 @@ def as_listed(verdict: Verdict) -> Verdict:
     return verdict
 
 
+def _apart_from_bias(bench: Bench, trial: Trial) -> tuple[Bench, Trial]:
+    """The same failure with a bias of zeros, unless it needs the bias."""
+    if not bench.spec.bias or bench.has_zero_bias:
+        return bench, trial
+    plain = without_bias(bench)
+    again = plain.trial(trial.call)
+    if again.holds and not bench.trial(trial.call).holds:
+        return bench, trial
+    # The first answer is kept, since a subject with state may not repeat it.
+    first = plain.compare(again.call, trial.given, trial.found - trial.call.expected + again.call.expected)
+    return plain, first if again.holds else again
+
+
 def examine_operation(bench: Bench, trial: Trial) -> Diagnosis:
+    bench, trial = _apart_from_bias(bench, trial)
     found = first_finding(Failure(bench, trial, examine_trial))
     return replace(found, message=found.message + for_rank(trial.call))
 
@@ -80,13 +95,14 @@ def examine_series(bench: Bench, wrong: WrongInSeries) -> Diagnosis:
     trial = wrong.trial
     if wrong.repeats is None and not bench.trial(trial.call, trial.given).holds:
         return examine_trial(bench, trial)
-    return first_finding(SeriesFailure(bench, trial, examine_trial, wrong))
+    return first_finding(SeriesFailure(*_apart_from_bias(bench, trial), examine_trial, wrong))
 
 
 def examine_trial(bench: Bench, trial: Trial) -> Diagnosis:
     """Of a call for one whole matrix."""
     if not trial.answer.is_whole:
         return first_finding(Failure(bench, trial, examine_trial))
+    bench, trial = _apart_from_bias(bench, trial)
     learnt = bench.learnt
     if learnt.unsteady:
         return learnt.unsteady
@@ -142,8 +158,8 @@ def _if_declared(bench: Bench, trial: Trial, found: Diagnosis, rounding: Roundin
     before = plan(bench.format, bench.scope, multiplies=bench.multiplies).probes
     after = plan(bench.format, wider.scope, multiplies=bench.multiplies).probes
     is_dropped = trial.call.probe in before and trial.call.probe not in after
-    if not is_dropped and not holds_under(trial, rounding.accuracy):
-        other = examine_trial(wider, wider.compare(trial.call, trial.given, trial.found))
+    if not is_dropped and not (again := under(wider, trial)).holds:
+        other = examine_trial(wider, again)
         return found if other.fault == "unknown" else other
     if any(reduce.fails(wider, probe) is not False for probe in after if probe not in before):
         return found

@@ -191,12 +191,12 @@ FAULTS = {
         5,
     ),
     "activation-scale": Fault(
-        "A block of activations gets the wrong int8 scale: another block's, or one that does not fit its peak.",
+        "A block of activations gets the wrong scale: another block's or token's, or one that does not fit its peak.",
         "Take the peak of `abs(x)` over the whole block, and multiply each block's sum by its own scale.",
         5,
     ),
     "activation-rounding": Fault(
-        "Activations are not rounded to the nearest int8 code, but down, toward zero or more coarsely.",
+        "Activations are not rounded to the nearest code, but down, toward zero or more coarsely.",
         "Round to the nearest. A cast cuts toward zero, and adding 0.5 first is wrong for negative values.",
         5,
     ),
@@ -209,6 +209,16 @@ FAULTS = {
         "A kernel is wrong for activations of a size that `activation_range` promises: by default, 2⁻⁸ to 2⁸.",
         "Look for a clamp, a scale or a sum kept in fp16, or a guard against zero that is too wide. If the limit is "
         "meant, declare `activation_range`.",
+        5,
+    ),
+    "input-scale": Fault(
+        "A kernel's calibrated `input_scale` is left out, applied twice or applied the wrong way.",
+        "The codes are `x / input_scale`, and the result is multiplied by it once. It is no reciprocal.",
+        5,
+    ),
+    "wrong-bias": Fault(
+        "A kernel's `bias` is left out, added more than once, scaled, or added to another output.",
+        "Add `bias[o]` to output `o` once, after the scales and after the parts of a split row are added up.",
         5,
     ),
     "overflow": Fault(

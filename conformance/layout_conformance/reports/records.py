@@ -12,7 +12,7 @@ from ..diagnosis.faults import diagnosis_json
 from ..running.runner import Suite
 from ..running.trial.case import Case, Verdict
 from ..running.trial.trial import Trial
-from .advice import advice
+from .advice import advice, tighter_notes
 from .conclusion import conclude
 
 Record = dict[str, Any]
@@ -33,6 +33,8 @@ def case_record(case: Case, verdict: Verdict) -> Record:
     }
     if verdict.share is not None:
         record["tolerance_used"] = verdict.share
+    if verdict.tighter:
+        record["tighter"] = verdict.tighter
     if verdict.right_range:
         record["activation_range"] = list(verdict.right_range)
     if verdict.is_not_in_build:
@@ -99,7 +101,7 @@ def run_report(suite: Suite, records: Iterable[Record], *, interrupted: bool = F
         "left_out": _left_out(suite, in_order),
         "activation_ranges": _activation_ranges(in_order),
         "advice": list(advice(suite, by_id)),
-        "notes": list(suite.notes),
+        "notes": [*suite.notes, *tighter_notes(suite, in_order)],
         "warnings": list(suite.config.warnings),
         "errors": conclusion.errors,
         "cases": in_order,

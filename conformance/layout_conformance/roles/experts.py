@@ -24,7 +24,8 @@ class ExpertsBench(Bench):
         if isinstance(call, Routed):
             return call
         ids = np.zeros((len(call.arrays["x"]), 1), np.int32)
-        return replace(call, arrays={"x": call.arrays["x"], "ids": ids, **call.arrays}, settings={"k": 1})
+        bias = {"bias": call.arrays["bias"][None]} if "bias" in call.arrays else {}
+        return replace(call, arrays={**call.arrays, "ids": ids, **bias}, settings={"k": 1})
 
     def read(self, call: Call, given: Weight, results: Arrays) -> Trial:
         return self.compare(call, given, results["y"] if isinstance(call, Routed) else results["y"][:, 0])

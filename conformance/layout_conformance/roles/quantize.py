@@ -1,4 +1,4 @@
-"""`quantize(values, format)` returns a canonical weight, which the kit must decode to something near `values`."""
+"""`quantize(values, format)` returns a weight, which the kit must decode to something near `values`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -75,4 +75,10 @@ def _check_refusal(bench: Bench, bad: BadInput) -> Verdict:
     return expect_refusal(bench, Call((ones,)), bench.give(ones), bad.describe(bench.format))
 
 
-ROLE = Role(SIGNATURES["quantize"], _cases, QuantizerBench, can_check=lambda format: not format.has_codebook)
+ROLE = Role(
+    SIGNATURES["quantize"],
+    _cases,
+    QuantizerBench,
+    own_keys=("feeds",),
+    can_check=lambda format: not format.has_codebook,
+)

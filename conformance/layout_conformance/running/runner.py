@@ -9,6 +9,7 @@ from contract_fixtures import ContractError
 from contract_fixtures.roles import SIGNATURES
 from contract_fixtures.spec.contract import AnyFormat, Contract, Interface
 from contract_fixtures.suite.calls import CallMaker, remembering_maker
+from contract_fixtures.suite.operands import OPERANDS_SINCE
 from contract_fixtures.suite.revisions import NEWEST_REVISION
 from contract_fixtures.suite.scope import LEVELS, Scope
 
@@ -21,6 +22,7 @@ from ..subjects.building import build_key
 from ..subjects.opening import Opener
 from ..subjects.prepacked import Prepacked
 from ..subjects.spec import KnownFailure, SubjectSpec
+from .cases.fed_activations import fed_activation_cases
 from .cases.model import model_cases
 from .cases.pairs import feeds_case, implements_case
 from .trial.bench import Bench
@@ -110,6 +112,9 @@ class Suite:
         for name, spec in self.config.subjects.items():
             role, accuracy = role_of(spec), replace(spec.accuracy, revision=revision)
             formats = [contract.format(format) for format in spec.formats]
+            if spec.operand_keys and revision < OPERANDS_SINCE:
+                key = next(iter(spec.operand_keys))
+                raise ConfigError(f"{spec.where}.{key}: suite revision {revision} has no case for it; pin a later one")
             largest = max(formats, key=_block_size)
             for format in formats:
                 if revision < format.first_revision:
@@ -169,6 +174,10 @@ class Suite:
         if name is None:
             return Cases([])
         fed = self.config.subjects.get(name) or self.config.contract.interfaces[name]
+        if not bench.signature.holds_weights:
+            return self._fed_activations(
+                bench, benches, fed.operands if isinstance(fed, Interface) else fed.operand_keys
+            )
         written = bench.spec.to or bench.format.name
         if written not in fed.formats:
             return Cases([], unfitted=(f"feeds, since {name!r} does not take {written}",))
@@ -177,6 +186,20 @@ class Suite:
         for consumer in self._consumers(name):
             if (other := benches.get((consumer, written))) and pair_cases:
                 cases += pair_cases(bench, other, "pair" if consumer == name else f"pair-{consumer}")
+        return Cases(cases)
+
+    def _fed_activations(self, quantizer: Bench, benches: Benches, operands: Mapping[str, str | bool]) -> Cases:
+        name = str(quantizer.spec.feeds)
+        if operands["activations"] != quantizer.format.name:
+            return Cases([])
+        cases = [feeds_case(quantizer, name, str(operands["activation_layout"]))]
+        for (consumer, _), kernel in benches.items():
+            if (
+                consumer in self._consumers(name)
+                and kernel.accuracy.x_format == quantizer.format.name
+                and kernel.spec.is_x_packed
+            ):
+                cases += fed_activation_cases(quantizer, kernel, "pair" if consumer == name else f"pair-{consumer}")
         return Cases(cases)
 
     def _consumers(self, fed: str | None) -> list[str]:

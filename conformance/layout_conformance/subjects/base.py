@@ -110,7 +110,8 @@ class Packed:
 class Question:
     """What a transport carries for one run of a subject, with the format and shape of the matrix that it is about."""
 
-    arguments: Mapping[str, Array | str | Path]  # a path is absolute, since a child has a working folder of its own
+    # A Weight is activations as codes and scales. A path is absolute, since a child has a working folder of its own.
+    arguments: Mapping[str, Array | Weight | str | Path]
     format: str | None = None
     shape: Shape = (0, 0)
     batch: int = 0
@@ -120,7 +121,14 @@ class Question:
 
     @property
     def arrays(self) -> Arrays:
-        return {name: value for name, value in self.arguments.items() if isinstance(value, np.ndarray)}
+        """Each tensor of packed activations is one, with a name such as "x.weight_scale"."""
+        arrays: dict[str, Array] = {}
+        for name, value in self.arguments.items():
+            if isinstance(value, Weight):
+                arrays |= {f"{name}.{key}": tensor for key, tensor in value.tensors.items()} or {name: value.data}
+            elif isinstance(value, np.ndarray):
+                arrays[name] = value
+        return arrays
 
 
 class SubjectError(Exception):

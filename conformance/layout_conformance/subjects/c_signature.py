@@ -9,11 +9,10 @@ from typing import Any
 from contract_fixtures.errors import unknown_name
 from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.formats.layout import CHECKPOINT, ROW_MAJOR
-from contract_fixtures.roles import Signature
+from contract_fixtures.roles import INPUT_SCALE, Signature
 from contract_fixtures.spec.contract import AnyFormat, Contract
 
 from ..errors import ConfigError
-from .activation_types import ACTIVATION_TYPES, ActivationType, activation_type
 from .spec import SubjectSpec
 
 _SPELLINGS: dict[str, Callable[[str], str]] = {
@@ -30,6 +29,7 @@ _TELL_THE_ROWS = {"out", "elements", "batch", "w_bytes", "x_bytes", "y_bytes"}
 _OF_A_CALL = ("out", "in", "blocks", "elements", "format", "type")
 _OF_TENSOR_FORMATS = ("bits", "group")
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
+_FLOATS = {"": ctypes.c_float, "ptr": ctypes.c_void_p}
 _TEXTS = {"format": ctypes.c_char_p}
 # A narrower parameter reads the low half of a register or stack slot, so one width fits nearly every function.
 _INTEGERS = {"": ctypes.c_ssize_t, "i32": ctypes.c_int32, "i64": ctypes.c_int64}
@@ -44,13 +44,13 @@ class Block:
     gguf_type: int | None
     tensors: tuple[str, ...] = ()  # as arguments: "w.scales", "y.scales"
     needed: tuple[str, ...] = ()  # those of them that the function must write
+    x_block: tuple[int, int] = (1, 4)  # the elements and bytes of one of `x`. With no bytes, it has no rows.
 
 
 @dataclass(frozen=True)
 class CSignature:
     names: tuple[str, ...]
     types: tuple[Any, ...]
-    activations: ActivationType
     takes_one_row: bool  # of the weight, so that it is called for each
 
     def argument(self, buffer: str, what: str) -> str | None:
@@ -72,15 +72,19 @@ def _constant(name: str) -> int:
 
 def block_facts(spec: SubjectSpec, contract: Contract) -> dict[str, Block]:
     blocks = {}
+    x_name, x_layout = spec.x_packing or ("F32", ROW_MAJOR)
+    x_format = contract.format(x_name)
+    x_block = (x_format.elements, x_format.bytes if isinstance(x_format, BlockFormat) and x_layout == ROW_MAJOR else 0)
     for format in map(contract.format, spec.formats):
         written = _tensors(contract.format(spec.to or format.name), spec.layout, contract)
         read = _tensors(format, spec.source_layout, contract) | (written if spec.to is None else {})
         tensors = (*(f"w.{name}" for name in read), *(f"y.{name}" for name in written))
+        tensors += tuple(f"x.{name}" for name in _tensors(x_format, x_layout, contract))
         needed = tuple(f"y.{name}" for name, varies in written.items() if varies)
         if isinstance(format, BlockFormat):
-            blocks[format.name] = Block(format.elements, format.bytes, format.ggml_type, tensors, needed)
+            blocks[format.name] = Block(format.elements, format.bytes, format.ggml_type, tensors, needed, x_block)
         else:
-            blocks[format.name] = Block(format.elements, 0, None, tensors, needed)
+            blocks[format.name] = Block(format.elements, 0, None, tensors, needed, x_block)
     return blocks
 
 
@@ -124,6 +128,10 @@ def parse_c_signature(spec: SubjectSpec, signature: Signature, blocks: Mapping[s
             )
     types = [_c_type(where, argument, signature) for argument in spec.arguments]
     _check_buffers(where, names, signature, blocks)
+    if missing := [name for name in _declared(spec, signature) if name not in names]:
+        raise ConfigError(f"{where}: the subject declares `{missing[0]}`, and {missing[0]!r} is missing")
+    if not _has_rows_of_x(blocks) and "batch" not in names and spec.limits.max_batch != 1:
+        raise ConfigError(f"{where}: packed activations cannot be cut into rows, so add `batch` or `max_batch = 1`")
     if "type" in names and (untyped := [name for name, block in blocks.items() if block.gguf_type is None]):
         raise ConfigError(f"{where}: `type` is a GGUF type id, which {', '.join(untyped)} does not have")
     symbols = {symbol_for(spec, format) for format in blocks}
@@ -135,30 +143,45 @@ def parse_c_signature(spec: SubjectSpec, signature: Signature, blocks: Mapping[s
     takes_one_row = (
         set(signature.pointers) <= set(_BUFFERS) and not signature.settings and not _TELL_THE_ROWS & set(names)
     )
+    if takes_one_row and spec.bias:
+        raise ConfigError(f"{where}: a function with a `bias` also needs `out`")
     if takes_one_row and not spec.layout == spec.source_layout == ROW_MAJOR and not spec.is_opaque:
         raise ConfigError(f"{where}: without `out` it would be called for each row, and only {ROW_MAJOR} has rows")
     takes_one_row &= not spec.is_opaque
-    return CSignature(tuple(names), tuple(types), activation_type(spec.arguments), takes_one_row)
+    return CSignature(tuple(names), tuple(types), takes_one_row)
 
 
 def _buffers(signature: Signature) -> list[str]:
     return [name for name in (*signature.pointers, "y") if name in _BUFFERS]
 
 
+def _declared(spec: SubjectSpec, signature: Signature) -> list[str]:
+    return [name for name in signature.keywords if name in spec.operand_keys]
+
+
+def _has_rows_of_x(blocks: Mapping[str, Block]) -> bool:
+    return all(block.x_block[1] for block in blocks.values())
+
+
 def _valid_names(spec: SubjectSpec, signature: Signature, blocks: Mapping[str, Block]) -> list[str]:
     buffers = _buffers(signature)
-    has_rows = {"w": spec.layout == spec.source_layout == ROW_MAJOR, "x": True, "y": not signature.returns_bytes}
+    has_rows = {
+        "w": spec.layout == spec.source_layout == ROW_MAJOR,
+        "x": _has_rows_of_x(blocks),
+        "y": not signature.returns_bytes,
+    }
     valid = [buffer + part for buffer in buffers for part in _OF_A_BUFFER + (_STRIDES if has_rows[buffer] else ())]
-    valid += [*signature.pointers, *signature.settings, *_OF_A_CALL]
+    valid += [*signature.pointers, *signature.settings, *_OF_A_CALL, *_declared(spec, signature)]
     if "batch" in signature.axes:
         valid.append("batch")
     if signature.takes_stack:
         valid.append("count")
-    holders = [each for each, is_packed in (("w", "w" in buffers), ("y", signature.returns_bytes)) if is_packed]
+    holders = [
+        each for each, is_packed in (("w", "w" in buffers), ("x", True), ("y", signature.returns_bytes)) if is_packed
+    ]
     if spec.is_opaque and not signature.returns_bytes:  # only the converter knows their names
         valid += [each for each in spec.arguments or () if each.startswith("w.")]
-    else:
-        valid += [name for block in blocks.values() for name in block.tensors if name[0] in holders]
+    valid += [name for block in blocks.values() for name in block.tensors if name[0] in holders]
     if any(not each.bytes for each in blocks.values()):
         valid += _OF_TENSOR_FORMATS
     return list(dict.fromkeys(valid))
@@ -167,10 +190,12 @@ def _valid_names(spec: SubjectSpec, signature: Signature, blocks: Mapping[str, B
 def _c_type(where: str, argument: str, signature: Signature) -> Any:
     name, _, width = argument.partition(":")
     if name == "x" and width and "x" in signature.parameters:
-        if width.lower() not in ACTIVATION_TYPES:
-            raise ConfigError(f"{where}: {unknown_name('type of activations', width, ACTIVATION_TYPES)}")
         return ctypes.c_void_p
-    pointer = ctypes.c_void_p if "." in name or name in (*signature.pointers, "y") else _TEXTS.get(name)
+    if name == INPUT_SCALE and width in _FLOATS:
+        return _FLOATS[width]
+    pointer = (
+        ctypes.c_void_p if "." in name or name in (*signature.pointers, *signature.keywords, "y") else _TEXTS.get(name)
+    )
     if width not in _INTEGERS or (width and pointer):
         raise ConfigError(f"{where}: {argument!r}: only an integer takes a width, which is :i32 or :i64")
     return pointer or _INTEGERS[width]

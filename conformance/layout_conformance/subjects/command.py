@@ -101,6 +101,10 @@ class CommandSubject(Subject):
                 facts["parts"] = ";".join(_listed(_tensors_of(each)) for each in given)
         if isinstance(given, Question) and given.packed:
             facts |= {"to": given.packed.format, "result": _listed(given.packed.tensors)}
+        if isinstance(given, Question):
+            facts |= {name: 1 for name in self.signature.keywords if name in given.arguments}
+            if isinstance(x := given.arguments.get("x"), Weight):
+                facts |= {"x": x.format, "x_layout": x.layout, "x_tensors": _listed(_tensors_of(x))}
         facts["fenced"] = int(any(name in self._fences for name in given.arrays))
         return {key: value for key, value in facts.items() if value}
 
@@ -169,7 +173,9 @@ def _listed(tensors: Iterable[Tensor]) -> str:
     return ",".join(f"{each.name}:{each.dtype}:{'x'.join(map(str, each.shape or [1]))}" for each in tensors)
 
 
-def _as_bytes(value: Array | str | Path) -> bytes:
+def _as_bytes(value: Array | Weight | str | Path) -> bytes:
+    if isinstance(value, Weight):
+        return joined(value.arrays).tobytes()
     if isinstance(value, Path):
         return os.fsencode(value)
     return value.encode() if isinstance(value, str) else np.asarray(value, value.dtype.newbyteorder("<")).tobytes()

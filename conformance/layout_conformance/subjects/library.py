@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from contract_fixtures.arrays import DATA, Array, Arrays, Bytes, joined, rows_of
-from contract_fixtures.roles import Signature
+from contract_fixtures.arrays import DATA, Array, Arrays, Bytes, joined
+from contract_fixtures.roles import INPUT_SCALE, Signature
 
 from ..errors import ConfigError
 from .base import (
@@ -37,6 +37,7 @@ from .python import check_unchanged
 from .rows import Rows
 from .spec import SubjectSpec
 
+_NO_BYTES = np.empty(0, np.uint8)
 # In bytes. They differ, so that an offset applied to the wrong buffer shows too.
 _OFFSETS = {"x": 64, "w": 192, "y": 320}
 # The same for the gap after a row of floats, which keeps its alignment. After a row of blocks comes one block.
@@ -113,7 +114,11 @@ class LibrarySubject(Subject):
                 )
             if question.packed and question.packed.may_be_smaller:
                 return self._written(_Job(question, weight, copies, around), question.packed)
-            calls = _row_by_row(question, self.signature) if self._is_called_for_each_row else [question]
+            calls = (
+                _row_by_row(question, self.signature)
+                if self._is_called_for_each_row and question.batch > 1
+                else [question]
+            )
             results = []
             for some in filter(None, (calls[:1], calls[1:])):  # a second call may undo what the first did
                 try:
@@ -212,9 +217,9 @@ class LibrarySubject(Subject):
 
     def _telling_arguments(self, job: _Job) -> list[str]:
         """The inputs' offsets, and the strides of those that have several rows."""
-        x = job.question.arrays.get(self.signature.pointers.get("x", ""), ())
+        rows_of_x = job.question.batch or job.question.shape[0]
         wanted = [("x", "offset"), ("w", "offset")]
-        wanted += [(buffer, "stride") for buffer, rows in (("x", len(x)), ("w", job.question.shape[0])) if rows > 1]
+        wanted += [(buffer, "stride") for buffer, rows in (("x", rows_of_x), ("w", job.question.shape[0])) if rows > 1]
         return [name for each in wanted if (name := self._c_signature.argument(*each))]
 
     def _numbers(self, job: _Job) -> dict[str, object]:
@@ -232,17 +237,18 @@ class LibrarySubject(Subject):
 
     def _inputs(self, job: _Job) -> tuple[dict[str, Array], dict[str, Rows]]:
         """By pointer, the bytes of the call's arrays, and how their rows lie."""
-        pointers, arrays, rows = self.signature.pointers.items(), job.question.arrays, {}
-        data = {pointer: joined({name: arrays[name]}) for pointer, name in pointers if name in arrays}
-        if "x" in data:
-            kind = self._c_signature.activations
-            x = arrays[self.signature.pointers["x"]]
-            if spare := -x.shape[1] % kind.elements:  # a guard's ragged row
-                x = np.pad(x, ((0, 0), (0, spare)))
-            encoded = kind.encode(x)
-            rows["x"] = self._rows("x", encoded.shape[1], kind.elements, kind.bytes, job.trivial)
-            data["x"] = rows["x"].spaced(encoded.reshape(-1), job.around_inputs)
-        return data, rows
+        carried = {name: pointer for pointer, name in self.signature.pointers.items()}
+        data: dict[str, Array] = {}
+        for name, array in job.question.arrays.items():
+            is_together = name.startswith("x.") and not self._c_signature.takes_apart("x")
+            pointer = "x" if is_together else carried.get(name, name)
+            data[pointer] = np.concatenate([data.get(pointer, _NO_BYTES), joined({name: array})])
+        elements, size = self._blocks[str(job.question.format)].x_block
+        if "x" not in data or not size:
+            return data, {}
+        count = job.question.batch or job.question.shape[0]
+        rows = self._rows("x", data["x"].size // count, elements, size, job.trivial)
+        return data | {"x": rows.spaced(data["x"], job.around_inputs)}, {"x": rows}
 
     def _call(self, job: _Job) -> Array:
         outputs, rows_of_y = self._outputs(job)
@@ -255,7 +261,9 @@ class LibrarySubject(Subject):
         inputs = []
         for pointer, array in data.items():
             place = self._place_x if pointer == "x" else aligned_copy
-            inputs.append(self._placed(pointer, self.signature.pointers[pointer], array, job.around_inputs, place))
+            inputs.append(
+                self._placed(pointer, self.signature.pointers.get(pointer, pointer), array, job.around_inputs, place)
+            )
         buffers, values = [*outputs, *inputs, *placed], self._numbers(job)
         for buffer in buffers:
             name, lie = buffer.name, rows.get(buffer.name, Rows(0))
@@ -263,6 +271,8 @@ class LibrarySubject(Subject):
             values |= {name: buffer.address - offset, f"{name}_bytes": buffer.data.size}
             values |= {f"{name}_offset": offset // lie.unit, f"{name}_byte_offset": offset}
             values |= {f"{name}_stride": lie.stride // lie.unit, f"{name}_byte_stride": lie.stride}
+        if INPUT_SCALE in self._c_signature.names and f"{INPUT_SCALE}:ptr" not in (self.spec.arguments or ()):
+            values[INPUT_SCALE] = float(job.question.arrays[INPUT_SCALE][0])
         try:
             status = self._invoke(job, self._c_signature.fill(values), rows)
         except OSError as error:  # what ctypes makes of a crash on Windows
@@ -304,10 +314,16 @@ def _load(path: Path) -> ctypes.CDLL:
 
 def _row_by_row(question: Question, signature: Signature) -> list[Question]:
     """A question for each row of the batch, for a function that takes none."""
-    return [
-        replace(question, arguments=rows_of(question.arrays, signature.batched, slice(row, row + 1)), batch=1)
-        for row in range(question.batch)
-    ]
+
+    def row_of(value: Any, row: int) -> Any:
+        if isinstance(value, Weight):
+            return replace(value, shape=(1, value.shape[1]), data=value.data.reshape(question.batch, -1)[row])
+        return value[row : row + 1]
+
+    rows = (
+        {name: row_of(question.arguments[name], row) for name in signature.batched} for row in range(question.batch)
+    )
+    return [replace(question, arguments={**question.arguments, **row}, batch=1) for row in rows]
 
 
 def _far(a: Array, b: Array) -> bool:

@@ -18,7 +18,7 @@ import numpy as np
 
 from contract_fixtures.arrays import DATA, Array, Arrays
 from contract_fixtures.errors import unknown_name
-from contract_fixtures.roles import Signature
+from contract_fixtures.roles import INPUT_SCALE, Signature
 
 from ..errors import ConfigError
 from .base import Ask, NotInThisBuild, Question, Refused, Skipped, Subject, SubjectError, Violation, Weight
@@ -87,14 +87,27 @@ class PythonSubject(Subject):
             name: (fenced_copy if name in self._fences else copiers[name])(array)
             for name, array in question.arrays.items()
         }
-        arguments = {name: copies[name] if name in copies else str(value) for name, value in question.arguments.items()}
+        arguments = {name: _argument(name, value, copies) for name, value in question.arguments.items()}
+        keywords = {name: arguments[name] for name in self.signature.keywords if name in arguments}
         values = {"weight": held, "weights": held, "format": question.format, **arguments}
         for name, words in self.signature.settings.items():
             values[name] = words[question.settings[name]] if words else question.settings[name]
-        result = _invoke(self.spec, self._function, *(values[name] for name in self.signature.parameters))
+        result = _invoke(
+            self.spec, partial(self._function, **keywords), *(values[name] for name in self.signature.parameters)
+        )
         for name, array in question.arrays.items():
             check_unchanged(copies[name], array, name)
         return result
+
+
+def _argument(name: str, value: object, copies: Arrays) -> object:
+    """What the function gets for an argument, given the copies of all arrays."""
+    if isinstance(value, Weight):
+        tensors = {key: copies[f"{name}.{key}"] for key in value.tensors}
+        return replace(value, params=dict(value.params)).holding(tensors or {DATA: copies[name]})
+    if name == INPUT_SCALE:
+        return float(copies[name][0])
+    return copies[name] if name in copies else str(value)
 
 
 def check_unchanged(copy: Array, original: Array, name: str, tensor: str = DATA) -> None:

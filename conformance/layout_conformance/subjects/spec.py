@@ -7,6 +7,7 @@ from pathlib import Path
 from contract_fixtures.arrays import Shape
 from contract_fixtures.formats.layout import ROW_MAJOR
 from contract_fixtures.roles import SIGNATURES
+from contract_fixtures.spec.contract import OPERAND_KEYS
 from contract_fixtures.suite.accuracy import Accuracy
 from contract_fixtures.suite.revisions import POISON_SINCE
 from contract_fixtures.suite.scope import Limits
@@ -39,6 +40,9 @@ class SubjectSpec:
     accuracy: Accuracy = field(default_factory=Accuracy)
     limits: Limits = field(default_factory=Limits)
     activation_range: tuple[float, float] | None = None
+    x_packing: tuple[str, str] | None = None  # the format and the layout in which `x` is handed over, if not float32
+    input_scale: bool = False
+    bias: bool = False
     guards: bool = False
     xfail: tuple[KnownFailure, ...] = ()
     skips_unsupported: bool = False
@@ -79,6 +83,18 @@ class SubjectSpec:
         """Or only its own cases judge it rightly, so it cannot be fuzzed or identified."""
         is_private = self.is_opaque and SIGNATURES[self.role].has_source
         return SIGNATURES[self.role].takes_any_weight and not self.to and not is_private
+
+    @property
+    def is_x_packed(self) -> bool:
+        """Whether `x` arrives in the format of `activations`, so that the subject rounds nothing."""
+        return self.x_packing is not None and self.x_packing[0] == self.accuracy.x_format
+
+    @property
+    def operand_keys(self) -> dict[str, str | bool]:
+        """As an interface has them."""
+        layout = self.x_packing and self.is_x_packed and self.x_packing[1]
+        values = (self.accuracy.x_format, layout, self.input_scale, self.bias)
+        return {key: value for key, value in zip(OPERAND_KEYS, values, strict=True) if value}
 
     @property
     def formats_written(self) -> tuple[str, ...]:

@@ -36,14 +36,15 @@ class Routed(Call):
 
     like: Call = field(kw_only=True)  # a product with one expert, which knows the cheapest way to its reference
 
-    def product(self, expert: int) -> Call:
-        x = self.arrays["x"]
-        return replace(self.like.with_x(x, (len(x),)), weights=(self.weights[expert],), probe=None)
+    def with_expert(self, expert: int) -> Call:
+        arrays = {"x": self.arrays["x"]} | ({"bias": self.arrays["bias"][expert]} if "bias" in self.arrays else {})
+        weights = (self.weights[expert],)
+        return replace(self.like, weights=weights, arrays=arrays, grade=self.grade, x_errors=self.x_errors)
 
     def _chosen(self, of_product: Callable[[Call], Array]) -> Array:
         ids = self.arrays["ids"]
         experts = np.unique(ids)
-        results = np.stack([of_product(self.product(expert)) for expert in experts])
+        results = np.stack([of_product(self.with_expert(expert)) for expert in experts])
         return np.asarray(results[np.searchsorted(experts, ids), np.arange(len(ids))[:, None]])
 
     @cached_property
@@ -149,6 +150,6 @@ def _calls(routing: _Routing, fixtures: Fixtures) -> list[Call]:
     x = product.arrays["x"]
     starts = np.cumsum(product.batches)[:-1]
     return [
-        Routed(weights, {"x": rows, "ids": ids}, {"k": routing.k}, product.grade, like=product)
+        Routed(weights, {"x": rows, "ids": ids}, {"k": routing.k}, product.grade, probe=product.probe, like=product)
         for rows, ids in zip(np.split(x, starts), np.split(_ids(routing, len(x)), starts), strict=True)
     ]

@@ -16,7 +16,7 @@ from contract_fixtures.stream import Stream
 
 from ...running.trial.bench import Bench
 from ...running.trial.case import Diagnosis
-from ..observe.failure import Failure
+from ..observe.failure import Failure, kernel
 from ..observe.location import listing
 
 _LONGEST_ROW = 1280
@@ -70,6 +70,10 @@ def _many_weights(
     matrix = values / sizes[:, None]
     inverse = np.linalg.solve(matrix.T @ matrix, matrix.T)
     return weights, sizes, matrix, inverse
+
+
+def of_plain_x(failure: Failure) -> list[Failure]:
+    return [] if failure.bench.operands.x_format else kernel(failure)
 
 
 def other_activations(failure: Failure) -> Diagnosis | None:

@@ -46,12 +46,14 @@ class Sequel:
         with self.bench.hold(self.bench.give(self.call.weight)) as run:
             return [run(call).found for call in calls]
 
-    def with_other_x(self, batch: int, name: str) -> Call:
-        return self.call.with_x(activations.lattice(batch, self.call.weight.shape[1], Stream(name)), (batch,))
+    def with_other_x(self, batch: int, name: str, size: float = 1) -> Call:
+        x = activations.lattice(batch, self.call.weight.shape[1], Stream(name)) * np.float32(size)
+        return self.call.with_x(x, (batch,))
 
     def after(self, batches: tuple[int, ...], seed: int) -> Array:
         """The answer, after calls of these sizes with other activations."""
-        return self.answers(*(self.with_other_x(batch, f"earlier/{seed}") for batch in batches), self.call)[-1]
+        earlier = (self.with_other_x(batch, f"earlier/{seed}", 8.0**-seed) for batch in batches)  # and other scales
+        return self.answers(*earlier, self.call)[-1]
 
     def of_zeros(self) -> Array:
         return self.bench.answer(self.bench.blank(self.call.weight), self.call.x)

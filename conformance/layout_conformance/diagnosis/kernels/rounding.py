@@ -1,13 +1,11 @@
 """Roundings that a subject does not declare. A declaration is offered only for one that was shown to be the cause."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from contract_fixtures.arrays import Array, dtype_named
+from contract_fixtures.arrays import Array
 from contract_fixtures.suite import tolerance
 from contract_fixtures.suite.accuracy import Accuracy, Stages
 from contract_fixtures.suite.real_weights import rounded_to
@@ -37,15 +35,26 @@ def declaration(rounding: Rounding) -> dict[str, Any]:
             keys[f"precision.{stage}"] = name
     if accuracy.approximate:
         keys["activations"] = "approximate"
+    if accuracy.x_format:
+        keys["activations"] = accuracy.x_format
+        if rounding.stage == "activations":
+            return {"keys": keys, "hides": "a small error in the rounding of activations that the format does not hold"}
     return {"keys": keys, "hides": _CANNOT_SEE[rounding.stage].format(getattr(accuracy.stages, rounding.stage))}
 
 
-def _undeclared(message: str, stage: str, accuracy: Accuracy) -> Diagnosis:
+def undeclared(message: str, stage: str, accuracy: Accuracy) -> Diagnosis:
     return Diagnosis("undeclared-rounding", message, rounding=Rounding(stage, accuracy))
 
 
 def _wider(accuracy: Accuracy, **stages: str) -> Accuracy:
     return replace(accuracy, precision=replace(accuracy.stages, **stages))
+
+
+def under(wider: Bench, trial: Trial) -> Trial:
+    """The trial under another declaration. A format of activations has rows of its own, so the subject is asked."""
+    if wider.accuracy.x_format:
+        return wider.trial(replace(trial.call, x_errors=None))
+    return wider.compare(trial.call, trial.given, trial.found)
 
 
 def holds_under(trial: Trial, accuracy: Accuracy) -> bool:
@@ -85,7 +94,7 @@ def of_results(failure: Failure) -> Diagnosis | None:
         return None
     for accuracy in (_wider(bench.accuracy, output=name), _wider(bench.accuracy, weights=name, output=name)):
         if holds_under(trial, accuracy):
-            return _undeclared(f"rounds its results to {name}", "output", accuracy)
+            return undeclared(f"rounds its results to {name}", "output", accuracy)
     return None
 
 
@@ -101,80 +110,22 @@ def of_weights(failure: Failure) -> Diagnosis | None:
     )
     for name in (each for each in LOW_FLOATS if each != bench.accuracy.stages.weights):
         accuracy = _wider(bench.accuracy, weights=name)
-        if _is_explained(found, rounded_to(expected, name), expected):
+        if is_explained(found, rounded_to(expected, name), expected):
             what = f"rounds each decoded weight to {name}"
-        elif _is_explained(found, rounded_to(multipliers, name) * values + rounded_to(offsets, name), expected):
+        elif is_explained(found, rounded_to(multipliers, name) * values + rounded_to(offsets, name), expected):
             what = f"rounds the scales of its weights to {name}"
         elif _low_float(found, expected) == name and holds_under(read.trial, accuracy):
             what = f"decodes its weights in {name}"
         else:
             continue
-        return _undeclared(what, "weights", accuracy)
+        return undeclared(what, "weights", accuracy)
     return None
 
 
-def _is_explained(found: Array, guess: Array, expected: Array) -> bool:
+def is_explained(found: Array, guess: Array, expected: Array) -> bool:
     """Each number is weighed by its own size, so that the largest do not decide alone."""
     sizes = np.maximum(np.abs(expected), np.abs(expected).mean(axis=-1, keepdims=True)) + np.finfo(np.float64).tiny
     return bool(np.linalg.norm((found - guess) / sizes) < np.linalg.norm((found - expected) / sizes) / 8)
-
-
-def _in_runs(run: int, convert: Callable[[Array], Array], x: Array) -> Array:
-    return convert(x.reshape(-1, run) if x.shape[1] % run == 0 else x).reshape(x.shape)
-
-
-def _asymmetric(runs: Array, with_zero_point: bool) -> Array:
-    low, high = runs.min(axis=1, keepdims=True), runs.max(axis=1, keepdims=True)
-    if with_zero_point:
-        low, high = np.minimum(low, 0), np.maximum(high, 0)
-    step = np.where(high > low, (high - low) / 255, 1)
-    start = np.rint(low / step) * step if with_zero_point else low
-    return np.asarray(np.clip(np.rint((runs - start) / step), 0, 255) * step + start)
-
-
-def _peak_at_minus_128(runs: Array) -> Array:
-    peaks = np.take_along_axis(runs, np.abs(runs).argmax(axis=1)[:, None], axis=1)
-    step = np.where(peaks != 0, peaks / -128, 1)
-    return np.asarray(np.minimum(np.rint(runs / step), 127) * step)
-
-
-def _symmetric(runs: Array) -> Array:
-    step = np.abs(runs).max(axis=1, keepdims=True) / 127
-    return np.asarray(np.rint(runs / np.where(step > 0, step, 1)) * step)
-
-
-def _fp8(runs: Array, is_scaled: bool) -> Array:
-    scale = np.abs(runs).max(axis=1, keepdims=True) / 448 if is_scaled else np.ones(1)
-    return np.asarray((runs / np.where(scale > 0, scale, 1)).astype(dtype_named("float8_e4m3fn")).astype(float) * scale)
-
-
-def _ways_to_round(in_: int) -> Iterator[tuple[str, Callable[[Array], Array]]]:
-    """Those that honest engines have, and that `approximate` is there for."""
-    yield "fp8", partial(_fp8, is_scaled=False)
-    yield "int8 with one scale for the whole batch", lambda x: _symmetric(x.reshape(1, -1)).reshape(x.shape)
-    for run in dict.fromkeys((32, 64, 128, 256, in_)):
-        yield f"fp8 with a scale for each {run}", partial(_in_runs, run, partial(_fp8, is_scaled=True))
-        yield f"int8 with the peak of each {run} at -128", partial(_in_runs, run, _peak_at_minus_128)
-        for with_zero_point in (True, False):
-            asymmetric = partial(_asymmetric, with_zero_point=with_zero_point)
-            yield f"asymmetric uint8 in runs of {run}", partial(_in_runs, run, asymmetric)
-
-
-def of_activations(failure: Failure) -> Diagnosis | None:
-    bench = failure.bench
-    trial = failure.trial
-    x, calls = trial.call.x, trial.call.batches
-    if x is None or bench.accuracy.approximate:
-        return None
-    rows = telling_rows(trial.answer.wrong.T)
-    values, found, expected = trial.call.weight.decode()[rows], trial.found[:, rows], trial.answer.expected[:, rows]
-    for how, convert in _ways_to_round(x.shape[1]):
-        used = np.vstack([convert(each) for each in np.split(x.astype(np.float64), np.cumsum(calls)[:-1])])
-        if _is_explained(found, used @ values.T, expected):
-            return _undeclared(
-                f"rounds its activations to {how}", "activations", replace(bench.accuracy, approximate=True)
-            )
-    return None
 
 
 def of_some_step_in_reading(read: Observation) -> Diagnosis | None:

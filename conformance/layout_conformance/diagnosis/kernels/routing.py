@@ -17,7 +17,7 @@ from ..observe.failure import Failure
 from ..observe.location import listing
 from ..observe.matching import source_of
 from ..observe.own_result import with_own_result
-from .rounding import holds_under
+from .rounding import under
 
 _MOST_MATCHED = 24  # wrong results that are looked for among the right ones
 _COLUMNS_MATCHED = 32
@@ -100,7 +100,7 @@ def wrong_ids(failure: Failure) -> Diagnosis:
 def _as_one_weight(failure: Failure, alone: Trial) -> Diagnosis:
     """What is wrong without any routing. A wider declaration is offered only if this failure goes under it too."""
     found = with_own_result(failure.examine(failure.bench, alone), failure.trial, alone)
-    if all(holds_under(failure.trial, accuracy) for accuracy in failure.bench.learnt.wider):
+    if all(under(wider, failure.trial).holds for wider in failure.bench.learnt.wider.values()):
         return found
     return replace(found, details={key: value for key, value in found.details.items() if key != "declaration"})
 

@@ -20,6 +20,7 @@ def is_the_matrix(read: Observation) -> bool:
     x = np.zeros((read.batch, read.weight.shape[1]), np.float32)
     x[:, read.columns] = signs.reshape(read.batch, -1) * NEARLY_ONE / 16
     flat = read.bench.trial(matrix_call(read.weight, "levels", x, (read.batch,)))
+    x = flat.call.arrays["x"]
     predicted = x[:, read.columns] @ read.found.T
     finite = np.isfinite(predicted)
     if (finite != np.isfinite(flat.found)).mean() > 0.1:

@@ -299,8 +299,12 @@ def observe_apart(bench: Bench, weight: PackedWeight, batch: int) -> Observation
     places = np.divmod(np.arange(len(columns)), batch // 2)
     x[places[0], 2 * places[1], columns] = NEARLY_ONE
     trial = bench.trial(matrix_call(weight, "wide", x.reshape(-1, in_), (batch,) * len(x)))
-    found = trial.found[places[0] * batch + 2 * places[1]]
-    return Observation(bench, trial, columns, found.T.astype(np.float64) / NEARLY_ONE)
+    return Observation(bench, trial, columns, _by_ones(trial, places[0] * batch + 2 * places[1]))
+
+
+def _by_ones(trial: Trial, rows: Array) -> Array:
+    """The columns that some one-hot rows of `x` picked out. A declared format may have changed their ones."""
+    return np.asarray(trial.found[rows].T.astype(np.float64) / trial.call.arrays["x"][rows].sum(axis=1))
 
 
 def _fixture_call(bench: Bench, shape: Shape, content: str) -> Call:
@@ -336,7 +340,7 @@ def _by_products(kind: type[Seen], bench: Bench, call: Call, batch: int, columns
     value = 1.0 if call.grade == "narrow" and not bench.accuracy.is_tight else NEARLY_ONE
     x = one_hot(np.resize(columns, round_up(len(columns), batch)), in_, value)
     trial = bench.trial(call.with_x(x, (batch,) * (len(x) // batch)))
-    return kind(bench, trial, columns, trial.found[: len(columns)].T.astype(np.float64) / value)
+    return kind(bench, trial, columns, _by_ones(trial, np.arange(len(columns))))
 
 
 def sample_columns(format: Format, in_: int, most: int) -> Array:

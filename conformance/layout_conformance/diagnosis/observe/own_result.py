@@ -106,7 +106,7 @@ def differs_from_its_tiles(bench: Bench, trial: Trial) -> bool:
 
     That shows a second fault only if the first is one of single blocks, so it is tried on a control first.
     """
-    if bench.writes_layout or bench.rounds:
+    if bench.writes_layout or bench.rounds or bench.spec.operand_keys:
         return False
     tile = bench.ordinary_probes[0]
     control_batch = tile.batch and bench.limits.batch(tile.batch + _MORE_ROWS)

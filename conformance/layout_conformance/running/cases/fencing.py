@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from ...subjects.base import EVERY_ARRAY, Crashed
 from ..trial.bench import Bench
 from ..trial.case import Case, Diagnosis, Verdict
@@ -53,6 +55,10 @@ def _inputs(bench: Bench) -> dict[str, str]:
     """The words for each array that the subject gets, by its name."""
     signature = bench.signature
     names = {name: f"`{name}`" for name in signature.pointers.values() if name not in ("weight", "weights")}
+    if bench.spec.x_packing:
+        x = bench.packed_x({"x": np.ones((1, bench.exam_shape[1]), np.float32)})
+        names |= {f"x.{name}": f"x's `{name}`" for name in x.tensors}
+    names |= {"bias": "`bias`"} if bench.spec.bias else {}
     if "w" not in signature.pointers:
         return names
     weight = bench.give(bench.standard_weight())

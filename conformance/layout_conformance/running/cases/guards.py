@@ -52,7 +52,7 @@ def _check(bench: Bench, bad: BadInput) -> Verdict:
 def expect_refusal(bench: Bench, call: Call, given: Weight, what: str) -> Verdict:
     try:
         with bench.asking(given) as ask:
-            ask(replace(call, demand=Demand.REFUSAL))
+            ask(replace(bench.complete(call), demand=Demand.REFUSAL))
     except Refused:
         return PASSED
     except (Unavailable, Unsupported):

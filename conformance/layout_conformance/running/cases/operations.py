@@ -52,7 +52,8 @@ def _planned(bench: Bench) -> list[Operation]:
 
 
 def _calls(bench: Bench, operation: Operation) -> list[Call]:
-    return operation.calls(fixtures_of(bench.format.name, bench.contract, bench.make_call))
+    calls = operation.calls(fixtures_of(bench.format.name, bench.contract, bench.make_call))
+    return [bench.complete(call) for call in calls]
 
 
 def operation_cases(bench: Bench, inherited: Callable[[Bench], Cases] | None = None) -> Cases:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from contract_fixtures.spec.contract import Interface
+from contract_fixtures.spec.contract import OPERAND_KEYS, Interface
 from contract_fixtures.suite.calls import Call, matrix_call
 from contract_fixtures.suite.plan import pair_plan
 from contract_fixtures.suite.probes import Probe
@@ -44,10 +44,11 @@ def feeds_case(bench: Bench, fed: str, reads: str) -> Case:
 def implements_case(bench: Bench, interface: Interface) -> Case:
     spec, contract = bench.spec, bench.contract
     layouts = {"layout": (spec.layout, interface.layout), "source": (spec.source_layout, interface.source)}
+    promises = layouts | {key: (spec.operand_keys.get(key), interface.operands.get(key)) for key in OPERAND_KEYS}
     conflicts = [
         f"declares {key} = {declared}, but {contract.name} {contract.version} says {promised} "
         f"for the interface {interface.name!r}"
-        for key, (declared, promised) in layouts.items()
+        for key, (declared, promised) in promises.items()
         if declared != promised
     ]
     return _declaration_case(

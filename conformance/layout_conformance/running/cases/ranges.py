@@ -11,6 +11,7 @@ import numpy as np
 
 from contract_fixtures import PackedWeight
 from contract_fixtures.arrays import Array
+from contract_fixtures.suite.operands import OPERANDS_SINCE
 from contract_fixtures.suite.ranges import (
     DEFAULT_PROMISE,
     MEASURED_EXPONENTS,
@@ -20,14 +21,16 @@ from contract_fixtures.suite.ranges import (
     promise_probes,
 )
 from contract_fixtures.suite.revisions import in_revision
+from contract_fixtures.suite.scope import case_name
 
 from ...diagnosis.examiner import examine_trial
+from ...diagnosis.kernels.x_rounding import telling_probe, tighter_declaration
 from ...errors import ConfigError
 from ...subjects.base import SubjectError, Unavailable
 from ..trial.bench import Bench
 from ..trial.case import Case, Diagnosis, Evidence, Verdict
 from ..trial.trial import Trial
-from .probes import judge
+from .probes import judge, probe_case
 
 _MEASURES = "is right for activations of size 1, and measures how far beyond that it stays right"
 
@@ -59,9 +62,9 @@ class _Sizes:
         return self.probe.weight(self.bench.format.name, self.bench.contract)
 
     def trial(self, peak: float) -> Trial:
-        call = self.probe.inputs(self.weight, peak)
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):  # an overflow is for the verdict
-            trial = self.bench.trial(call)
+            trial = self.bench.trial(self.probe.inputs(self.weight, peak))
+        call = trial.call
         found = np.where(beyond_output(call, self.bench.accuracy), call.expected, trial.found)
         return self.bench.compare(call, trial.given, found)
 
@@ -133,3 +136,19 @@ def _examine(sizes: _Sizes, trial: Trial, peak: float) -> Diagnosis:
         f"{how} for rows whose peak is {peak:g}, inside {whose} `activation_range`, and is right from 1 to {right:g}"
     )
     return Diagnosis("activation-range", message)
+
+
+def rounding_cases(bench: Bench) -> list[Case]:
+    """For `approximate`: a case that also measures how the kernel really rounds."""
+    if not bench.accuracy.approximate or bench.scope.revision < OPERANDS_SINCE:
+        return []
+    probe = telling_probe(bench)
+
+    def check() -> Verdict:
+        trial = bench.trial(bench.call_for(probe))
+        return replace(judge(bench, trial), tighter=tighter_declaration(bench, trial) if trial.holds else None)
+
+    purpose = "natural activations are right, and show which format they are rounded to"
+    return [
+        replace(probe_case(bench, probe, check), name=case_name("rounding", probe.shape, probe.batch), purpose=purpose)
+    ]

@@ -16,6 +16,7 @@ from contract_fixtures.roles import Signature
 from contract_fixtures.spec.contract import AnyFormat, Contract
 from contract_fixtures.suite.accuracy import Accuracy
 from contract_fixtures.suite.calls import Call, CallMaker, make_call, matrix_call
+from contract_fixtures.suite.operands import Operands, pack_x
 from contract_fixtures.suite.plan import READ_BACK_BATCH
 from contract_fixtures.suite.probes import Probe
 from contract_fixtures.suite.scope import Limits, Scope
@@ -56,6 +57,7 @@ class Learnt:
     stale_weight: Diagnosis | None = None
     unsteady: Diagnosis | None = None  # a fault that makes answers depend on earlier calls
     is_of_single_blocks: dict[Probe, bool] = field(default_factory=dict)  # the fault, by the tile that showed it
+    without_bias: "Bench | None" = None
     wider: dict[Accuracy, "Bench"] = field(default_factory=dict)  # the same subject under other declarations
 
     def forget(self) -> None:
@@ -74,6 +76,8 @@ class Bench:
     meter: Meter = field(default_factory=Meter)
     learnt: Learnt = field(default_factory=Learnt)
     among_zeros: bool = False  # whether zeros surround the inputs, and not NaN
+    has_zero_bias: bool = False  # so that a declared bias does not blur what else is wrong
+    x_writer: Callable[[Arrays], Weight] | None = None  # packs one batch's `x` in the kit's place
 
     writes_layout: ClassVar[bool] = False  # whether its answer is compared as bytes, in `layout`
 
@@ -113,7 +117,7 @@ class Bench:
 
     @property
     def layout_read(self) -> str:
-        return self.spec.layout_read if self.signature.layouts else self.format.canonical_layout
+        return self.spec.layout_read if self.signature.holds_weights else self.format.canonical_layout
 
     @property
     def layout(self) -> str:
@@ -125,7 +129,28 @@ class Bench:
         """Of a subject that returns a weight."""
         format = self.contract.format(self.spec.to) if self.spec.to else self.format
         layout = self.spec.layout if self.signature.layouts else format.canonical_layout
+        if not self.signature.holds_weights and self.contract.layout(layout).is_canonical:  # of either kind of format
+            layout = format.canonical_layout
         return Target(format, self.contract.layout(layout), self.contract, self.spec.to is not None)
+
+    @cached_property
+    def operands(self) -> Operands:
+        spec = self.spec
+        is_rounded = spec.is_x_packed and self.x_writer is None
+        return Operands(self.accuracy, self.contract, is_rounded, spec.input_scale, spec.bias)
+
+    def complete(self, call: Call) -> Call:
+        """The call with all that the subject declares besides its weight."""
+        call = self.operands.complete(call)
+        if self.has_zero_bias:
+            return replace(call, arrays={**call.arrays, "bias": np.zeros_like(call.arrays["bias"])})
+        return call
+
+    def packed_x(self, arrays: Arrays, *, poison: bool = True) -> Weight:
+        assert self.spec.x_packing
+        format, layout = self.spec.x_packing
+        contract = self.contract
+        return Weight.of(pack_x(arrays, contract.format(format), contract.layout(layout), contract, poison=poison))
 
     @property
     def exam_shape(self) -> Shape:
@@ -156,7 +181,12 @@ class Bench:
     def evidence(self, call: Call, trial: Trial | None = None) -> Evidence:
         """What a reproduction saves of a call, and of the answer if there is one."""
         given = trial.given if trial else self.give(call.weight)
+        call = trial.call if trial else self.complete(call)
         arrays = {"given.bin": joined(given.arrays)}
+        arrays |= {f"{name}.bin": call.arrays[name] for name in self.signature.keywords if name in call.arrays}
+        if self.spec.is_x_packed and call.x is not None:
+            batches = (rows_of(call.arrays, ["x"], rows) for rows in call.slices())
+            arrays["packed_x.bin"] = np.concatenate([joined(self.packed_x(each).arrays) for each in batches])
         if trial:
             arrays |= {"expected.bin": trial.answer.expected, "actual.bin": trial.found}
         if trial and not trial.is_of_bytes:
@@ -203,7 +233,13 @@ class Bench:
     def question(self, call: Call, given: Weight, arrays: Arrays) -> Question:
         """For one batch of a call, which has these arrays."""
         batch = len(arrays[self.signature.batched[0]]) if self.signature.batched else 0
-        return Question(arrays, given.format, given.shape, batch, given.params, self.packed(call, given), call.settings)
+        arguments: dict[str, Array | Weight] = {name: arrays[name] for name in self.signature.batched}
+        arguments |= {name: arrays[name] for name in self.signature.keywords if name in arrays}
+        if self.spec.x_packing:
+            arguments["x"] = (self.x_writer or self.packed_x)(arrays)
+        return Question(
+            arguments, given.format, given.shape, batch, given.params, self.packed(call, given), call.settings
+        )
 
     def ask(self, question: Question) -> Arrays:
         """The answer to a question that needs no weight."""
@@ -225,10 +261,7 @@ class Bench:
                 call = self.in_own_terms(call)
                 if len(call.batches) < 2:
                     return of_batch(call, slice(None))
-                stops = np.cumsum(call.batches)
-                parts = [
-                    of_batch(call, slice(stop - rows, stop)) for rows, stop in zip(call.batches, stops, strict=True)
-                ]
+                parts = [of_batch(call, rows) for rows in call.slices()]
                 return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
             yield of_call
@@ -236,7 +269,12 @@ class Bench:
     @contextmanager
     def hold(self, given: Weight, *, recycle: bool = False) -> Iterator[Run]:
         with self.asking(given, recycle) as ask:
-            yield lambda call: self.read(call, given, ask(call))
+
+            def run(call: Call) -> Trial:
+                call = self.complete(call)
+                return self.read(call, given, ask(call))
+
+            yield run
 
     def read(self, call: Call, given: Weight, results: Arrays) -> Trial:
         """The trial in which these results came back."""

@@ -64,6 +64,7 @@ class Verdict:
     evidence: Callable[[], Evidence] | None = None  # of a failure; if absent, the case's is saved
     share: float | None = None  # of the tolerance, at the worst element of a pass
     right_range: tuple[float, float] | None = None  # the least and greatest peak of x that were found right
+    tighter: str | None = None  # what `activations` could be in place of "approximate"
     excusable: bool = True  # whether an entry of `xfail` may excuse it
     is_crash: bool = False  # though it has a diagnosis. Only an entry that names the fault excuses it.
     log: str = ""

@@ -47,6 +47,6 @@ class Role:
             "prepare": signature.holds_weights,
             "guards": bool(signature.pointers),
             "batches": signature.takes_batch,
-            "activation_range": signature.multiplies,
+            **dict.fromkeys(("activation_range", "activation_layout", *signature.keywords), signature.multiplies),
         }
         return (*signature.layouts, *(key for key in applies if applies[key]), *self.own_keys)

@@ -9,7 +9,7 @@ import numpy as np
 from contract_fixtures.arrays import Array
 from contract_fixtures.suite import tolerance
 from contract_fixtures.suite.calls import Call
-from contract_fixtures.suite.series import Series, series_calls, series_plan
+from contract_fixtures.suite.series import Series, SeriesCalls, series_calls, series_plan
 
 from .bench import Bench
 from .trial import Trial
@@ -43,6 +43,8 @@ def _trials(bench: Bench, calls: list[Call]) -> Generator[tuple[int, Trial], Non
 
 def run_series(bench: Bench, series: Series) -> WrongInSeries | None:
     calls = series_calls(series, bench.format, bench.contract)
+    if bench.spec.operand_keys or bench.accuracy.x_format:
+        calls = SeriesCalls([bench.complete(call) for call in calls.each])
     if bench.writes_layout:
         expected = [call.weight.to_layout(bench.spec.layout).data for call in calls.each]
     else:
