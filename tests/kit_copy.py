@@ -1,4 +1,4 @@
-"""A copy of the kit's source, to be changed as a later release might change it."""
+"""A copy of the kit's source, with other data, values and further files, as a later release might have them."""
 
 import json
 import os
@@ -16,10 +16,9 @@ class KitCopy:
         for name in ("contract_fixtures", "conformance/layout_conformance", "schemas"):
             shutil.copytree(ROOT / name, root / name.rpartition("/")[2])
 
-    def replace(self, name, old, new):
-        text = (self.root / name).read_text(encoding="utf-8")
-        assert text.count(old) == 1, (name, old)
-        (self.root / name).write_text(text.replace(old, new), encoding="utf-8")
+    def at_startup(self, *sources):
+        """Have every process of this copy run these first, to set values and add entries to tables."""
+        (self.root / "sitecustomize.py").write_text("\n".join(sources), encoding="utf-8")
 
     @contextmanager
     def editing_contract(self):
@@ -35,6 +34,9 @@ class KitCopy:
 
     def cli(self, *arguments):
         return self.python(self.root, "-m", "layout_conformance", *arguments)
+
+    def suite_gate(self, *arguments):
+        return self.python(self.root, ROOT / "scripts/suite_gate.py", *arguments)
 
     def pytest(self, folder, *options):
         """The exit status, the output and the JSON report."""

@@ -1,7 +1,6 @@
 """The release gate: records, bumps and git tags."""
 
 import copy
-import json
 import shutil
 
 import pytest
@@ -17,28 +16,11 @@ from bundle_tools import (
 )
 from contract_fixtures import load_contract
 from contract_fixtures.bundles import gate
-from contract_fixtures.bundles.building import generate
 from contract_fixtures.bundles.bundle import open_bundle
-from contract_fixtures.bundles.catalogue import released_formats
 from contract_fixtures.bundles.releases import release_of
 from contract_fixtures.suite import tolerance
-from contract_fixtures.suite.revisions import NEWEST_REVISION
-from layout_conformance.revisions.survey import Surveyor
 
 
-def test_todays_contract_and_some_formats_cases_are_those_of_the_records():
-    contract, folder = load_contract(), ROOT / "releases"
-    revision = gate.revision_to_compare(contract.version, folder)
-    manifest, _ = generate(contract, released_formats(contract), revision=revision)
-    assert [ruling.text for ruling in gate.check(release_of(manifest, contract), folder) if not ruling.holds] == []
-    surveyor = Surveyor(contract, ["F16", "Q4_1", "Q6_K", "NBITS_B4_G32_ZP"])
-    for revision in range(1, NEWEST_REVISION + 1):
-        recorded, today = json.loads((folder / f"suite-{revision}.json").read_bytes()), surveyor.record(revision)
-        assert today["cases"] == {name: recorded["cases"][name] for name in today["cases"]}
-        assert today["bounds"] == {name: pytest.approx(recorded["bounds"][name], abs=1e-3) for name in today["bounds"]}
-
-
-@pytest.mark.slow
 def test_todays_bytes_are_the_release_that_they_claim_to_be():
     status, output = bundle("check", "--releases", ROOT / "releases")
     assert status == 0, output

@@ -6,21 +6,30 @@ import pytest
 
 from kit_copy import KitCopy
 
-ROW_SUMS = """
-from contract_fixtures.suite.probes import Call, Probe
+SUMS_ENTRY = """
+from contract_fixtures.roles import SIGNATURES, Signature
 
-from ..subjects.base import Signature
-from ..trial.case import Cases, Verdict
-from ..trial.expectations import WithinBound
-from ..trial.role import Role
+SIGNATURES["sums"] = Signature("sums", ("weight",), "sums", ("out",), pointers={"w": "weight"})
+"""
+SUMS_FILE = """
+from contract_fixtures.roles import SIGNATURES
+from contract_fixtures.suite.calls import Call
+
+from ..running.trial.case import Cases, Verdict
+from ..running.trial.role import Role
 
 
-def _expect(bench, inputs, found):
-    return WithinBound(inputs.expected.sum(axis=1), found, inputs.bounds(bench.accuracy).sum(axis=1), "sums")
+class Sums(Call):
+    @property
+    def expected(self):
+        return self.weight.decode().sum(axis=1)
+
+    def bounds(self, accuracy):
+        return super().bounds(accuracy).sum(axis=1)
 
 
 def _check(bench):
-    answer = bench.trial(matrix_call(bench.standard_weight(), "wide")).answer
+    answer = bench.trial(Sums((bench.standard_weight(),))).answer
     return Verdict("passed" if answer.holds else "failed", "" if answer.holds else answer.summary())
 
 
@@ -28,7 +37,24 @@ def _cases(bench):
     return Cases([bench.case("sums/standard", "each row's sum is right", lambda: _check(bench))])
 
 
-ROLE = Role(Signature("sums", ("weight",), "sums", ("out",)), ("layout",), _cases, expect=_expect)
+ROLE = Role(SIGNATURES["sums"], _cases)
+"""
+UPSIDE_DOWN = """
+from layout_conformance.diagnosis import checks
+from layout_conformance.diagnosis.faults import FAULTS, Fault
+from layout_conformance.diagnosis.observe.failure import wrong_matrix
+from layout_conformance.running.trial.case import Diagnosis
+from layout_conformance.selftest import block_faults
+from layout_conformance.selftest.engine import canonical, matrix
+from layout_conformance.selftest.specimen import readers
+
+def upside_down(seen):
+    if (abs(seen.found - seen.expected[::-1]) <= seen.allowed[::-1]).all():
+        return Diagnosis("upside-down", "gives the rows last to first")
+
+FAULTS["upside-down"] = Fault("The rows are reversed.", "Count up.", 2)
+checks.CHECKS = (checks.Check(upside_down, wrong_matrix, "upside-down"), *checks.CHECKS)
+block_faults.specimens = lambda: readers("upside-down", "reversed", lambda w: matrix(w, canonical(w))[::-1])
 """
 ADAPTER = """
 import gguf
@@ -78,10 +104,9 @@ def test_a_built_in_format_is_one_entry(kit):
     assert outcomes(kit, "Q2_1", "decode", right="q2_1") == {("right", "passed"), ("isolated-right", "passed")}
 
 
-def test_a_role_is_one_file_and_its_line_in_the_table(kit):
-    (kit.root / "layout_conformance/roles/sums.py").write_text(ROW_SUMS)
-    kit.replace("layout_conformance/roles/__init__.py", "from . import ", "from . import sums, ")
-    kit.replace("layout_conformance/roles/__init__.py", "convert.ROLE,", "sums.ROLE, convert.ROLE,")
+def test_a_role_is_one_entry_and_one_file(kit):
+    kit.at_startup(SUMS_ENTRY)
+    (kit.root / "layout_conformance/roles/sums.py").write_text(SUMS_FILE)
     assert outcomes(kit, "Q8_0", "sums", right="sums", wrong="reversed_sums") == {
         (prefix + name, outcome)
         for prefix in ("", "isolated-")
@@ -89,20 +114,7 @@ def test_a_role_is_one_file_and_its_line_in_the_table(kit):
     }
 
 
-def test_a_fault_is_one_entry_and_its_subject(kit):
-    entry = """
-def _upside_down(read):
-    if read.is_matrix(read.expected[::-1], read.allowed[::-1]):
-        return Diagnosis("upside-down", "gives the rows last to first")
-
-FAULTS = {
-    "upside-down": Fault("The rows are reversed.", "Count up.", 2, {_upside_down: _MEDIUM}),
-"""
-    kit.replace("layout_conformance/diagnosis/faults.py", "FAULTS = {\n", entry)
-    start = "def specimens() -> Iterator[Specimen]:\n"
-    subject = (
-        '    yield from readers("upside-down", "reversed", lambda weight: matrix(weight, canonical(weight))[::-1])\n'
-    )
-    kit.replace("layout_conformance/selftest/block_faults.py", start, start + subject)
+def test_a_fault_is_one_entry_one_check_and_its_subject(kit):
+    kit.at_startup(UPSIDE_DOWN)
     status, output = kit.cli("selftest", "--formats", "Q4_0", "--faults", "upside-down", "--every-role", "--json")
     assert status == 0 and json.loads(output)["faults"]["upside-down"]["rightly_named"] == 2

@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from bundle_tools import built, git
+from bundle_tools import ROOT, built, contents, git
 from checkpoint_files import run_subject
 from contract_fixtures.suite.revisions import NEWEST_REVISION
 from kit_copy import KitCopy
@@ -15,9 +15,6 @@ from recording import FIRST_RELEASE
 from subjects import decode
 
 NEXT = NEWEST_REVISION + 1
-PLAN, TOLERANCE = "contract_fixtures/suite/plan.py", "contract_fixtures/suite/tolerance.py"
-A_SHAPE = '    yield Probe("dense", name, (2 * unit, 3 * unit), 3)\n'
-QUANTIZER_PLAN = ("contract_fixtures/suite/quantizer_inputs.py", "    return scope.select(wanted)")
 
 ADAPTER = """
 import gguf
@@ -38,23 +35,44 @@ quantizer = {role = "quantize", python = "adapter:quantize", formats = ["Q8_0"]}
 """
 
 
-def add_case(kit, since=NEXT, probe='"dense", name, (77, unit), 2'):
-    kit.replace(PLAN, A_SHAPE, f"{A_SHAPE}    yield Probe({probe}, since={since})\n")
+# What the copies of the kit run at startup.
+NEXT_REVISION = f"""
+from contract_fixtures.suite import revisions
+revisions.NEWEST_REVISION = {NEXT}
+"""
+TOOLS = """
+from dataclasses import replace
+import numpy as np
+from contract_fixtures.bundles import catalogue
+from contract_fixtures.suite import bad_inputs, plan, real_weights, series, tolerance
+from contract_fixtures.suite.plans import loader_files, quantize
+from contract_fixtures.suite.probes import Probe
 
+def alter(module, name, change):
+    function = getattr(module, name)
+    setattr(module, name, lambda *arguments, **keywords: change(function(*arguments, **keywords)))
 
-def add_revision(kit):
-    add_case(kit)
-    kit.replace("contract_fixtures/suite/revisions.py", f"REVISION = {NEWEST_REVISION}", f"REVISION = {NEXT}")
-    kit.replace(TOLERANCE, "STEPS_ALLOWED = {", f"STEPS_ALLOWED = {{{NEXT}: 0.3, ")
-    kit.replace(TOLERANCE, '    "dense": {1: ', f'    "dense": {{{NEXT}: (-20, -5), 1: ')
-    name, line = QUANTIZER_PLAN
-    kit.replace(name, line, f'    wanted.append(QuantizerProbe("steps", (77, unit), since={NEXT}))\n{line}')
+def add_probe(rows, units, batch, since):
+    shapes = plan._shapes
+    plan._shapes = lambda format, level: [
+        *shapes(format, level), Probe("dense", format.name, (rows, units * format.unit), batch, since=since)
+    ]
+"""
+NEW_CASES_AND_TOLERANCES = f"""
+add_probe(77, 1, 2, since={NEXT})
+alter(quantize, "_of_blocks", lambda wanted: [*wanted, ("steps", (77, 32), {NEXT})])
+tolerance.STEPS_ALLOWED[{NEXT}] = 0.3
+tolerance.EXPONENTS["dense"][{NEXT}] = (-20, -5)
+"""
+LATER_RELEASE = (NEXT_REVISION, TOOLS, NEW_CASES_AND_TOLERANCES)
+ONE_FORMAT = 'catalogue.released_formats = lambda contract: ["Q8_0"]'  # so that a record is quickly made
+IN_COPY = ("--releases", "releases")
 
 
 @pytest.fixture(scope="module")
 def later(tmp_path_factory):
     kit = KitCopy(tmp_path_factory.mktemp("later"))
-    add_revision(kit)
+    kit.at_startup(*LATER_RELEASE)
     return kit
 
 
@@ -113,78 +131,91 @@ def test_a_revision_that_does_not_exist_is_refused(tmp_path, value, words):
         run_subject(tmp_path, "decode", decode, ["Q8_0"], keys='layout = "ROW_MAJOR"', top=f"suite = {value}")
 
 
-ONE_FORMAT = ("layout_conformance/revisions/gate.py", "released_formats(contract)", '["Q8_0"]')
-
-
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    """A kit that surveys one format, so that its gate is quick, with its records."""
-    kit = KitCopy(tmp_path_factory.mktemp("released"))
-    with kit.editing_contract() as contract:
-        contract["formats"] = {name: contract["formats"][name] for name in ("F32", "Q8_0")}
-        contract["layouts"] = {name: each for name, each in contract["layouts"].items() if "formats" not in each}
-        del contract["families"], contract["tensor_layouts"]
-    kit.replace(*ONE_FORMAT)
-    status, output = kit.cli("bundle", "release")
-    assert status == 0 and "suite-1.json" in output
-    return kit
-
-
 @pytest.fixture
-def kit(released, tmp_path):
-    copy = KitCopy(tmp_path)
-    copy.replace(*ONE_FORMAT)
-    shutil.copy(released.root / "contract_fixtures/contract.json", tmp_path / "contract_fixtures")
-    shutil.copytree(released.root / "releases", tmp_path / "releases")
-    return copy
+def kit(tmp_path):
+    return KitCopy(tmp_path)
 
 
-SUITE = "contract_fixtures/suite"
+def test_some_formats_cases_are_those_of_the_records(kit):
+    status, output = kit.suite_gate("check", "--formats", "F16,Q4_1,Q6_K,NBITS_B4_G32_ZP")
+    assert status == 0 and f"suite revision {NEWEST_REVISION} as recorded is kept" in output, output
+
+
 CHANGES = {
-    "quantizer bound": (TOLERANCE, "{1: 1.25", "{1: 0.3", "Q8_0/quantizer for f32 is tighter: 0.24 times"),
-    "long rows": (TOLERANCE, "in_ / LONG_ROW", "in_ / LONG_ROW / 2", "Q8_0/long for f32 is tighter"),
-    "thorough shape": (PLAN, "(1027, 4096)", "(1028, 4096)", "plain-matmul/Q8_0 changed (thorough)"),
-    "stale": (f"{SUITE}/series.py", "grids[:, out // 2,", "grids[:, 0,", "plain-convert/Q8_0 changed"),
-    "guard": (f"{SUITE}/bad_inputs.py", "size - 1,", "size - 2,", "plain-convert/Q8_0 changed"),
-    "loader": (f"{SUITE}/loader_files.py", "seed=2", "seed=5", "plain-load/Q8_0 changed"),
-    "quantizer input": (f"{SUITE}/quantizer_inputs.py", "[1::4]", "[2::4]", "plain-quantize/Q8_0 changed"),
-    "model": (f"{SUITE}/real_weights.py", "REAL_BATCH = 16", "REAL_BATCH = 8", "drawn/Q8_0 changed (model)"),
+    "quantizer bound": ("tolerance.STEPS_ALLOWED[1] = 0.3", "Q8_0/quantizer for f32 is tighter: 0.24 times"),
+    "long rows": ("tolerance.LONG_ROW *= 2", "Q8_0/long for f32 is tighter"),
+    "thorough shape": (
+        "alter(plan, '_shapes', lambda probes: [probe for probe in probes if probe.shape != (1027, 4096)])",
+        "plain-matmul/Q8_0 changed (thorough)",
+    ),
+    "stale": ("alter(series, '_block_series', lambda grids: grids[::-1])", "plain-convert/Q8_0 changed"),
+    "guard": (
+        "alter(bad_inputs, 'bad_weights', lambda bad: [replace(one, sizes=one.sizes[:1]) for one in bad])",
+        "plain-convert/Q8_0 changed",
+    ),
+    "loader": ("loader_files._FILLER_KEY = 'general.license.url'", "plain-load/Q8_0 changed"),
+    "quantizer input": ("alter(quantize, 'quantizer_values', np.negative)", "plain-quantize/Q8_0 changed"),
+    "model": ("real_weights.REAL_BATCH = 8", "drawn/Q8_0 changed (model)"),
 }
 
 
-@pytest.mark.parametrize(("name", "old", "new", "words"), CHANGES.values(), ids=CHANGES)
-def test_the_kits_gate_refuses_a_change_to_a_recorded_revision(kit, name, old, new, words):
-    kit.replace(name, old, new)
-    status, output = kit.cli("bundle", "check")
+@pytest.mark.parametrize(("change", "words"), CHANGES.values(), ids=CHANGES)
+def test_the_kits_gate_refuses_a_change_to_a_recorded_revision(kit, change, words):
+    kit.at_startup(TOOLS, change)
+    status, output = kit.suite_gate("check", "--formats", "Q8_0")
     assert status == 1 and words in output and "in a new suite revision" in output
 
 
-def test_a_new_revision_is_recorded_with_no_bump_and_no_other_change(kit):
-    before = {path.name: path.read_bytes() for path in kit.root.glob("releases/*")}
-    add_revision(kit)
-    status, output = kit.cli("bundle", "check")
+@pytest.fixture(scope="module")
+def todays_records(tmp_path_factory):
+    kit = KitCopy(tmp_path_factory.mktemp("released"))
+    kit.at_startup(TOOLS, ONE_FORMAT)
+    status, output = kit.suite_gate("record", *IN_COPY)
+    assert status == 0 and "suite-1.json" in output
+    return kit.root / "releases"
+
+
+@pytest.fixture
+def released(kit, todays_records):
+    shutil.copytree(todays_records, kit.root / "releases")
+    return kit
+
+
+def test_a_new_revision_is_recorded_with_no_other_change(released):
+    before = contents(released.root / "releases")
+    released.at_startup(*LATER_RELEASE, ONE_FORMAT)
+    status, output = released.suite_gate("check", *IN_COPY)
     assert status == 1 and f"suite-{NEXT}.json is missing" in output
-    assert kit.cli("bundle", "release")[0] == kit.cli("bundle", "check")[0] == 0
-    after = {path.name: path.read_bytes() for path in kit.root.glob("releases/*")}
+    assert released.suite_gate("record", *IN_COPY)[0] == released.suite_gate("check", *IN_COPY)[0] == 0
+    after = contents(released.root / "releases")
     assert json.loads(after.pop(f"suite-{NEXT}.json"))["suite_revision"] == NEXT and after == before
 
 
-def test_a_new_revision_cannot_move_a_case_to_another_level(kit):
-    add_revision(kit)
-    add_case(kit, probe='"dense", name, (1027, 4096), 129')
-    status, output = kit.cli("bundle", "release")
+def test_a_new_revision_asks_no_bump_of_the_contract(later):
+    status, output = later.cli("bundle", "check", "--releases", ROOT / "releases")
+    assert status == 0 and "nothing changed" in output
+
+
+def test_a_new_revision_cannot_move_a_case_to_another_level(released):
+    released.at_startup(*LATER_RELEASE, ONE_FORMAT, f"add_probe(1027, 128, 129, since={NEXT})")
+    status, output = released.suite_gate("record", *IN_COPY)
     assert status == 1 and "dense/1027x4096/b129 is no longer at the level thorough" in output
 
 
-def test_a_looser_bound_must_be_recorded_and_a_tag_catches_a_rewritten_record(kit, need):
+def test_a_looser_bound_must_be_recorded_and_a_tag_catches_a_rewritten_record(released, need):
     need("git")
     for arguments in (["init"], ["add", "releases"], ["commit", "-m", "Release"]):
-        git(kit.root, *arguments)
-    kit.replace(TOLERANCE, "{1: 1.25", "{1: 1.5")
-    assert "out of date" in kit.cli("bundle", "check")[1]
-    assert kit.cli("bundle", "release", "--against", "HEAD")[0] == 0
-    kit.replace(TOLERANCE, "{1: 1.5", "{1: 0.3")
-    shutil.rmtree(kit.root / "releases")
-    assert kit.cli("bundle", "release")[0] == 0
-    status, output = kit.cli("bundle", "check", "--against", "HEAD")
+        git(released.root, *arguments)
+    released.at_startup(TOOLS, ONE_FORMAT, "tolerance.STEPS_ALLOWED[1] = 1.5")
+    assert "out of date" in released.suite_gate("check", *IN_COPY)[1]
+    assert released.suite_gate("record", *IN_COPY, "--against", "HEAD")[0] == 0
+    released.at_startup(TOOLS, ONE_FORMAT, "tolerance.STEPS_ALLOWED[1] = 0.3")
+    shutil.rmtree(released.root / "releases")
+    assert released.suite_gate("record", *IN_COPY)[0] == 0
+    status, output = released.suite_gate("check", *IN_COPY, "--against", "HEAD")
     assert status == 1 and "suite revision 1 at HEAD" in output
+
+
+def test_a_record_of_some_formats_only_is_refused(kit):
+    status, output = kit.suite_gate("record", *IN_COPY, "--formats", "Q8_0")
+    assert status == 2 and "only for `check`" in output

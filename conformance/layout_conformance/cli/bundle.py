@@ -21,7 +21,6 @@ from contract_fixtures.suite.revisions import NEWEST_REVISION, check_revision
 
 from ..config.records import find_records
 from ..reports.escaping import printable
-from ..revisions.gate import RevisionGate
 from . import VIOLATION
 from ._code_check import check_code, no_code
 from ._options import contract_option
@@ -120,10 +119,7 @@ def check_command(contract: Contract, releases: Path | None, against: str | None
     """Fail if today's bytes differ from the release that they claim to be."""
     releases = releases or find_records(contract)
     manifest, _ = _as_released(contract, gate.revision_to_compare(contract.version, releases))
-    rulings = gate.check(release_of(manifest, contract), releases, against)
-    if contract.base is None:  # the suite is the kit's own, and no engine answers for it
-        rulings += RevisionGate.survey(contract, releases).check(against)
-    _announce(rulings)
+    _announce(gate.check(release_of(manifest, contract), releases, against))
 
 
 @command.command("release")
@@ -151,8 +147,7 @@ def release_command(
         check_target(target)
     manifest, files = _as_released(contract, revision or gate.revision_to_compare(contract.version, releases))
     today = release_of(manifest, contract)
-    suite = None if contract.base else RevisionGate.survey(contract, releases)
-    _announce(gate.admit(today, releases, against) + (suite.admit(against) if suite else []))
+    _announce(gate.admit(today, releases, against))
     if not gate.folder_records(releases):
         _say(f"this is a first release: there is no earlier record in {releases.absolute()}")
     _announce([no_code("--unchecked was given")] if unchecked else check_code(contract, releases, config))
@@ -160,8 +155,6 @@ def release_command(
         _write(target, manifest, files)
     path = gate.record(today, releases)
     _say(f"recorded {today} in {path}; commit it" if path else f"{today} is already recorded")
-    for written in suite.record() if suite else ():
-        _say(f"recorded the suite in {written}; commit it")
 
 
 @command.command("export")

@@ -31,14 +31,13 @@ from contract_fixtures.suite.revisions import in_revision
 from contract_fixtures.suite.scope import LEVELS, Limits, Scope
 from contract_fixtures.suite.steps import PlainRounding, grouping, row_rms, spanning_bounds
 from contract_fixtures.suite.tolerance import LONG_ROW, RMS_ALLOWED, RUN_RMS_ALLOWED, STEPS_ALLOWED, WHOLE_RMS_ALLOWED
-
-from ..config.model import Config
-from ..errors import ConfigError
-from ..roles import ROLES
-from ..running.runner import Suite
-from ..running.trial.case import Case
-from ..running.trial.role import Role
-from ..subjects.spec import SubjectSpec
+from layout_conformance.config.model import Config
+from layout_conformance.errors import ConfigError
+from layout_conformance.roles import ROLES
+from layout_conformance.running.runner import Suite
+from layout_conformance.running.trial.case import Case
+from layout_conformance.running.trial.role import Role
+from layout_conformance.subjects.spec import SubjectSpec
 
 # Two subjects of each role, by the levels that each is surveyed at, and what it declares.
 _SUBJECTS: dict[str, tuple[tuple[str, ...], Limits, str]] = {
@@ -129,8 +128,8 @@ class Surveyor:
                 if not KINDS[probe.kind].repeats_rows:  # those are large, and bounded as `dense` is
                     probes.setdefault(f"{role}-{probe.kind}", probe)
         samples = {name: make_call(probe, self.contract) for name, probe in probes.items()}
-        for each in (*measuring_probes(format, scope)[:1], *promise_probes(format, scope)[:1]):
-            samples.setdefault(each.grade, each.inputs(each.weight(format.name, self.contract), 1.0))
+        for ranged in (*measuring_probes(format, scope)[:1], *promise_probes(format, scope)[:1]):
+            samples.setdefault(ranged.grade, ranged.inputs(ranged.weight(format.name, self.contract), 1.0))
         samples["model"] = real_product(fixture(format.name).canonical, scope)
         classes = {name: Accuracy(name, revision=revision) for name in PRECISIONS}
         classes["approximate"] = Accuracy(approximate=True, revision=revision)

@@ -1,1 +1,0 @@
-"""The kit's own gate: a recorded suite revision keeps its cases and is never made stricter."""
