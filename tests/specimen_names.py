@@ -13,19 +13,14 @@ RECORDED = Path(__file__).parent / "recorded" / "0.2.0" / "names.json"
 _NO_NAMES = {"unknown", "error"}
 
 
-def observed(results):
-    """By subject and format: the names that it got, and those that are true of it."""
-    if isinstance(results, dict):
-        for each in results["subjects"]:
-            names = {failure["fault"] for failure in each["failures"]}
-            yield f"{each['fault']}: {each['variant']}: {each['role']}", each["format"], names, {each["fault"]}
-    else:
-        for each in results:
-            yield each["title"], each["format"], set(each["counts"]), set(each["names"])
-
-
 def setbacks(results, recorded):
-    for subject, format, names, true in observed(results):
+    for result in results["subjects"]:
+        format = result["format"]
+        names = {failure["fault"] for failure in result["failures"]}
+        true = {result["fault"], *result["also_true"]}
+        subject = f"{result['fault']}: {result['variant']}: {result['role']}"
+        if subject not in recorded:  # a field fault is recorded under its title alone
+            subject = result["variant"]
         for text, formats in recorded.get(subject, {}).items():
             before = set(text.split())
             has_lost = before & true and not names & true

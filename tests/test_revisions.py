@@ -143,12 +143,16 @@ def test_some_formats_cases_are_those_of_the_records(kit):
 
 CHANGES = {
     "quantizer bound": ("tolerance.STEPS_ALLOWED[1] = 0.3", "Q8_0/quantizer for f32 is tighter: 0.24 times"),
-    "long rows": ("tolerance.LONG_ROW *= 2", "Q8_0/long for f32 is tighter"),
+    "long rows": (
+        "share = tolerance._base_share\n"
+        "tolerance._base_share = lambda grade, accuracy, in_: share(grade, accuracy, in_ // 2)",
+        "Q8_0/long for f32 is tighter",
+    ),
     "thorough shape": (
         "alter(plan, '_shapes', lambda probes: [probe for probe in probes if probe.shape != (1027, 4096)])",
         "plain-matmul/Q8_0 changed (thorough)",
     ),
-    "stale": ("alter(series, '_block_series', lambda grids: grids[::-1])", "plain-convert/Q8_0 changed"),
+    "stale": ("alter(series, '_block_series', lambda grids: grids[::-1].copy())", "plain-convert/Q8_0 changed"),
     "guard": (
         "alter(bad_inputs, 'bad_weights', lambda bad: [replace(one, sizes=one.sizes[:1]) for one in bad])",
         "plain-convert/Q8_0 changed",

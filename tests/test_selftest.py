@@ -1,6 +1,7 @@
 """`layout-conformance selftest`: its library, its scoring, and that it can fail."""
 
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -9,14 +10,17 @@ from click.testing import CliRunner
 from contract_fixtures import fixture, load_contract
 from contract_fixtures.suite import tolerance
 from layout_conformance.cli import main
+from layout_conformance.diagnosis.checks import CHECKS
 from layout_conformance.diagnosis.faults import FAULTS
 from layout_conformance.roles import ROLES
 from layout_conformance.running.cases import probes
 from layout_conformance.running.trial.case import Diagnosis
+from layout_conformance.running.trial.meter import CheckUse
 from layout_conformance.selftest import anatomy, engine
+from layout_conformance.selftest.library import library
 from layout_conformance.selftest.quantizer_faults import WITH_SUMS
-from layout_conformance.selftest.run import FAILURES_JUDGED, Failure, Finding, examine, library
-from layout_conformance.selftest.score import holds, score_lines
+from layout_conformance.selftest.run import FAILURES_JUDGED, FailedCase, SpecimenResult, examine
+from layout_conformance.selftest.score import PassMark, holds, score_json, score_lines, unlisted_names
 from layout_conformance.selftest.tensor_engine import Engine
 from layout_conformance.selftest.tensor_parts import TENSOR_FORMATS
 from layout_conformance.subjects.base import Weight
@@ -27,8 +31,9 @@ def selftest(*arguments):
     return CliRunner().invoke(main, ["selftest", *arguments])
 
 
-def finding(fault, *names):
-    return Finding(fault, "variant", "decode", "Q4_0", 5, tuple(Failure("case", name, "seen") for name in names), 0.0)
+def finding(fault, *names, **rest):
+    failures = tuple(FailedCase("case", name, "seen") for name in names)
+    return SpecimenResult(fault, "variant", "decode", "Q4_0", 5, failures, 0.0, **rest)
 
 
 def test_the_library_covers_every_fault_and_every_format_that_gguf_decodes():
@@ -61,7 +66,9 @@ def test_the_command_reaches_every_format_of_every_specimen():
 @pytest.mark.parametrize("fault", [fault for fault in FAULTS if fault != "unknown"])
 def test_a_subject_of_each_fault_is_caught_and_named(fault):
     specimen = next(each for each in library() if each.fault == fault)
-    assert examine(specimen, next(iter(specimen.formats))).rightly_named
+    result = examine(specimen, next(iter(specimen.formats)))
+    assert result.rightly_named
+    assert unlisted_names([result]) == {}
 
 
 @pytest.mark.parametrize("format", ["q5_1", "ct_b4_g32_zp"])
@@ -122,6 +129,29 @@ def test_scoring(odd_one, passes, line):
     findings = [*[finding("codebook", "codebook")] * 19, odd_one]
     assert holds(findings) == passes
     assert line in " ".join(" ".join(score_lines(findings)).split())
+
+
+def test_any_name_that_is_true_of_a_specimen_is_right():
+    assert holds([finding("codebook", "code-values", also_true=("code-values",))])
+    assert not holds([finding("codebook", "code-values", "high-bits", also_true=("code-values",))])
+
+
+def test_a_mark_may_be_for_all_faults_together():
+    findings = [*[finding("codebook", "codebook")] * 4, finding("clipping")]
+    assert holds(findings, PassMark(0.8, 0.8, is_for_each_fault=False))
+    assert not holds(findings, PassMark(0.8, 0.8, is_for_each_fault=True))
+
+
+def test_a_check_that_gives_a_name_which_its_row_lacks_fails_it():
+    def named_by(check):
+        return [finding("codebook", "codebook", checks={check.name: CheckUse(1, 0, Counter(["codebook"]))})]
+
+    listing = next(check for check in CHECKS if "codebook" in check.faults)
+    referring = next(check for check in CHECKS if not check.faults)
+    lacking = next(check for check in CHECKS if check.faults and "codebook" not in check.faults)
+    assert holds(named_by(listing)) and holds(named_by(referring)) and not holds(named_by(lacking))
+    assert f"FAILED: {lacking.name} gave a name" in list(score_lines(named_by(lacking)))[-1]
+    assert score_json(named_by(lacking))["unlisted_names"] == {lacking.name: ["codebook"]}
 
 
 def test_too_few_names_fail_it():

@@ -1,33 +1,10 @@
-"""Honest pieces that the field faults are built from. The faults' names are model-labelled."""
-
-from functools import partial
+"""Honest pieces that the field faults are built from."""
 
 import gguf
 import numpy as np
-from fault import FieldFault
 
 FP4_VALUES = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.float32)
 IQ4_VALUES = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32)
-
-
-def listed(faults, role):
-    """A decorator that adds `subject(faulty, *arguments)` to `faults`. `names` are separated by spaces.
-
-    A `stateful` subject takes a new dict after `faulty`, which lasts from call to call.
-    """
-    default_keys = "" if role in ("quantize", "load") else 'layout = "ROW_MAJOR"'
-
-    def describe(title, format, names, *, keys=default_keys, report="", stateful=False):
-        def add(subject):
-            def make(faulty):
-                return partial(subject, faulty, {}) if stateful else partial(subject, faulty)
-
-            faults.append(FieldFault(title, role, format, tuple(names.split()), make, keys=keys, report=report))
-            return subject
-
-        return add
-
-    return describe
 
 
 def block_sizes(format):
@@ -99,3 +76,11 @@ def int8_blocks(x, run, rounding=np.rint):
 def product(x, matrix):
     """`x · matrixᵀ` in float32. `x` may still be split into blocks."""
     return (x.reshape(len(x), -1).astype(np.float64) @ matrix.T.astype(np.float64)).astype(np.float32)
+
+
+def grid_of(weight):
+    return weight.data.reshape(weight.shape[0], -1, block_sizes(weight.format)[1])
+
+
+def nearest_entries(table, values):
+    return np.abs(values[..., None] - table).argmin(axis=-1)

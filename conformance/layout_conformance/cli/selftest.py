@@ -14,8 +14,9 @@ from contract_fixtures.errors import unknown_name
 
 from ..diagnosis.faults import FAULTS
 from ..selftest.engine import FORMATS
+from ..selftest.library import examine_format
 from ..selftest.quantizer_faults import WITH_SUMS
-from ..selftest.run import FAILURES_JUDGED, examine_format
+from ..selftest.run import FAILURES_JUDGED
 from ..selftest.score import holds, score_json, score_lines
 from ..selftest.specimen import HONEST
 from ..selftest.tensor_parts import TENSOR_FORMATS
@@ -41,7 +42,7 @@ def _chosen(kind: str, text: str | None, valid: Collection[str]) -> list[str]:
 )
 @click.option("--every-role", is_flag=True, help="Run each variant of a fault in all its roles, not one a format.")
 @click.option("--jobs", type=click.IntRange(1), help="Processes to use.  [default: one a core, at most 8]")
-@click.option("--json", "as_json", is_flag=True, help="Print the counts and every finding as JSON.")
+@click.option("--json", "as_json", is_flag=True, help="Print the counts and every subject's result as JSON.")
 def command(
     formats: str | None, faults: str | None, every_case: bool, every_role: bool, jobs: int | None, as_json: bool
 ) -> None:
@@ -55,9 +56,9 @@ def command(
     with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
         batches = pool.map(work, names) if jobs > 1 else map(work, names)
         progress = tqdm(batches, total=len(names), unit="format", leave=False, disable=None)
-        findings = [finding for batch in progress for finding in batch]
-    if not findings:
+        results = [result for batch in progress for result in batch]
+    if not results:
         raise CouldNotCheck(f"none of these faults applies to {', '.join(names)}")
-    click.echo(json.dumps(score_json(findings), indent=1) if as_json else "\n".join(score_lines(findings)))
-    if not holds(findings):
+    click.echo(json.dumps(score_json(results), indent=1) if as_json else "\n".join(score_lines(results)))
+    if not holds(results):
         raise SystemExit(VIOLATION)

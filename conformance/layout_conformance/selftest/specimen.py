@@ -1,4 +1,4 @@
-"""A specimen is one subject of the self-test, and what the kit must say about it."""
+"""A specimen is a faulty or an honest subject, and what the kit must say about it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -27,6 +27,9 @@ class Specimen:
     # These two save time, unless every case is asked for. Cases whose name has a match of `shown_by` run first.
     shown_by: str = ""
     level: str = "standard"
+    also_true: tuple[str, ...] = ()  # further ids whose meaning is true of it
+    twin: Open | None = None  # the same subject without the fault
+    report: str = ""  # the address of the public bug report that it is modelled on
 
 
 def in_process(spec: SubjectSpec, function: Function, prepare: Function | None = None) -> Subject:
