@@ -14,8 +14,9 @@ from contract_fixtures.spec.contract import Contract
 from ..models.checkpoints.audit import STATUSES, Finding, audit
 from ..models.checkpoints.gguf_flaws import refuse_flaws
 from ..models.checkpoints.opening import open_checkpoint, open_model
-from ..models.checkpoints.placement import Rules, check_patterns, match, place, renamed
+from ..models.checkpoints.placement import Rules, check_patterns, place, renamed
 from ..models.checkpoints.tensors import Tensor
+from ..models.checkpoints.wildcards import matches
 from ._checkpoints import EXIT_CODES, echo_line, layout_option, override_option, progress_bar, split_rules
 from ._options import contract_option
 
@@ -60,7 +61,7 @@ def command(
     refuse_flaws(output, model)
     placements, names = place(model, contract, layout, overrides), renamed(model, renames)
     check_patterns("--skip", skips, model)
-    checked = [each for each in placements if all(match(skip, each.tensor.name) is None for skip in skips)]
+    checked = [each for each in placements if not matches(skips, each.tensor.name)]
     if not checked:
         raise ContractError("--skip leaves no tensor to check")
     with progress_bar(checked) as bar:

@@ -84,10 +84,6 @@ def command(
         judgements = [Judge(pairing, contract, workers, sample).judgement() for pairing in pairings]
     report = make_report(judgements, checks, sample)
     if seen:
-        write_file(
-            seen,
-            "\n".join(
-                [RECIPE_HEADER, *(recipe_text(each.intent, each.outcomes, checks) for each in judgements)]
-            ).encode(),
-        )
+        texts = [recipe_text(judgement.intent, judgement.outcomes, checks) for judgement in judgements]
+        write_file(seen, "\n".join([RECIPE_HEADER, *texts]).encode())
     finish(report, as_json, page, verbose)

@@ -9,11 +9,11 @@ from contract_fixtures.spec.contract import Contract
 
 from ..models.checkpoints.choosing import open_named
 from ..models.checkpoints.placement import Rules
+from ..models.checkpoints.wildcards import matches
 from ..models.compare.inspecting import inspect_keys
 from ..models.compare.keys import apply_expectations
 from ..models.compare.leftovers import IS_IGNORED
 from ..models.compare.model import model_of
-from ..models.compare.names import matches
 from ..models.compare.report import make_inspection
 from ..models.compare.soundness import soundness
 from ..models.compare.steps import IGNORED, Step

@@ -43,8 +43,7 @@ def _fp8(x: Array) -> Array:
     """E4M3, with each row scaled to its largest value of 448."""
     peak = np.abs(x).max(axis=1, keepdims=True)
     scale = np.where(peak, peak / 448, 1)
-    step = np.ldexp(np.float32(1), np.maximum(np.frexp(x / scale)[1] - 4, -9))
-    rounded: Array = np.rint(x / scale / step) * step * scale
+    rounded: Array = through(ml_dtypes.float8_e4m3fn, x / scale) * scale
     return rounded
 
 

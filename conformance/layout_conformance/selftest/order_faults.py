@@ -134,6 +134,12 @@ def _swapped_grids() -> Iterator[Specimen]:
         yield from readers("swapped-grid", variant, partial(_read_on_grid, taken), **rest)
 
 
+def _moved_as_fp16(weight: Weight) -> Bytes:
+    """A copy of floats may rewrite every NaN as the usual one."""
+    words = convert(weight).view(np.float16)
+    return np.where(np.isnan(words), np.float16(np.nan), words).view(np.uint8)
+
+
 def specimens() -> Iterator[Specimen]:
     yield from _wrong_layouts()
     yield from _pairs()
@@ -142,3 +148,4 @@ def specimens() -> Iterator[Specimen]:
     yield from readers("misplaced-rows", "rows 8 to 15 repeat rows 0 to 7", _tile_repeated)
     reverses = calling(_blocks_reversed)
     yield Specimen("misplaced-blocks", "each row's blocks reversed", "convert", reverses, QUANTIZED, _NATIVE)
+    yield Specimen("changed-bytes", "moved as fp16", "convert", calling(_moved_as_fp16), ("Q4_0", "Q4_K"), _NATIVE)

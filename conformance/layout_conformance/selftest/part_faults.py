@@ -105,12 +105,14 @@ def _last_rows_left_empty(weight: Weight, axis: str, rank: int, world: int) -> P
     return part
 
 
-def _shards() -> Iterator[Specimen]:
-    def specimen(
-        fault: str, variant: str, cut: Callable[..., Packed], formats: Sequence[str] = _FORMATS, **declares: Any
-    ) -> Specimen:
-        return Specimen(fault, variant, "shard", calling(cut), formats, declares)
+def _specimen(
+    role: str, fault: str, variant: str, work: Callable[..., Packed], formats: Sequence[str] = _FORMATS, **declares: Any
+) -> Specimen:
+    return Specimen(fault, variant, role, calling(work), formats, declares)
 
+
+def _shards() -> Iterator[Specimen]:
+    specimen = partial(_specimen, "shard")
     yield specimen(HONEST, "refuses bad cuts", _guarded_shard, guards=True)
     for layout, formats in ((INPUT_BLOCK_MAJOR, _BLOCKS), (MARLIN, (AWQ,)), (SWIZZLED, NVFP4)):
         yield specimen(HONEST, f"in {layout}", shard, formats, layout=layout)
@@ -222,11 +224,7 @@ def _end_to_end(weights: Sequence[Weight]) -> Packed:
 
 
 def _fusions() -> Iterator[Specimen]:
-    def specimen(
-        fault: str, variant: str, join: Callable[..., Packed], formats: Sequence[str] = _FORMATS, **declares: Any
-    ) -> Specimen:
-        return Specimen(fault, variant, "fuse", calling(join), formats, declares)
-
+    specimen = partial(_specimen, "fuse")
     refusing = partial(_or_else, _refuse)
     yield specimen(HONEST, "refuses other scales", refusing, (*_FORMATS, V2_ACT, "FP8_TENSOR"))
     for layout, formats in ((INPUT_BLOCK_MAJOR, _BLOCKS), (MARLIN, (AWQ,)), (SWIZZLED, NVFP4)):

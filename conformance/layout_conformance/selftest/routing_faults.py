@@ -61,17 +61,19 @@ def _lookups() -> Iterator[Specimen]:
 
     yield specimen(HONEST, "decodes, and then picks", _lookup)
     yield specimen(HONEST, "repacked", _lookup, formats=_BLOCKS[1:2], layout=INPUT_BLOCK_MAJOR)
-    wrong_ids: dict[str, Ids] = {
+    narrow_ids: dict[str, Ids] = {
         "ids in 16 bits": lambda rows: rows & 0xFFFF,
         "ids in 16 bits, signed": lambda rows: rows.astype(np.int16).astype(np.int32),
+    }
+    for variant, ids in narrow_ids.items():
+        yield specimen("misplaced-rows", variant, partial(_lookup, ids=ids), shown_by="far-rows")
+    wrong_ids: dict[str, Ids] = {
         "sorts the ids": np.sort,
         "takes the first rows": lambda rows: np.arange(len(rows)),
         "counts ids from 1": lambda rows: rows - 1,
     }
     for variant, ids in wrong_ids.items():
-        yield specimen(
-            "misplaced-rows", variant, partial(_lookup, ids=ids), shown_by="far-rows" if "16" in variant else _OWN_CASES
-        )
+        yield specimen("misplaced-rows", variant, partial(_lookup, ids=ids))
     yield specimen("unwritten-rows", "serves a repeated id once", _each_row_once)
     yield specimen(
         "wrong-layout",
@@ -163,15 +165,11 @@ def _kernels() -> Iterator[Specimen]:
         "only the first expert is done": lambda ids: ids == 0,
         "only the first choice is done": lambda ids: np.arange(ids.shape[1]) == np.zeros_like(ids),
         "a row's second mention is dropped": _is_first_mention,
-        "an expert takes at most 256 rows": lambda ids: (_rank_in_expert(ids) < 256) | (ids.shape[1] == 1),
     }
     for variant, is_done in kept.items():
-        yield specimen(
-            "missed-experts",
-            variant,
-            _changing(partial(_only, is_done)),
-            shown_by="crowded/" if "256" in variant else _OWN_CASES,
-        )
+        yield specimen("missed-experts", variant, _changing(partial(_only, is_done)))
+    capped = partial(_only, lambda ids: (_rank_in_expert(ids) < 256) | (ids.shape[1] == 1))
+    yield specimen("missed-experts", "an expert takes at most 256 rows", _changing(capped), shown_by="crowded/")
     yield specimen("batch-rows", "steps through x with the choice", _row_of_the_choice)
     yield specimen("misplaced-rows", "halves read as alternating rows", prepare=_halves_as_alternating)
     yield specimen("later-experts", "only the first is repacked", prepare=_only_the_first_repacked, formats=_BLOCKS)

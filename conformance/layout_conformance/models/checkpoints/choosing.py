@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from contract_fixtures.errors import listed
+from contract_fixtures.gguf_writing import MAGIC
 from contract_fixtures.spec.contract import Contract
 
 from .opening import open_checkpoint, open_shards
@@ -49,7 +50,7 @@ def open_named(path: Path, contract: Contract, is_source: bool = False) -> Check
 
 def _is_gguf(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(4) == b"GGUF"
+        return file.read(len(MAGIC)) == MAGIC
 
 
 def _names_in(folder: Path) -> list[str]:

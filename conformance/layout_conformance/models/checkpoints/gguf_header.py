@@ -37,6 +37,7 @@ MAX_ALIGNMENT = 1 << 24
 
 SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 
+_LENGTH = struct.Struct("<Q")  # of a string
 _MAX_NESTING = 8
 _GAP_SEARCHED = 1 << 16  # bytes after a tensor
 _NESTED_ARRAY_COST = 32  # in strings: about how much longer it takes to step over
@@ -97,7 +98,8 @@ class _Cursor:
                 self.skip_values(inner_type, length, depth + 1)
             return
         # Nearly all the time of opening a model goes here, so the bounds are checked once, afterwards.
-        length_at, at = struct.Struct("<Q").unpack_from, self.at
+        length_at = _LENGTH.unpack_from
+        at = self.at
         with memoryview(self.data) as whole, whole[:MAX_HEADER_BYTES] as header:
             try:
                 for _ in range(count):
@@ -105,6 +107,19 @@ class _Cursor:
             except (struct.error, OverflowError):
                 at += 8
         self.skip(at - self.at)
+
+    def values(self, value_type: int, count: int) -> list[Any]:
+        """Decode values that were stepped over when the file was opened, and so are known to be sound."""
+        if value_type in SCALARS:
+            return list(self.take(f"{count}{SCALARS[value_type]}"))
+        if value_type == ARRAY:
+            return [self.values(*self.take("IQ")) for _ in range(count)]
+        texts = []
+        for _ in range(count):  # a tokenizer has too many for `string` and its checks
+            start = self.at + _LENGTH.size
+            self.at = start + _LENGTH.unpack_from(self.data, self.at)[0]
+            texts.append(self.data[start : self.at].decode(errors="replace"))
+        return texts
 
 
 def read_gguf(path: Path, contract: Contract) -> Checkpoint:
@@ -125,6 +140,18 @@ def read_gguf(path: Path, contract: Contract) -> Checkpoint:
         placed = tuple(_placed(tensors, data, round_up(cursor.at, alignment), alignment, contract))
         flaws = tensor_flaws(placed, round_up(cursor.at, alignment), alignment)
         return replace(checkpoint, tensors=placed, flaws=(*checkpoint.flaws, *flaws))
+
+
+def gguf_values(checkpoint: Checkpoint, prefix: str) -> dict[str, Any]:
+    """The values of the keys that begin with a prefix, by the rest of each key."""
+    values = {}
+    with checkpoint.paths[0].open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        cursor = _Cursor(checkpoint.paths[0], data)
+        for key, span in checkpoint.keys.items():
+            if key.startswith(prefix):
+                cursor.at = span.start + _LENGTH.size + len(key.encode())
+                values[key.removeprefix(prefix)] = cursor.values(cursor.take("I")[0], 1)[0]
+    return values
 
 
 def alignment_of(checkpoint: Checkpoint) -> int:

@@ -12,10 +12,9 @@ from contract_fixtures.spec.contract import Contract
 from .gguf_header import SPLIT_KEYS, read_gguf
 from .record import RECORD_KEY, apply_record
 from .safetensors_header import read_index, read_safetensors
-from .tensors import MAX_TENSORS, Checkpoint, CheckpointError, Tensor
+from .tensors import LFS_POINTER, MAX_TENSORS, Checkpoint, CheckpointError, Tensor
 
 _SPLIT_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf", re.DOTALL)
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def open_checkpoint(path: Path, contract: Contract) -> Checkpoint:
@@ -54,8 +53,8 @@ def _start_of(path: Path) -> bytes:
     if not path.is_file():
         raise CheckpointError(path, "it is not a file" if path.exists() else "there is no such file")
     with path.open("rb") as file:
-        start = file.read(len(_LFS_POINTER))
-    if start == _LFS_POINTER:
+        start = file.read(len(LFS_POINTER))
+    if start == LFS_POINTER:
         raise CheckpointError(path, "it is a Git LFS pointer, not the model; run `git lfs pull`")
     return start
 

@@ -1,6 +1,5 @@
 """Which layout, and which name, each tensor has after a conversion. `audit` and `relayout` share the answer."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ from contract_fixtures.formats.layout import ROW_MAJOR, Layout
 from contract_fixtures.spec.contract import Contract
 
 from .tensors import Checkpoint, Tensor
+from .wildcards import filled, matches, stars_of
 
 Rules = Sequence[tuple[str, str]]  # a pattern and what follows from it; the first match wins
 
@@ -22,7 +22,8 @@ class Placement:
 
 def place(model: Checkpoint, contract: Contract, layout: str, overrides: Rules = ()) -> list[Placement]:
     """`layout` is for block-quantized matrices. An override also moves matrices of floats."""
-    default, canonical = contract.layout(layout), contract.layout(ROW_MAJOR)
+    default = contract.layout(layout)
+    canonical = contract.layout(ROW_MAJOR)
     check_patterns("--override", (pattern for pattern, _ in overrides), model)
     rules = [(pattern, contract.layout(name)) for pattern, name in overrides]
     placements = []
@@ -31,7 +32,7 @@ def place(model: Checkpoint, contract: Contract, layout: str, overrides: Rules =
             placements.append(Placement(tensor, canonical))
             continue
         usual = canonical if tensor.format.is_float else default
-        wanted = next((each for pattern, each in rules if match(pattern, tensor.name) is not None), usual)
+        wanted = next((each for pattern, each in rules if matches([pattern], tensor.name)), usual)
         try:
             wanted.check(tensor.format, tensor.matrix_shape[0])
             placements.append(Placement(tensor, wanted))
@@ -43,18 +44,9 @@ def place(model: Checkpoint, contract: Contract, layout: str, overrides: Rules =
     return placements
 
 
-def match(pattern: str, name: str) -> list[str] | None:
-    """What each `*` of the pattern stands for in the name. Every other character stands for itself."""
-    first, *rest = map(re.escape, pattern.split("*"))
-    # Atomic groups never backtrack, so no name can make a pattern slow.
-    middle, last = "".join(f"(?>(.*?){part})" for part in rest[:-1]), "".join(f"(.*){part}" for part in rest[-1:])
-    found = re.fullmatch(first + middle + last, name, re.DOTALL)
-    return list(found.groups()) if found else None
-
-
 def check_patterns(option: str, patterns: Iterable[str], model: Checkpoint) -> None:
     for pattern in patterns:
-        if all(match(pattern, tensor.name) is None for tensor in model.tensors):
+        if not any(matches([pattern], tensor.name) for tensor in model.tensors):
             some = ", ".join(repr(tensor.name) for tensor in model.tensors[:3])
             raise ContractError(f"{option}: {pattern!r} matches no tensor of {model.paths[0]}, such as {some}")
 
@@ -64,10 +56,9 @@ def renamed(model: Checkpoint, renames: Rules) -> dict[str, str]:
     check_patterns("--rename", (pattern for pattern, _ in renames), model)
     names = {tensor.name: tensor.name for tensor in model.tensors}
     for pattern, new in reversed(renames):
-        first, *rest = new.split("*")
-        if len(rest) != pattern.count("*"):
+        if new.count("*") != pattern.count("*"):
             raise ContractError(f"--rename: {pattern!r} and {new!r} must have the same number of `*`")
         for name in names:
-            if (parts := match(pattern, name)) is not None:
-                names[name] = first + "".join(part + after for part, after in zip(parts, rest, strict=True))
+            if (stars := stars_of(pattern, name)) is not None:
+                names[name] = filled(new, stars)
     return names

@@ -13,6 +13,7 @@ from contract_fixtures.formats.layout import ROW_MAJOR
 MAX_TENSORS = 1 << 19
 MAX_DIMENSIONS = 8
 MAX_JSON_BYTES = 100_000_000  # the safetensors library's own limit for a header
+LFS_POINTER = b"version https://git-lfs"  # how a file begins that has not been fetched
 
 # The types that GGUF and safetensors share, under the same names: GGUF's id, and the bytes of an element.
 PLAIN_TYPES = {

@@ -19,10 +19,7 @@ from .views import bands, spread_rows
 
 ROWS = 0
 COLUMNS = 1
-_SHORTEST_LINE = 16  # a shorter one has a like anywhere
 _PROBED_LINES = 32
-_SKETCH_ERROR = 0.05  # a cosine of sketches in half precision is right to 0.001
-_UNSEEN = 1.5  # a line with so much error, over its size, is no more like its source than others are
 # What converters do to each value of a small tensor, on the way out or back.
 _FUNCTIONS: list[Callable[[Array], Array]] = [np.positive, lambda x: x + 1, lambda x: x - 1]
 _FUNCTIONS += [lambda x: -np.exp(x), lambda x: np.log(-x)]
@@ -66,10 +63,10 @@ def _lines_of(part: Part) -> dict[int, _Lines]:
     """Returns its rows and its columns, each if they are long enough to be told apart."""
     rows, columns = part.shape
     of_rows = []
-    of_columns = np.zeros((columns if rows >= _SHORTEST_LINE else 0, SKETCH), np.float32)
+    of_columns = np.zeros((columns if rows >= limits.SHORTEST_LINE else 0, SKETCH), np.float32)
     for band in bands(range(rows), max(columns, SKETCH)):
         values = part.floats(band)
-        if columns >= _SHORTEST_LINE:
+        if columns >= limits.SHORTEST_LINE:
             of_rows.append(_sized(sketched(values)))
         if len(of_columns):
             of_columns += sketched(values.T, int(band[0]))
@@ -99,8 +96,8 @@ class _Side:
         for axis, lines in by_axis.items() if self._index else ():  # rows first: one wrong row hardly changes a column
             assert self._index is not None
             # A small line has the error of its larger neighbours, and a line that is next to nothing is not sought.
-            error = (limits.FOUND_LINE * noise + _SKETCH_ERROR) / np.clip(lines.sizes, 1e-9, 1)
-            seen = np.flatnonzero(error < max(_UNSEEN, 2 * limits.FOUND_LINE * noise))
+            error = (limits.FOUND_LINE * noise + limits.SKETCH_ERROR) / np.clip(lines.sizes, 1e-9, 1)
+            seen = np.flatnonzero(error < max(limits.UNSEEN_LINE, 2 * limits.FOUND_LINE * noise))
             needed = 1 / np.hypot(1, error[seen])
             probed = spread_rows(len(seen), _PROBED_LINES)
             likes, cosines = self._index.nearest(lines.sketches[seen[probed]], needed[probed], _PROBED_LINES)

@@ -13,6 +13,7 @@ from contract_fixtures.arrays import Array
 from . import limits
 from .guessing import Probe
 from .measuring import measure
+from .names import use_of
 from .noise import noise_of
 from .pairs import Pair
 from .parts import Part
@@ -60,10 +61,6 @@ class Folded:
     is_certain: bool = True  # that nothing else in the layer reads what was rescaled
 
 
-def role_of(pair: Pair) -> str:
-    return pair.name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]
-
-
 def _times_columns(factors: Array, values: Array, _rows: Array) -> Array:
     return np.asarray(values * factors)
 
@@ -83,7 +80,7 @@ class _Unfolding:
         self._layer = layer
         self.wanted = {at: pair.wanted for at, pair in enumerate(layer.pairs) if pair.wanted}
         self.doubts: dict[int, float] = {}
-        self._roles = {at: role_of(pair) for at, pair in enumerate(layer.pairs)}
+        self._roles = {at: use_of(pair.name) for at, pair in enumerate(layer.pairs)}
         present = set(self._roles.values())
         self._is_known = present <= _KNOWN and layer.norm_shift is not None
         self.is_certain = self._is_known

@@ -8,6 +8,7 @@ import numpy as np
 
 from contract_fixtures.arrays import Array
 
+from . import limits
 from .noise import noise_of
 from .parts import Part
 from .steps import (
@@ -22,17 +23,15 @@ from .steps import (
     Step,
     Steps,
     applied,
+    derived,
     step,
 )
-from .views import ShapeError, spread_rows
+from .views import spread_rows
 
 PROBE_ROWS = 16
 _PROBED_ELEMENTS = 1 << 19
 _MOST_HEADS = 256
 _MOST_PIECES = 16  # of a fused tensor
-_TWICE_ROUNDED = 3  # times the noise
-_BF16_ERROR = 2.0**-7
-_UNRELATED = 0.93  # an error that no format has. Ternary codes have 0.8, zeros 1, and unrelated values 1.4.
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +50,8 @@ class Probe:
 
     def read(self, source: Part | None, steps: Steps = ()) -> Array | None:
         """Returns the same rows of the source after these steps, if it then has the converted part's shape."""
-        try:
-            changed = applied(source, steps) if source and source.view else None
-        except ShapeError:
-            return None
-        return changed.floats(self.rows) if changed and changed.dims == self.part.dims else None
+        changed = source and derived(source, steps, self.part)
+        return changed.floats(self.rows) if changed else None
 
     def error(self, wanted: Array | None) -> float:
         """Returns the relative error that most rows are within. A few may have a fault of their own."""
@@ -66,8 +62,8 @@ class Probe:
         return float(np.sqrt(np.quantile(errors[energies > 0] / energies[energies > 0], 0.75)))
 
     def resembles(self, wanted: Array | None) -> bool:
-        allowed = max(_TWICE_ROUNDED * noise_of(self.part).relative, _BF16_ERROR)
-        return self.error(wanted) < min(allowed, _UNRELATED)
+        allowed = max(limits.TWICE_ROUNDED * noise_of(self.part).relative, limits.BF16_ERROR)
+        return self.error(wanted) < min(allowed, limits.UNRELATED_ERROR)
 
 
 def _divisors(number: int, most: int) -> list[int]:

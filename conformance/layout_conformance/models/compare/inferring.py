@@ -9,6 +9,7 @@ from .checks import Checks, shown
 from .findings import Status
 from .guessing import guess_steps
 from .intent import Intent
+from .limits import KEPT_SHARE
 from .names import block_of, key_name, own_key
 from .pairs import BY_NAME, BY_VALUE, Outcome, Pairing
 from .parts import Part
@@ -21,7 +22,6 @@ RECIPE_HEADER = """\
 """
 _MOST_TRIED = 64  # sources for one tensor, and tensors of one layer. More are left to the search by rows.
 _MOST_LAYERS = 2  # that are tried for one kind of tensor, since the first may be damaged
-_KEPT_SHARE = 0.9  # of a tensor that keeps its name, such as a table of positions without its first rows
 
 Patterns = tuple[str, str]  # a rule's `name` and `from`
 
@@ -109,7 +109,7 @@ def seen_rules(pairing: Pairing) -> tuple[Rule, ...]:
         used[origin] += share
     rules = []
     for (name, origin), steps in guesses.steps.items():
-        if (name, origin) in named and steps and used[origin] >= _KEPT_SHARE:
+        if (name, origin) in named and steps and used[origin] >= KEPT_SHARE:
             rules.append(Rule(name, None, (steps,)))
         elif (name, origin) not in named and math.isclose(used[origin], 1):
             rules.append(Rule(name, origin, (steps,)))

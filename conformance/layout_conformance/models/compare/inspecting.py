@@ -3,12 +3,13 @@
 import math
 from collections import defaultdict
 
+from ..checkpoints.wildcards import matches
 from ..metadata.files import Table, as_list
 from ..metadata.tokenizer import Tokenizer
 from .checks import Checks, shown
 from .findings import Relation, fault, unjudged
 from .model import Model
-from .names import EMBEDDING, block_of, gguf_name, matches, own_key, unwrapped, without_layer
+from .names import EMBEDDING, NOT_LOADED, block_of, gguf_name, own_key, unwrapped, without_layer
 from .parts import Part
 from .recipe import ANY, GGUF, Recipe, Recipes
 from .scales import check_scales
@@ -104,7 +105,7 @@ def _by_usual_name(model: Model, recipe: Recipe) -> dict[str, list[Part]]:
     for part in model.parts:
         if model.is_gguf:
             parts[part.name].append(part)
-        elif not matches([*towers, "mtp*"], unwrapped(part.name)):
+        elif not matches([*towers, NOT_LOADED], unwrapped(part.name)):
             name = own_key(part.name)[0]
             parts[gguf_name(name, recipe.architecture) or name].append(part)
     return parts

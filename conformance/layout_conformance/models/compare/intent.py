@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from ..checkpoints.wildcards import matches
 from ..metadata.files import read_config, section
 from .limits import Method
 from .model import Model
-from .names import block_of, key_name, matches, unwrapped
+from .names import block_of, key_name, unwrapped
 from .parts import Part
 from .recipe import ANY, GGUF, MLX, TRANSFORMERS, Recipe, Recipes, Rule
 from .sizes import Sizes

@@ -30,7 +30,6 @@ from .views import spread_rows
 from .workers import Workers
 
 _PROBED_PAIRS = 24
-_RELATED = 0.6  # the least correlation of two tensors that are one
 _OF_ANY_VALUES = (Relation.NOT_FINITE, Relation.ZEROS, Relation.DIALECT, Relation.MALFORMED)  # rotated or not
 _FOLDED = note(Relation.FOLDED, "it holds the source with factors that a neighbour cancels")
 _FOLDED_SOMEHOW = unjudged(Relation.FOLDED, "a neighbour cancels its factors, but what else they reach is not known")
@@ -253,7 +252,7 @@ def _refuse_unrelated(pairing: Pairing) -> None:
         wanted = probe.read(pair.wanted)
         if wanted is not None and (np.ptp(wanted) == 0 or np.ptp(probe.found) == 0):
             continue
-        if wanted is not None and abs(np.corrcoef(wanted.reshape(-1), probe.found.reshape(-1))[0, 1]) > _RELATED:
+        if wanted is not None and abs(np.corrcoef(wanted.reshape(-1), probe.found.reshape(-1))[0, 1]) > limits.RELATED:
             return
         if guess_steps(pair.source, pair.converted, is_thorough=True) is not None:
             return

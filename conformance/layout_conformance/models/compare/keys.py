@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from contract_fixtures import ContractError
 
+from ..checkpoints.wildcards import matches
 from .checks import Check, Checks
 from .findings import Relation, Status
 from .inspecting import inspect_keys
 from .intent import Expectations, Intent
 from .model import Model
-from .names import matches
 from .settings import compare_settings
 from .steps import IGNORED, Step
 from .vocabulary import compare_tokenizers

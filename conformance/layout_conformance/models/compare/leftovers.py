@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..checkpoints.wildcards import matches
 from .findings import Finding, Relation, fault, note, unjudged
 from .intent import Intent
-from .names import EMBEDDING, HEAD, matches, unwrapped
+from .names import EMBEDDING, HEAD, unwrapped
 from .pairs import Outcome, Pair, Pairing
 from .parts import Part
 from .recipe import GGUF

@@ -8,12 +8,12 @@ import numpy as np
 
 from contract_fixtures.arrays import Array
 
+from .limits import LIKE_SKETCHES
 from .parts import Part
 from .views import Dims, bands, spread_rows
 
 SKETCH = 128  # the numbers that stand for a tensor or a line
 _PRINT_ROWS = 4
-_LIKE = 0.6  # the least cosine of the sketches of a pair. Unrelated ones have 0.09, and the best of a million 0.45.
 _TABLES = 24  # of hashes. At four bits each finds half of the pairs, and at two bits a tenth.
 _SEARCHED = 64  # sketches that are compared with all others at once
 _COMPARED = 1 << 20  # products that are held at once
@@ -116,7 +116,7 @@ def pair_by_value(sources: Sequence[Part], converted: Sequence[Part]) -> dict[in
         if dims not in known:
             continue
         index = Index(fingerprints(sources, known[dims]))
-        numbers, cosines = index.nearest(fingerprints(converted, sought), _LIKE, most_misses=4 * _SEARCHED)
-        nearest = {numbers[at]: at for at in cosines.argsort() if cosines[at] >= _LIKE}
+        numbers, cosines = index.nearest(fingerprints(converted, sought), LIKE_SKETCHES, most_misses=4 * _SEARCHED)
+        nearest = {numbers[at]: at for at in cosines.argsort() if cosines[at] >= LIKE_SKETCHES}
         pairs |= {sought[at]: known[dims][number] for number, at in nearest.items()}
     return pairs

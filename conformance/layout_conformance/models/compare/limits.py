@@ -89,6 +89,18 @@ FOLD_ROUNDING = 2.0**-6  # a norm and the weights that it feeds are each rounded
 FOUND_LINE = 3.5
 # Beside a column of outliers the other columns of its groups are drowned. So many may not be found.
 DROWNED_COLUMNS = 0.1
+SHORTEST_LINE = 16  # a shorter row or column has a like anywhere
+SKETCH_ERROR = 0.05  # a cosine of sketches in half precision is right to 0.001
+UNSEEN_LINE = 1.5  # a line with so much error, over its size, is no more like its source than others are
+STRAY_ROWS = 1 / 16  # no converter changes so few rows on purpose. With more, it may be one piece of a fused tensor.
+KEPT_SHARE = 0.9  # of a tensor that keeps its name, such as a table of positions without its first rows
+
+# Whether two tensors are one, going by a few rows.
+RELATED = 0.6  # their least correlation
+LIKE_SKETCHES = 0.6  # the least cosine of their sketches. Unrelated ones have 0.09, and the best of a million 0.45.
+TWICE_ROUNDED = 3  # their greatest error, in multiples of the noise
+BF16_ERROR = 2.0**-7  # or this, where a float may have passed through BF16
+UNRELATED_ERROR = 0.93  # an error that no format has. Ternary codes have 0.8, zeros 1, and unrelated values 1.4.
 
 
 @dataclass(frozen=True)

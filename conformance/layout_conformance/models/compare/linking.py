@@ -10,6 +10,7 @@ from contract_fixtures.spec.contract import Contract
 from . import steps as kinds
 from .findings import Relation, fault, unjudged
 from .modules import other_readings
+from .names import use_of
 from .pairs import Pair, Pairing, Unpaired
 from .parts import Part
 from .planning import Group, Plan
@@ -84,7 +85,7 @@ class Linker:
         except ShapeError as error:
             return replace(pair, problem=unjudged(Relation.SHAPE, "its recipe does not fit the source", str(error)))
         cuts = steps[: after_cuts(steps)]
-        source = replace(applied(part, cuts), piece=_role(plan.name) if cuts else "")
+        source = replace(applied(part, cuts), piece=use_of(plan.name or "") if cuts else "")
         return Pair(source, partner, name, steps[len(cuts) :], cuts)
 
     def _directed(self, pair: Pair) -> Pair:
@@ -111,11 +112,6 @@ class Linker:
         return pairing
 
 
-def _role(name: str | None) -> str:
-    """Returns `attn_k` for `blk.3.attn_k.bias`."""
-    return (name or "").removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]
-
-
 def _is_input_major(convention: str, part: Part) -> bool:
     """A quantizer turns such a matrix round, so that its groups run along the inputs."""
     return convention == TRANSFORMERS and part.module is None
@@ -124,7 +120,7 @@ def _is_input_major(convention: str, part: Part) -> bool:
 def _with_heads(each: Step, name: str) -> Step:
     if each.kind not in (kinds.PERMUTED, kinds.UNPERMUTED) or each.arguments:
         return each
-    return Step(each.kind, ("kv_heads" if _role(name) == "attn_k" else "heads",))
+    return Step(each.kind, ("kv_heads" if use_of(name) == "attn_k" else "heads",))
 
 
 def _by_expert(pieces: list[Pair]) -> dict[int | None, list[Pair]]:

@@ -8,8 +8,9 @@ from typing import Any
 
 from contract_fixtures.spec.contract import Contract
 
+from ..checkpoints.gguf_header import gguf_values
 from ..checkpoints.tensors import Checkpoint, CheckpointError, Tensor
-from ..metadata.files import CONFIG, gguf_values, read_config, section
+from ..metadata.files import CONFIG, read_config, section
 from ..metadata.quantization import Quantization, quantizations
 from ..metadata.settings import Settings, settings_of
 from ..metadata.tokenizer import Tokenizer, folder_tokenizer, gguf_tokenizer

@@ -11,12 +11,13 @@ from contract_fixtures.spec.checkpoints import key_of
 from contract_fixtures.spec.contract import Contract
 
 from ..checkpoints.tensors import Tensor
+from ..checkpoints.wildcards import matches
 from ..metadata.files import CONFIG
 from ..metadata.quantization import Quantization
 from ..metadata.schemes import Scheme
 from .dialects import Module, candidates, code_rule, fit, keys_of
 from .findings import Finding, Relation, fault, note, unjudged
-from .names import matches, unwrapped
+from .names import NOT_LOADED, unwrapped
 from .parts import Part
 from .stored import DTYPES, Packed
 from .views import View
@@ -26,7 +27,6 @@ _LINEAR = re.compile(
     r"(.*\.)?((q|k|v|o|qkv|out|gate|up|down|gate_up|q_a|q_b|kv_b)_proj|w[123]|fc[12]|query_key_value|dense_\w+|lm_head)"
 )
 _NUMBERS = re.compile(r"(?<=\.)[0-9]+(?=\.|$)")
-_NOT_LOADED = ("mtp*",)  # layers that predict further tokens, unless they are asked for
 
 
 class Modules:
@@ -102,7 +102,7 @@ class Modules:
             module = part.name.removesuffix(".weight")
             is_plain = part.module is None and part.problem is None and len(part.dims) == 2 and module != part.name
             is_linear = is_plain and (_LINEAR.fullmatch(module) or _NUMBERS.sub("", module) in kinds)
-            if is_linear and not matches(_NOT_LOADED, unwrapped(module)):
+            if is_linear and not matches([NOT_LOADED], unwrapped(module)):
                 is_among_packed = _stack(module) is not None and (_stack(module) in stacks or not packed)
                 for each in self._quantizations:
                     if each.needs_packed(module, is_among_packed):

@@ -1,11 +1,12 @@
 """What a tensor's name says: its layer, its expert, and what GGUF calls it by the map of the package `gguf`."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cache
 
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
+NOT_LOADED = "mtp*"  # layers that predict further tokens, unless they are asked for
 
 # The numbered modules that converters stack into one tensor.
 _EXPERT = re.compile(r"(?:(?<=experts)|(?<=_projections)|(?<=layernorm\.norms))\.([0-9]{1,9})(?=\.)")
@@ -13,33 +14,6 @@ _NUMBER = re.compile(r"(?<=\.)[0-9]{1,9}(?=\.)")
 _BLOCK = re.compile(r"(?:^|\.)(?:blk|h|layers?|blocks?)\.([0-9]{1,9})\.")
 # Libraries add and drop these, and their loaders allow for it.
 _WRAPPERS = re.compile(r"^((model|transformer|language_model|text_model|backbone|gpt_neox|bert|roberta|distilbert)\.)*")
-
-
-@cache
-def _compiled(patterns: tuple[str, ...]) -> re.Pattern[str]:
-    """Atomic groups never backtrack, so no name can make a pattern slow."""
-    choices = []
-    for pattern in patterns:
-        first, *rest = map(re.escape, pattern.split("*"))
-        middle = "".join(f"(?>(.*?){text})" for text in rest[:-1])
-        choices.append(first + middle + "".join(f"(.*){text}" for text in rest[-1:]))
-    return re.compile("|".join(choices) or "(?!)", re.DOTALL)
-
-
-def matches(patterns: Iterable[str], name: str) -> bool:
-    """In a pattern, `*` stands for any text, and every other character for itself."""
-    return _compiled(tuple(patterns)).fullmatch(name) is not None
-
-
-def stars_of(pattern: str, name: str) -> list[str] | None:
-    """Returns what each `*` stands for in the name."""
-    found = _compiled((pattern,)).fullmatch(name)
-    return list(found.groups()) if found else None
-
-
-def filled(pattern: str, stars: list[str]) -> str:
-    first, *rest = pattern.split("*")
-    return first + "".join(star + text for star, text in zip(stars, rest, strict=False))
 
 
 def layer_of(name: str) -> int | None:
@@ -56,6 +30,11 @@ def block_of(name: str) -> int | None:
 
 def without_layer(name: str) -> str:
     return _NUMBER.sub("*", name, count=1)
+
+
+def use_of(name: str) -> str:
+    """Returns `attn_k` for `blk.3.attn_k.bias`."""
+    return name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]
 
 
 def unwrapped(name: str) -> str:

@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+import ml_dtypes
 import numpy as np
 
-from contract_fixtures.arrays import Array
+from contract_fixtures.arrays import Array, dtype_named
 from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.formats.floats import FloatType
 from contract_fixtures.formats.tensors.format import TensorFormat
@@ -15,12 +16,13 @@ from contract_fixtures.spec.contract import AnyFormat
 from contract_fixtures.suite.steps import PlainRounding, grouping
 
 from .parts import Part
+from .stored import DTYPES
 
 RUN = 32  # the elements whose error is weighed together
 _NEGLIGIBLE = 1e-18  # its square is near the least float32
 _FLOAT32_ARITHMETIC = 2.0**-20  # a decoder rounds a few times
 _SUB_SCALE_REACH = 3  # a run whose peak is further below its block's than this has the block's error
-_FLOAT_BITS = {"F32": (23, -126), "F16": (10, -14), "BF16": (7, -126), "F8_E4M3": (3, -6), "F8_E5M2": (2, -14)}
+_NARROW_FLOATS = ("F16", "BF16", "F8_E4M3", "F8_E5M2")
 _TYPICAL_PEAK = 2.3  # of a run of bell-shaped values, over their root mean square
 _CODEBOOK_EXCESS = 1.5  # ggml's codebooks are this far above the least error that their bits allow, 2^−bits
 
@@ -85,7 +87,8 @@ def noise_of(part: Part) -> Noise:
 
 def float_bits(type_name: str) -> tuple[int, int]:
     """Returns a float type's bits of mantissa, and its least normal exponent. Other types count as float32."""
-    return _FLOAT_BITS.get(type_name, _FLOAT_BITS["F32"])
+    kind = ml_dtypes.finfo(dtype_named(DTYPES[type_name if type_name in _NARROW_FLOATS else "F32"]))
+    return kind.nmant, kind.minexp
 
 
 @lru_cache(maxsize=256)

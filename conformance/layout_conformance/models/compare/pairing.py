@@ -7,10 +7,11 @@ import numpy as np
 
 from contract_fixtures.spec.contract import Contract
 
+from ..checkpoints.wildcards import matches
 from .intent import Intent
 from .likeness import pair_by_value
 from .linking import Linker
-from .names import EMBEDDING, HEAD, matches, unwrapped
+from .names import EMBEDDING, HEAD, unwrapped
 from .pairs import BY_NAME, BY_VALUE, TIED, Pair, Pairing
 from .parts import Part
 from .planning import Group, grouped, plans_for

@@ -8,8 +8,7 @@ from .intent import Intent
 from .names import gguf_name, own_key
 from .parts import Part
 from .reading import Reading
-from .steps import Steps, applied
-from .views import ShapeError
+from .steps import Steps, derived
 
 BY_NAME = "name"
 BY_VALUE = "value"
@@ -31,19 +30,10 @@ class Pair:
     def is_folded(self) -> bool:
         return self.fold_doubt > 0
 
-    def derived(self, steps: Steps) -> Part | None:
-        """Returns the source after these steps, if it then has the converted part's shape."""
-        if self.problem or not (self.source.view and self.converted.view):
-            return None
-        try:
-            part = applied(self.source, steps)
-        except ShapeError:
-            return None
-        return part if part.dims == self.converted.dims else None
-
     @cached_property
     def wanted(self) -> Part | None:
-        return self.derived(self.steps)
+        """The source after its steps, if it then has the converted part's shape."""
+        return None if self.problem else derived(self.source, self.steps, self.converted)
 
 
 @dataclass(frozen=True, eq=False)

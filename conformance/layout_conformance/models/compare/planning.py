@@ -4,8 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from ..checkpoints.wildcards import filled, matches, stars_of
 from .intent import Intent
-from .names import block_of, filled, gguf_name, key_name, matches, own_key, stars_of
+from .names import block_of, gguf_name, key_name, own_key
 from .parts import Part
 from .recipe import GGUF, Rule
 from .sizes import UnknownSizeError

@@ -12,7 +12,7 @@ from contract_fixtures.errors import unknown_name
 from contract_fixtures.spec.schema import check_schema
 
 from ...config.discovery import read_table
-from .sizes import parse_size
+from .sizes import check_size
 from .steps import Steps, parse_steps
 
 GGUF = "gguf"
@@ -108,7 +108,7 @@ class Recipes:
         where = f"{self._where}: {target}.{name}"
         table = self._merged(target, name, is_built_in, ())
         for expression in (each for key in ("sizes", "settings", "absent") for each in table.get(key, {}).values()):
-            _check_size(str(expression or 0), where)
+            check_size(str(expression or 0), where)
         left_out = [{"from": each} if isinstance(each, str) else each for each in table.get("left_out", ())]
         return Recipe(
             target,
@@ -116,7 +116,7 @@ class Recipes:
             table.get("architecture", name),
             tuple(table.get("model_types", [name])),
             tuple(_rule(each, where) for each in table.get("tensors", ())),
-            tuple((each["from"], _check_size(each.get("when", "1"), where)) for each in left_out),
+            tuple((each["from"], check_size(each.get("when", "1"), where)) for each in left_out),
             tuple(table.get("not_weights", ())),
             table.get("towers", {}),
             tuple(table.get("only", ())),
@@ -159,14 +159,6 @@ def _inherit(own: Any, theirs: Any) -> Any:
     return theirs if own is None else own
 
 
-def _check_size(text: str, where: str) -> str:
-    try:
-        parse_size(text)
-    except ContractError as error:
-        raise ContractError(f"{where}: {error}") from None
-    return text
-
-
 def _rule(table: Mapping[str, Any], where: str) -> Rule:
     name = table["name"]
     where = f"{where}: {name}"
@@ -174,8 +166,8 @@ def _rule(table: Mapping[str, Any], where: str) -> Rule:
         raise ContractError(f"{where}: `name` and `from` must have the same number of `*`")
     if "numbers" in table and "*" not in table.get("from", ""):
         raise ContractError(f"{where}: `numbers` needs a `*` in `from`")
-    _check_size(table.get("numbers", "1"), where)
+    check_size(table.get("numbers", "1"), where)
     steps = table.get("steps", "same")
     pieces = tuple(parse_steps(text, where) for text in ([steps] if isinstance(steps, str) else steps))
-    when = _check_size(table.get("when", "1"), where)
+    when = check_size(table.get("when", "1"), where)
     return Rule(name, table.get("from"), pieces, when, table.get("optional", False), table.get("numbers"))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from contract_fixtures.errors import listed
+from contract_fixtures.errors import first_few, listed
 
 from .checks import Check, Checks, shown
 from .findings import Finding, Status
@@ -227,8 +227,7 @@ def _key_lines(report: Report) -> Iterator[str]:
         if keys:
             yield f"{title}: {listed(keys, _KEYS_SHOWN)}."
     if unchecked := report["not_checked"]:
-        more = f"; and {len(unchecked) - _KEYS_SHOWN} more" if len(unchecked) > _KEYS_SHOWN else ""
-        yield f"Not checked: {'; '.join(unchecked[:_KEYS_SHOWN])}{more}."
+        yield f"Not checked: {'; '.join(first_few(unchecked, _KEYS_SHOWN))}."
     if any(row["status"] != Status.HOLDS for row in report["settings"]):
         yield "To allow a key that is as you mean it to be, use --expect KEY=ignored."
 

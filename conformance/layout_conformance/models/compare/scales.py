@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..checkpoints.wildcards import matches
 from ..metadata.schemes import Scales
 from .checks import Checks
 from .findings import Finding, Relation, Status, fault
 from .model import Model
-from .names import matches
 from .stored import DTYPES, read_array
 
 _SCALES = ("*.input_scale", "*.input_global_scale", "*.activation_scale", "*.k_scale", "*.v_scale", "*.kv_scale")

@@ -40,6 +40,15 @@ def parse_size(text: str) -> ast.expr:
     raise ContractError(f"{text!r} is no number; write numbers and keys of config.json with + - * / // == < >= or")
 
 
+def check_size(text: str, where: str) -> str:
+    """Returns the text, if it is an expression."""
+    try:
+        parse_size(text)
+    except ContractError as error:
+        raise ContractError(f"{where}: {error}") from None
+    return text
+
+
 @dataclass(frozen=True)
 class Sizes:
     named: Mapping[str, str]  # a recipe's own names, each for an expression

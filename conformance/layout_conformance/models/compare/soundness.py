@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ..checkpoints.wildcards import matches
 from .findings import Finding, Relation, fault, note, worst
-from .names import matches
 from .parts import Part
 from .stored import BAND_ELEMENTS
 from .views import bands

@@ -12,7 +12,7 @@ from contract_fixtures.arrays import Array
 
 from .findings import Relation
 from .parts import Part
-from .sizes import Sizes, parse_size
+from .sizes import Sizes, check_size
 from .views import ShapeError, View
 
 SAME = "same"
@@ -152,12 +152,7 @@ def parse_steps(text: str, where: str) -> Steps:
         if name not in KINDS or len(arguments) not in KINDS[name].counts:
             known = ", ".join([SAME, *(each + kind.usage for each, kind in KINDS.items())])
             raise ContractError(f"{where}: {word.strip()!r} is no relation; they are {known}")
-        try:
-            for argument in arguments:
-                parse_size(argument)
-        except ContractError as error:
-            raise ContractError(f"{where}: {error}") from None
-        steps.append(Step(name, tuple(arguments)))
+        steps.append(Step(name, tuple(check_size(argument, where) for argument in arguments)))
     return tuple(steps)
 
 
@@ -190,6 +185,15 @@ def applied(part: Part, steps: Steps | list[Step]) -> Part:
                 why = error if isinstance(error, ShapeError) else f"it has the shape {list(part.values.dims)}"
                 raise ShapeError(f"`{each}` does not fit: {why}") from None
     return part
+
+
+def derived(source: Part, steps: Steps, converted: Part) -> Part | None:
+    """Returns the source after these steps, if both can be read and it then has the converted part's shape."""
+    try:
+        part = applied(source, steps) if source.view and converted.view else None
+    except ShapeError:
+        return None
+    return part if part and part.dims == converted.dims else None
 
 
 def after_cuts(steps: Steps) -> int:

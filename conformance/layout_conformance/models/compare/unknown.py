@@ -6,6 +6,7 @@ from dataclasses import replace
 from .conservation import Loss, Pool, conserve
 from .findings import Finding, Relation, Status, fault, unjudged
 from .intent import Intent
+from .limits import STRAY_ROWS
 from .names import block_of, layer_of, own_key
 from .pairs import BY_VALUE, Outcome
 from .parts import Part
@@ -17,9 +18,9 @@ _NEVER_MEANT = (
     *(Relation.NOT_FINITE, Relation.ZEROS, Relation.UNDERFLOW, Relation.SHIFTED_BY_STEP, Relation.TIED_HEAD),
     *(Relation.WRONG_BLOCKS, Relation.WRONG_COLUMNS, Relation.DIALECT, Relation.MALFORMED),
 )
-_STRAY_ROWS = 1 / 16  # nor to so few rows. With more, it may be treating one piece of a fused tensor.
 _FEW_EXPERTS = 4
 _NOT_KNOWN = "no recipe says what is meant"
+_IN_ANOTHER_FORM = f"its values are the source's, in another form; {_NOT_KNOWN}"
 
 
 def without_recipe(intent: Intent, outcomes: list[Outcome], workers: Workers) -> list[Outcome]:
@@ -73,7 +74,7 @@ def _is_open(intent: Intent, outcome: Outcome) -> bool:
     if finding.relation in _NEVER_MEANT or not _is_unstated(intent, outcome):
         return False
     if finding.relation == Relation.WRONG_ROWS and outcome.reading and not outcome.part.is_vector:
-        return _STRAY_ROWS * outcome.reading.rows_read < outcome.reading.wrong_rows
+        return STRAY_ROWS * outcome.reading.rows_read < outcome.reading.wrong_rows
     if finding.relation == Relation.OTHER_TENSOR and outcome.source and outcome.converted:
         # Architectures give one name to norms in different places, and number what is no layer in their own ways.
         name = outcome.converted.name
@@ -116,15 +117,11 @@ def _after_search(
     if outcome.source and outcome.converted:
         if lost or new:
             return finding
-        return unjudged(_described_relation(finding), f"its values are the source's, in another form; {_NOT_KNOWN}")
+        return unjudged(_described_relation(finding), _IN_ANOTHER_FORM)
     if outcome.converted:
         if new and (is_beside_loss or new.line is not None):
             return fault(Relation.DIFFERS, "it has values that its layer in the source lacks", f"{new} cannot be found")
-        return (
-            finding
-            if new
-            else unjudged(Relation.REARRANGED, f"its values are the source's, in another form; {_NOT_KNOWN}")
-        )
+        return finding if new else unjudged(Relation.REARRANGED, _IN_ANOTHER_FORM)
     if lost and has_unreadable:
         return unjudged(Relation.MISSING, "no tensor was found to hold it, but one that cannot be read may")
     if lost:

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..checkpoints.gguf_header import gguf_values
 from ..checkpoints.tensors import Checkpoint, CheckpointError
-from .files import Table, as_list, gguf_values, read_config, read_text, section
+from .files import Table, as_list, read_config, read_text, section
 
 ROLES = ("bos", "eos", "unk", "sep", "pad", "mask")
 DEFAULT_TEMPLATE = "default"
