@@ -39,7 +39,7 @@ class ExportedFixture:
     interface: str | None = None
 
 
-class Exported:
+class Export:
     def __init__(self, contract: Contract, formats: list[str], revision: int) -> None:
         self._contract, self._files = contract, Files()
         self._accuracies = [Accuracy(precision, revision=revision) for precision in PRECISIONS]

@@ -13,7 +13,7 @@ from ..errors import ContractError
 from ..spec.contract import Contract
 from ..suite.revisions import NEWEST_REVISION
 from .building import chosen_formats
-from .exported import Exported
+from .exported import Export
 
 TEMPLATES = {"c": "layout_fixtures.h.jinja", "kotlin": "LayoutFixtures.kt.jinja"}
 DEFAULT_PACKAGE = "layoutfixtures"
@@ -51,7 +51,7 @@ def export(
     return environment.get_template(TEMPLATES[language]).render(
         mark=MARK,
         contract=contract,
-        exported=Exported(contract, chosen_formats(contract, formats), revision),
+        exported=Export(contract, chosen_formats(contract, formats), revision),
         package=_KOTLIN_RESERVED.sub(r"`\1`", package),
         c_types=_C_TYPES,
     )

@@ -26,17 +26,17 @@ from .releases import formats_of, version_number
 
 
 @dataclass(frozen=True)
-class Findings:
+class Verification:
     problems: list[str]
     regenerated: bool = False  # whether the installed contract could also vouch for the inputs
 
 
-def verify(bundle: Bundle) -> Findings:
+def verify(bundle: Bundle) -> Verification:
     damage = bundle.damage()
     problems = [*damage, *(f"{name} is a stray: the manifest does not list it" for name in bundle.strays())]
     problems += bundle.mislabelling()
     if damage:
-        return Findings(problems)
+        return Verification(problems)
     for case in bundle.cases.values():
         try:
             problems += [f"{case['id']}: {each}" for each in case_problems(bundle, case, bundle.inputs(case))]
@@ -46,8 +46,8 @@ def verify(bundle: Bundle) -> Findings:
         problems += _loader_problems(bundle, file)
     base = bundle.contract.base or bundle.contract
     if problems or "failure" in bundle.manifest or not _is_known(base, bundle.revision):
-        return Findings(problems)
-    return Findings(list(_departures(bundle, base)), regenerated=True)
+        return Verification(problems)
+    return Verification(list(_departures(bundle, base)), regenerated=True)
 
 
 def case_problems(bundle: Bundle, case: Json, call: Call) -> Iterator[str]:

@@ -6,7 +6,7 @@ from typing import NoReturn
 import click
 from tqdm import tqdm
 
-from ..models.checkpoints.placement import Placement
+from ..models.checkpoints.placement import Destination
 from ..reports.escaping import printable
 from . import COULD_NOT_CHECK, VIOLATION
 
@@ -32,7 +32,7 @@ override_option = click.option(
 )
 
 
-def progress_bar(placements: Iterable[Placement]) -> "tqdm[NoReturn]":
+def progress_bar(placements: Iterable[Destination]) -> "tqdm[NoReturn]":
     return bar_of(sum(placement.tensor.size for placement in placements), "B")
 
 

@@ -11,7 +11,7 @@ from contract_fixtures import ContractError
 from contract_fixtures.formats.layout import ROW_MAJOR
 from contract_fixtures.spec.contract import Contract
 
-from ..models.checkpoints.audit import STATUSES, Finding, audit
+from ..models.checkpoints.audit import STATUSES, AuditFinding, audit
 from ..models.checkpoints.gguf_flaws import refuse_flaws
 from ..models.checkpoints.opening import open_checkpoint, open_model
 from ..models.checkpoints.placement import Rules, check_patterns, place, renamed
@@ -67,7 +67,8 @@ def command(
     with progress_bar(checked) as bar:
         findings = {each.tensor.name: found for each, found in audit(checked, output, names, contract, bar.update)}
     rows = [
-        _row(each.tensor, each.layout.name, findings.get(each.tensor.name, Finding("skipped"))) for each in placements
+        _row(each.tensor, each.layout.name, findings.get(each.tensor.name, AuditFinding("skipped")))
+        for each in placements
     ]
     accounted = set(names.values())
     rows += [_row(tensor, None, _extra(tensor)) for tensor in output.tensors if tensor.name not in accounted]
@@ -94,13 +95,13 @@ def command(
     raise SystemExit(EXIT_CODES[str(report["outcome"])])
 
 
-def _extra(tensor: Tensor) -> Finding:
+def _extra(tensor: Tensor) -> AuditFinding:
     if tensor.unreadable:
-        return Finding("unchecked", f"the source has no such tensor, and {tensor.unreadable}")
-    return Finding("extra", "the source has no such tensor")
+        return AuditFinding("unchecked", f"the source has no such tensor, and {tensor.unreadable}")
+    return AuditFinding("extra", "the source has no such tensor")
 
 
-def _row(tensor: Tensor, layout: str | None, finding: Finding) -> dict[str, Any]:
+def _row(tensor: Tensor, layout: str | None, finding: AuditFinding) -> dict[str, Any]:
     about = {"name": tensor.name, "type": tensor.type, "shape": list(tensor.shape), "layout": layout}
     return {**about, "status": finding.status, "message": finding.message, **finding.details}
 

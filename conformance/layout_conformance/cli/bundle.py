@@ -85,11 +85,11 @@ def build_command(target: Path, contract: Contract, formats: list[str], revision
 def verify_command(path: Path) -> None:
     """Check a bundle's files, and recompute its values."""
     bundle = open_bundle(path)
-    findings = verify(bundle)
-    _stop_at(findings.problems, bundle)
+    verification = verify(bundle)
+    _stop_at(verification.problems, bundle)
     stored, large = len(bundle.cases), len(bundle.manifest.get("large_cases", ()))
     _say(f"ok: {bundle.contract.name} {bundle.contract.version}, {len(bundle.files)} files, {stored} cases recomputed")
-    if findings.regenerated:
+    if verification.regenerated:
         _say(f"ok: their inputs, and those of {large} large cases, are what the installed contract generates")
     elif "failure" not in bundle.manifest:
         _say(f"not checked: {large} large cases and the tolerances, which only another release of the kit generates")

@@ -9,7 +9,7 @@ from contract_fixtures.atomic import write_file
 from contract_fixtures.spec.contract import Contract
 
 from ..models.checkpoints.placement import Rules
-from ..models.compare.checks import Checks
+from ..models.compare.checks import KeyChecks
 from ..models.compare.inferring import RECIPE_HEADER, recipe_text
 from ..models.compare.intent import Intent
 from ..models.compare.judging import Judge, planned, values_to_read
@@ -73,7 +73,7 @@ def command(
     original, models = open_sides(source, converted, contract)
     intents = [Intent(original, model, recipes, expected, calibrated) for model in models]
     check_recipe_options(intents, recipe, seen)
-    checks = Checks()
+    checks = KeyChecks()
     for own in map(compare_keys, intents):
         checks.made += own.made
         checks.not_made += own.not_made

@@ -11,7 +11,7 @@ from .engine import decode
 
 
 @dataclass(frozen=True)
-class Plane:
+class CodePlane:
     """Integers of `width` bits: `run` of them from the lowest bits of `run` bytes, then from the next bits."""
 
     offset: int
@@ -35,30 +35,30 @@ class Plane:
 
 
 LOW = {
-    "Q1_0": Plane(2, 16, 1, 1),
-    "Q2_0": Plane(2, 16, 2, 1),
-    "Q4_0": Plane(2, 16, 4, 16),
-    "Q4_1": Plane(4, 16, 4, 16),
-    "Q5_0": Plane(6, 16, 4, 16),
-    "Q5_1": Plane(8, 16, 4, 16),
-    "Q8_0": Plane(2, 32, 8, 1),
-    "Q2_K": Plane(16, 64, 2, 32),
-    "Q3_K": Plane(32, 64, 2, 32),
-    "Q4_K": Plane(16, 128, 4, 32),
-    "Q5_K": Plane(48, 128, 4, 32),
-    "Q6_K": Plane(0, 128, 4, 64),
-    "TQ2_0": Plane(0, 64, 2, 32),
-    "IQ4_NL": Plane(2, 16, 4, 16),
-    "IQ4_XS": Plane(8, 128, 4, 16),
-    "MXFP4": Plane(1, 16, 4, 16),
-    "NVFP4": Plane(4, 32, 4, 8),
+    "Q1_0": CodePlane(2, 16, 1, 1),
+    "Q2_0": CodePlane(2, 16, 2, 1),
+    "Q4_0": CodePlane(2, 16, 4, 16),
+    "Q4_1": CodePlane(4, 16, 4, 16),
+    "Q5_0": CodePlane(6, 16, 4, 16),
+    "Q5_1": CodePlane(8, 16, 4, 16),
+    "Q8_0": CodePlane(2, 32, 8, 1),
+    "Q2_K": CodePlane(16, 64, 2, 32),
+    "Q3_K": CodePlane(32, 64, 2, 32),
+    "Q4_K": CodePlane(16, 128, 4, 32),
+    "Q5_K": CodePlane(48, 128, 4, 32),
+    "Q6_K": CodePlane(0, 128, 4, 64),
+    "TQ2_0": CodePlane(0, 64, 2, 32),
+    "IQ4_NL": CodePlane(2, 16, 4, 16),
+    "IQ4_XS": CodePlane(8, 128, 4, 16),
+    "MXFP4": CodePlane(1, 16, 4, 16),
+    "NVFP4": CodePlane(4, 32, 4, 8),
 }
 HIGH = {
-    "Q5_0": Plane(2, 4, 1, 1),
-    "Q5_1": Plane(4, 4, 1, 1),
-    "Q3_K": Plane(0, 32, 1, 32),
-    "Q5_K": Plane(16, 32, 1, 32),
-    "Q6_K": Plane(128, 64, 2, 32),
+    "Q5_0": CodePlane(2, 4, 1, 1),
+    "Q5_1": CodePlane(4, 4, 1, 1),
+    "Q3_K": CodePlane(0, 32, 1, 32),
+    "Q5_K": CodePlane(16, 32, 1, 32),
+    "Q6_K": CodePlane(128, 64, 2, 32),
 }
 # The offsets of the fp16 scale and min. IQ1_M's scale is the top nibbles of the four words from there.
 SCALE = {
@@ -81,12 +81,12 @@ def _above(low: Bytes, high: Array) -> Array:
 ENTRIES: dict[str, Callable[[Bytes], Array]] = {
     **{format: LOW[format].get for format in ("IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4")},
     "IQ1_S": lambda b: _above(b[:, 2:34], _words(b, 34, 8)[..., None] >> np.arange(0, 12, 3) & 7),
-    "IQ1_M": lambda b: _above(b[:, :32], Plane(32, 16, 4, 1).get(b) & 7),
+    "IQ1_M": lambda b: _above(b[:, :32], CodePlane(32, 16, 4, 1).get(b) & 7),
     "IQ2_XXS": lambda b: b[:, 2:].reshape(-1, 8, 8)[..., :4].reshape(-1, 32),
     "IQ2_XS": lambda b: _words(b, 2, 32) & 511,
-    "IQ2_S": lambda b: _above(b[:, 2:34], Plane(66, 8, 2, 1).get(b)),
+    "IQ2_S": lambda b: _above(b[:, 2:34], CodePlane(66, 8, 2, 1).get(b)),
     "IQ3_XXS": lambda b: b[:, 2:66],
-    "IQ3_S": lambda b: _above(b[:, 2:66], Plane(66, 8, 1, 1).get(b)),
+    "IQ3_S": lambda b: _above(b[:, 2:66], CodePlane(66, 8, 1, 1).get(b)),
 }
 
 # The bit patterns of fp16 numbers, to float32.

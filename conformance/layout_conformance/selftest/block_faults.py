@@ -9,7 +9,7 @@ import numpy as np
 from contract_fixtures.arrays import Array, Bytes
 
 from ..subjects.base import Weight
-from .anatomy import ENTRIES, HIGH, LOW, MIN, SCALE, Plane, Widen, fp16, rescaled
+from .anatomy import ENTRIES, HIGH, LOW, MIN, SCALE, CodePlane, Widen, fp16, rescaled
 from .engine import FORMATS, GRIDS, INPUT_BLOCK_MAJOR, QUANTIZED, Decode, canonical, decode, matrix, padded, sizes
 from .specimen import Specimen, readers
 
@@ -62,11 +62,11 @@ def _flush_ue4m3(_format: str, blocks: Bytes) -> None:
     blocks[:, :4] *= blocks[:, :4] > 7
 
 
-def _consecutive(planes: dict[str, Plane]) -> Decode:
+def _consecutive(planes: dict[str, CodePlane]) -> Decode:
     return _edited(lambda format, blocks: planes[format].put(blocks, replace(planes[format], run=1).get(blocks)))
 
 
-def _highest_first(planes: dict[str, Plane]) -> Decode:
+def _highest_first(planes: dict[str, CodePlane]) -> Decode:
     def edit(format: str, blocks: Bytes) -> None:
         plane = planes[format]
         plane.put(blocks, plane.get(blocks).reshape(len(blocks), -1, 8 // plane.width, plane.run)[:, :, ::-1])
@@ -155,10 +155,10 @@ def _early(offset: int, size: int) -> tuple[slice, range]:
 _HALVES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "TQ2_0", "IQ4_NL", "IQ4_XS")
 _PACKED = (*_HALVES, "MXFP4", "NVFP4")
 _NIBBLE_SCALES = {
-    "Q2_K": Plane(0, 16, 4, 1),
-    "IQ2_XS": Plane(66, 8, 4, 1),
-    "IQ2_S": Plane(74, 8, 4, 1),
-    "IQ3_S": Plane(106, 4, 4, 1),
+    "Q2_K": CodePlane(0, 16, 4, 1),
+    "IQ2_XS": CodePlane(66, 8, 4, 1),
+    "IQ2_S": CodePlane(74, 8, 4, 1),
+    "IQ3_S": CodePlane(106, 4, 4, 1),
 }
 _CODE_BYTES = {
     **{format: (plane.offset, plane.size) for format, plane in LOW.items()},

@@ -13,7 +13,7 @@ from .engine import multiply
 from .specimen import Specimen, calling
 from .tensor_conventions import Conventions, split_lines, swizzled_places
 from .tensor_engine import Engine
-from .tensor_parts import CT_ZP, FP8, NBITS, NBITS_ZP, NF4, SWIZZLED, V2, Dialect, Parts, dialect_of, up
+from .tensor_parts import CT_ZP, FP8, NBITS, NBITS_ZP, NF4, SWIZZLED, V2, FormatTraits, Parts, dialect_of, up
 from .tensor_roles import Variant
 from .tensor_rounding import Divide, fit
 from .tensor_values import spread
@@ -80,7 +80,7 @@ def _partial_group_dropped(parts: Parts, grid: Array) -> Array:
     return np.where(np.arange(columns) < columns - columns % parts.dialect.group, spread(parts, grid), 0)
 
 
-def _fitted_to_whole_groups(values: Array, dialect: Dialect, divide: Divide) -> Parts:
+def _fitted_to_whole_groups(values: Array, dialect: FormatTraits, divide: Divide) -> Parts:
     columns = values.shape[1]
     return fit(np.where(np.arange(columns) < columns - columns % dialect.group, values, 0), dialect, divide)
 

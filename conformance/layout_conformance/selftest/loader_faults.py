@@ -15,7 +15,7 @@ from .specimen import HONEST, Specimen, calling
 
 
 @dataclass(frozen=True)
-class _Place:
+class _FilePlace:
     """What a header says about where one tensor is."""
 
     header_end: int
@@ -24,17 +24,17 @@ class _Place:
     bytes_before: int  # of the earlier tensors, without their padding
 
 
-def _start(place: _Place) -> int:
+def _start(place: _FilePlace) -> int:
     return round_up(place.header_end, place.alignment) + place.offset
 
 
 def _load(
-    path: str, name: str, start: Callable[[_Place], int] = _start, finish: Callable[[Array], Array] = np.asarray
+    path: str, name: str, start: Callable[[_FilePlace], int] = _start, finish: Callable[[Array], Array] = np.asarray
 ) -> Array:
     reader = gguf.GGUFReader(path)
     index, last = [each.name for each in reader.tensors].index(name), reader.tensors[-1].field
     tensor = reader.tensors[index]
-    place = _Place(
+    place = _FilePlace(
         last.offset + sum(part.nbytes for part in last.parts),
         int(reader.alignment),
         int(tensor.data_offset - reader.data_offset),
@@ -77,7 +77,7 @@ def _strided(stride: Callable[[int, int], int], values: Array) -> Array:
     return np.stack([flat[start : start + size] for start in starts]).reshape(values.shape)
 
 
-_STARTS: dict[str, Callable[[_Place], int]] = {
+_STARTS: dict[str, Callable[[_FilePlace], int]] = {
     "always aligns to 32": lambda place: round_up(place.header_end, 32) + place.offset,
     "never pads the header": lambda place: place.header_end + place.offset,
     "pads an aligned header again": lambda place: round_up(place.header_end + 1, place.alignment) + place.offset,

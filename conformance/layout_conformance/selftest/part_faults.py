@@ -23,7 +23,7 @@ _FORMATS = (*_BLOCKS, *_GROUPED, *NVFP4)
 _TENSOR_WIDE = ("g_idx", "weight_scale_2", "weight_global_scale")
 _ENGINE = Engine()
 
-Packed = Bytes | Arrays
+PackedResult = Bytes | Arrays
 # Which of so many rows, blocks or groups a rank gets, from that count, the rank and the world's size.
 Share = Callable[[int, int, int], Array]
 
@@ -61,7 +61,7 @@ def _map_grids(parts: Sequence[Parts], change: Callable[..., Array], change_scal
 
 def shard(
     weight: Weight, axis: str, rank: int, world: int, share: Share = _equal_share, of_scales: Share | None = None
-) -> Packed:
+) -> PackedResult:
     along = int(axis == "in")
 
     def cut(chosen: Share, grid: Array) -> Array:
@@ -75,7 +75,7 @@ def shard(
     return _ENGINE.pack(parts, weight.layout)
 
 
-def _guarded_shard(weight: Weight, axis: str, rank: int, world: int, counts_blocks: bool = True) -> Packed:
+def _guarded_shard(weight: Weight, axis: str, rank: int, world: int, counts_blocks: bool = True) -> PackedResult:
     block = weight.params.get("group") or engine.sizes(weight.format)[0]
     size = weight.shape[axis == "in"]
     if size % world or (counts_blocks and axis == "in" and size // world % block):
@@ -85,7 +85,7 @@ def _guarded_shard(weight: Weight, axis: str, rank: int, world: int, counts_bloc
     return shard(weight, axis, rank, world, _share_with_rest)
 
 
-def _flat_shard(weight: Weight, axis: str, rank: int, world: int) -> Packed:
+def _flat_shard(weight: Weight, axis: str, rank: int, world: int) -> PackedResult:
     right = shard(weight, axis, rank, world)
     if not isinstance(right, dict):
         return np.asarray(weight.data.reshape(world, -1)[rank])
@@ -94,11 +94,11 @@ def _flat_shard(weight: Weight, axis: str, rank: int, world: int) -> Packed:
     return right | {name: flat[name].reshape(world, *right[name].shape)[rank] for name in cut}
 
 
-def _scales_left_whole(weight: Weight, axis: str, rank: int, world: int) -> Packed:
+def _scales_left_whole(weight: Weight, axis: str, rank: int, world: int) -> PackedResult:
     return {**dict(shard(weight, axis, rank, world)), "scales": weight.tensors["scales"]}
 
 
-def _last_rows_left_empty(weight: Weight, axis: str, rank: int, world: int) -> Packed:
+def _last_rows_left_empty(weight: Weight, axis: str, rank: int, world: int) -> PackedResult:
     part = np.array(shard(weight, axis, rank, world))
     if axis == "out" and rank == world - 1:
         part[-1] = 0
@@ -106,7 +106,12 @@ def _last_rows_left_empty(weight: Weight, axis: str, rank: int, world: int) -> P
 
 
 def _specimen(
-    role: str, fault: str, variant: str, work: Callable[..., Packed], formats: Sequence[str] = _FORMATS, **declares: Any
+    role: str,
+    fault: str,
+    variant: str,
+    work: Callable[..., PackedResult],
+    formats: Sequence[str] = _FORMATS,
+    **declares: Any,
 ) -> Specimen:
     return Specimen(fault, variant, role, calling(work), formats, declares)
 
@@ -170,7 +175,7 @@ def _stacked(*grids: Array) -> Array:
     return np.concatenate(grids)
 
 
-def fuse(weights: Sequence[Weight], of_scales: Callable[..., Array] = _stacked) -> Packed:
+def fuse(weights: Sequence[Weight], of_scales: Callable[..., Array] = _stacked) -> PackedResult:
     """Whatever is tensor-wide is taken from the first."""
     if not weights[0].tensors:
         return _in_layout(_stacked(*map(_blocks, weights)), weights[0].layout)
@@ -187,19 +192,19 @@ def _tensor_wide(weight: Weight) -> bytes:
     )
 
 
-def _or_else(otherwise: Callable[[Sequence[Weight]], Packed], weights: Sequence[Weight]) -> Packed:
+def _or_else(otherwise: Callable[[Sequence[Weight]], PackedResult], weights: Sequence[Weight]) -> PackedResult:
     return fuse(weights) if len(set(map(_tensor_wide, weights))) == 1 else otherwise(weights)
 
 
-def _refuse(_weights: Sequence[Weight]) -> Packed:
+def _refuse(_weights: Sequence[Weight]) -> PackedResult:
     raise ValueError("the parts differ in what holds for a whole tensor")
 
 
-def _requantize(weights: Sequence[Weight]) -> Packed:
+def _requantize(weights: Sequence[Weight]) -> PackedResult:
     return _ENGINE.quantize(_stacked(*map(_ENGINE.read, weights)), weights[0].format)
 
 
-def _to_the_largest_scale(name: str, scale: str, weights: Sequence[Weight]) -> Packed:
+def _to_the_largest_scale(name: str, scale: str, weights: Sequence[Weight]) -> PackedResult:
     """Each part's E4M3 numbers make up for its tensor's scale."""
     largest = max((each.tensors[scale] for each in weights), key=lambda array: float(array.item()))
     rescaled = []
@@ -210,12 +215,12 @@ def _to_the_largest_scale(name: str, scale: str, weights: Sequence[Weight]) -> P
     return fuse(rescaled)
 
 
-def _tile_by_tile(weights: Sequence[Weight]) -> Packed:
+def _tile_by_tile(weights: Sequence[Weight]) -> PackedResult:
     joined = {name: _stacked(*(each.tensors[name] for each in weights)) for name in weights[0].tensors}
     return {**joined, "weight_scale_inv": joined["weight_scale_inv"][: math.ceil(len(joined["weight"]) / 128)]}
 
 
-def _end_to_end(weights: Sequence[Weight]) -> Packed:
+def _end_to_end(weights: Sequence[Weight]) -> PackedResult:
     right = dict(fuse(weights))
     flat = {name: np.concatenate([each.tensors[name] for each in weights], axis=None) for name in right}
     return right | {

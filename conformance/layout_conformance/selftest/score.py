@@ -11,7 +11,7 @@ from ..running.trial.meter import CheckUse
 from .run import SpecimenResult
 from .specimen import HONEST
 
-Results = Sequence[SpecimenResult]
+SpecimenResults = Sequence[SpecimenResult]
 
 _TOTAL = "total"
 
@@ -49,7 +49,7 @@ class FaultCounts:
         return are_caught and are_named and not self.wrongly_named
 
 
-def _count(results: Results) -> FaultCounts:
+def _count(results: SpecimenResults) -> FaultCounts:
     return FaultCounts(
         len({(result.fault, result.variant) for result in results}),
         len(results),
@@ -59,13 +59,13 @@ def _count(results: Results) -> FaultCounts:
     )
 
 
-def _by_fault(results: Results) -> dict[str, FaultCounts]:
+def _by_fault(results: SpecimenResults) -> dict[str, FaultCounts]:
     counts = {fault: _count([result for result in results if result.fault == fault]) for fault in FAULTS}
     counts = {fault: count for fault, count in counts.items() if count.subjects}
     return counts | {_TOTAL: _count([result for result in results if result.fault != HONEST])}
 
 
-def _by_check(results: Results) -> dict[str, CheckUse]:
+def _by_check(results: SpecimenResults) -> dict[str, CheckUse]:
     """The use of every check, in the order in which they are tried."""
     totals = {check.name: CheckUse() for check in CHECKS}
     for result in results:
@@ -76,21 +76,21 @@ def _by_check(results: Results) -> dict[str, CheckUse]:
     return totals
 
 
-def unlisted_names(results: Results) -> dict[str, list[str]]:
+def unlisted_names(results: SpecimenResults) -> dict[str, list[str]]:
     """By check, the names that it gave though its row does not list them. An empty row refers to other checks."""
     uses = _by_check(results)
     unlisted = {check.name: sorted(set(uses[check.name].names) - set(check.faults)) for check in CHECKS if check.faults}
     return {check: names for check, names in unlisted.items() if names}
 
 
-def _reach(results: Results, mark: PassMark) -> bool:
+def _reach(results: SpecimenResults, mark: PassMark) -> bool:
     counts = _by_fault(results)
     judged = counts.values() if mark.is_for_each_fault else [counts[_TOTAL]]
     do_honest_pass = not any(result.failures for result in results if result.fault == HONEST)
     return do_honest_pass and all(count.reach(mark) for count in judged)
 
 
-def holds(results: Results, mark: PassMark = SELF_TEST) -> bool:
+def holds(results: SpecimenResults, mark: PassMark = SELF_TEST) -> bool:
     return _reach(results, mark) and not unlisted_names(results)
 
 
@@ -111,7 +111,7 @@ def _shortfall(result: SpecimenResult) -> tuple[str, str] | None:
     return what, f"{result.format}/{example.case}: {example.message}"
 
 
-def _shortfall_lines(results: Results) -> Iterator[str]:
+def _shortfall_lines(results: SpecimenResults) -> Iterator[str]:
     shortfalls = defaultdict(list)
     for result in results:
         if shortfall := _shortfall(result):
@@ -121,7 +121,7 @@ def _shortfall_lines(results: Results) -> Iterator[str]:
         yield from (f"{title} on {', '.join(format for format, _ in found)}", f"    {found[0][1]}", "")
 
 
-def score_lines(results: Results, mark: PassMark = SELF_TEST) -> Iterator[str]:
+def score_lines(results: SpecimenResults, mark: PassMark = SELF_TEST) -> Iterator[str]:
     yield from _shortfall_lines(results)
     row = "{:76}{:>7}{:>9}{:>7}".format
     yield row("check", "tried", "calls", "named")
@@ -146,7 +146,7 @@ def _subject_json(result: SpecimenResult) -> dict[str, Any]:
     return asdict(replace(result, checks={})) | {"checks": named_by}
 
 
-def score_json(results: Results, mark: PassMark = SELF_TEST) -> dict[str, Any]:
+def score_json(results: SpecimenResults, mark: PassMark = SELF_TEST) -> dict[str, Any]:
     return {
         "holds": holds(results, mark),
         "faults": {fault: asdict(counts) for fault, counts in _by_fault(results).items()},

@@ -10,13 +10,13 @@ from contract_fixtures.arrays import Array
 from .tensor_parts import filled_out, up
 
 # An order lists, for each place in a run, the row that is stored there.
-Order = tuple[int, ...]
+RowOrder = tuple[int, ...]
 
-PLAIN: Order = tuple(range(8))
-EVEN_THEN_ODD: Order = (0, 2, 4, 6, 1, 3, 5, 7)
-MARLIN_SCALES: Order = tuple(first + 8 * step for first in range(8) for step in PLAIN)
-MARLIN_ZEROS: Order = tuple(first + 8 * step for first in range(8) for step in EVEN_THEN_ODD)
-MARLIN_ROW_SCALES: Order = tuple(2 * pair + step for pair in range(4) for step in (0, 1, 8, 9, 16, 17, 24, 25))
+PLAIN: RowOrder = tuple(range(8))
+EVEN_THEN_ODD: RowOrder = (0, 2, 4, 6, 1, 3, 5, 7)
+MARLIN_SCALES: RowOrder = tuple(first + 8 * step for first in range(8) for step in PLAIN)
+MARLIN_ZEROS: RowOrder = tuple(first + 8 * step for first in range(8) for step in EVEN_THEN_ODD)
+MARLIN_ROW_SCALES: RowOrder = tuple(2 * pair + step for pair in range(4) for step in (0, 1, 8, 9, 16, 17, 24, 25))
 
 
 def split_lines(lines: Array, bits: int, count: int) -> Array:
@@ -40,11 +40,11 @@ def join_lines(entries: Array, bits: int, word: type[np.generic]) -> Array:
     return np.ascontiguousarray(data).view(word)
 
 
-def reordered(lines: Array, order: Order) -> Array:
+def reordered(lines: Array, order: RowOrder) -> Array:
     return np.ascontiguousarray(lines.reshape(-1, len(order))[:, order]).reshape(lines.shape)
 
 
-def restored(lines: Array, order: Order) -> Array:
+def restored(lines: Array, order: RowOrder) -> Array:
     return reordered(lines, tuple(order.index(row) for row in range(len(order))))
 
 
@@ -62,12 +62,12 @@ class Conventions:
 
     v1_offset: int = 1  # what is added to a stored zero point
     v2_offset: int = 0
-    awq_codes: Order = EVEN_THEN_ODD
-    awq_zeros: Order = EVEN_THEN_ODD
-    bnb_nibbles: Order = (1, 0)
-    marlin_zeros: Order = MARLIN_ZEROS
-    marlin_scales: Order = MARLIN_SCALES
-    marlin_row_scales: Order = MARLIN_ROW_SCALES
+    awq_codes: RowOrder = EVEN_THEN_ODD
+    awq_zeros: RowOrder = EVEN_THEN_ODD
+    bnb_nibbles: RowOrder = (1, 0)
+    marlin_zeros: RowOrder = MARLIN_ZEROS
+    marlin_scales: RowOrder = MARLIN_SCALES
+    marlin_row_scales: RowOrder = MARLIN_ROW_SCALES
     swizzle: Callable[[int, int], Array] = swizzled_places
     split_codes: Callable[[Array, int, int], Array] = split_lines
     split_zeros: Callable[[Array, int, int], Array] = split_lines

@@ -12,14 +12,14 @@ from . import tensor_rounding, tensor_values
 from .tensor_conventions import Conventions
 from .tensor_folders import find_weight
 from .tensor_packing import pack, unpack
-from .tensor_parts import CHECKPOINT, Dialect, Parts, dialect_of
+from .tensor_parts import CHECKPOINT, FormatTraits, Parts, dialect_of
 
 
 def _as_they_are(parts: Parts) -> Parts:
     return parts
 
 
-def _from_blocks(weight: Weight, target: Dialect) -> Parts:
+def _from_blocks(weight: Weight, target: FormatTraits) -> Parts:
     """Q4_0 as MLX's parts, or MXFP4 as those of another MXFP4."""
     rows = weight.shape[0]
     blocks = weight.data.reshape(rows, weight.shape[1] // 32, -1)
@@ -43,7 +43,7 @@ class Engine:
     zeros: Callable[[Parts], Array] = tensor_values.zero_values
     scales: Callable[[Parts], Array] = tensor_values.scale_values
     spread: Callable[[Parts, Array], Array] = tensor_values.spread
-    fit: Callable[[Array, Dialect, tensor_rounding.Divide], Parts] = tensor_rounding.fit
+    fit: Callable[[Array, FormatTraits, tensor_rounding.Divide], Parts] = tensor_rounding.fit
     divide: tensor_rounding.Divide = tensor_rounding.divide
     before_packing: Callable[[Parts], Parts] = _as_they_are
     writes: Conventions = field(default_factory=Conventions)

@@ -8,7 +8,7 @@ from contract_fixtures.arrays import Array, Arrays
 
 from ..subjects.base import Weight
 from .tensor_conventions import Conventions, join_lines, reordered, restored
-from .tensor_parts import E4M3, MARLIN, SWIZZLED, Dialect, Parts, dialect_of, filled_out, up
+from .tensor_parts import E4M3, MARLIN, SWIZZLED, FormatTraits, Parts, dialect_of, filled_out, up
 
 # The families that store codes and scales row by row: the names of those two tensors, and the type of the first.
 ROW_BY_ROW: dict[str, tuple[str, str, type[np.generic]]] = {
@@ -60,7 +60,7 @@ def _without(tensors: Arrays, *names: str) -> Arrays:
     return {name: tensor for name, tensor in tensors.items() if name not in names}
 
 
-def _unpack_gptq(dialect: Dialect, weight: Weight, how: Conventions) -> Parts:
+def _unpack_gptq(dialect: FormatTraits, weight: Weight, how: Conventions) -> Parts:
     tensors, (rows, columns) = weight.tensors, weight.shape
     codes = how.split_codes(tensors["qweight"].T, dialect.bits, columns)
     stored = how.split_zeros(tensors["qzeros"], dialect.bits, rows).T
@@ -82,7 +82,7 @@ def _pack_gptq(parts: Parts, how: Conventions) -> Arrays:
     }
 
 
-def _unpack_awq(dialect: Dialect, weight: Weight, how: Conventions) -> Parts:
+def _unpack_awq(dialect: FormatTraits, weight: Weight, how: Conventions) -> Parts:
     tensors, rows = weight.tensors, weight.shape[0]
     codes = restored(how.split_codes(tensors["qweight"], 4, rows), how.awq_codes)
     zeros = restored(how.split_zeros(tensors["qzeros"], 4, rows), how.awq_zeros)
@@ -98,7 +98,7 @@ def _pack_awq(parts: Parts, how: Conventions) -> Arrays:
     }
 
 
-def _unpack_bnb(dialect: Dialect, weight: Weight, how: Conventions) -> Parts:
+def _unpack_bnb(dialect: FormatTraits, weight: Weight, how: Conventions) -> Parts:
     tensors, (rows, columns) = weight.tensors, weight.shape
     nibbles = restored(how.split_codes(tensors["weight"], 4, 2), how.bnb_nibbles)
     codes = nibbles.reshape(-1)[: rows * columns].reshape(rows, columns)
@@ -110,7 +110,7 @@ def _pack_bnb(parts: Parts, how: Conventions) -> Arrays:
     return {"weight": join_lines(nibbles, 4, np.uint8).reshape(-1, 1), "absmax": parts.scales[0], **parts.rest}
 
 
-def _unpack_rows(dialect: Dialect, weight: Weight, how: Conventions) -> Parts:
+def _unpack_rows(dialect: FormatTraits, weight: Weight, how: Conventions) -> Parts:
     tensors, (rows, columns) = weight.tensors, weight.shape
     codes_name, scales_name, _ = ROW_BY_ROW[dialect.family]
     groups = up(columns, dialect.group or columns)
@@ -152,7 +152,7 @@ def _swizzled(scales: Array, how: Conventions) -> Array:
     return tiles
 
 
-def _unpack_marlin(dialect: Dialect, weight: Weight, how: Conventions) -> Parts:
+def _unpack_marlin(dialect: FormatTraits, weight: Weight, how: Conventions) -> Parts:
     tensors, (rows, columns) = weight.tensors, weight.shape
     stored = how.split_codes(tensors["qweight"], 4, rows * 16).reshape(columns // 16, rows // 64, 8, 4, 4, 2, 2, 2)
     codes = stored.transpose(np.argsort(_MARLIN_AXES)).reshape(rows, columns)

@@ -35,7 +35,7 @@ _FIXED = {
 
 
 @dataclass(frozen=True)
-class Dialect:
+class FormatTraits:
     """What a format's name says."""
 
     family: str
@@ -58,20 +58,20 @@ class Dialect:
 
 @dataclass(frozen=True)
 class Parts:
-    dialect: Dialect
+    dialect: FormatTraits
     codes: Array  # uint8 `[out, in]`, as stored
     scales: Array  # as stored, with a column for each group. bitsandbytes has one row of them.
     zeros: Array | None = None  # the zero points themselves, beside the scales
     rest: Arrays = field(default_factory=dict)  # tensors that need no unpacking, by their own names
 
 
-def dialect_of(format: str) -> Dialect:
+def dialect_of(format: str) -> FormatTraits:
     if format in _FIXED:
-        return Dialect(format, *_FIXED[format])
+        return FormatTraits(format, *_FIXED[format])
     match = re.fullmatch(r"(\w+?)(?:_B(\d))?_G(\d+)(\w*)", format)
     if match is None:
         raise KeyError(format)
-    return Dialect(match[1], int(match[2] or 4), int(match[3]), match[4])
+    return FormatTraits(match[1], int(match[2] or 4), int(match[3]), match[4])
 
 
 def up(count: int, size: int) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from contract_fixtures.arrays import Array
 
-from .tensor_parts import E2M1, E4M3, FP8, MX, NVFP4, Dialect, Parts, filled_out
+from .tensor_parts import E2M1, E4M3, FP8, MX, NVFP4, FormatTraits, Parts, filled_out
 from .tensor_values import scale_values, spread, zero_values
 
 Divide = Callable[[Array, Array], Array]
@@ -26,7 +26,7 @@ def divide(values: Array, divisors: Array) -> Array:
     return quotients
 
 
-def grouped(values: Array, dialect: Dialect) -> Array:
+def grouped(values: Array, dialect: FormatTraits) -> Array:
     """The grid of groups, with the values of each along a third axis."""
     if dialect.family == "FP8_TENSOR":
         return values.reshape(1, 1, -1)
@@ -38,7 +38,7 @@ def grouped(values: Array, dialect: Dialect) -> Array:
     return tiles.reshape(*tiles.shape[:2], -1)
 
 
-def fit(values: Array, dialect: Dialect, divide: Divide) -> Parts:
+def fit(values: Array, dialect: FormatTraits, divide: Divide) -> Parts:
     """Everything but the codes."""
     groups, family = grouped(values, dialect), dialect.family
     low, high = groups.min(axis=2), groups.max(axis=2)
@@ -63,7 +63,7 @@ def fit(values: Array, dialect: Dialect, divide: Divide) -> Parts:
     return Parts(dialect, blank, scales.astype(np.float32 if family == "FP8_BLOCK128" else np.float16))
 
 
-def _scales_and_zeros(low: Array, high: Array, dialect: Dialect) -> tuple[Array, Array]:
+def _scales_and_zeros(low: Array, high: Array, dialect: FormatTraits) -> tuple[Array, Array]:
     scales = ((high - low) / dialect.top_code).astype(np.float16)
     zeros = np.rint(divide(-low, scales)).clip(0, dialect.top_code).astype(np.int32)
     if dialect.family == "GPTQ":  # it cannot store a zero point of 0, so such a group gives up a code

@@ -10,7 +10,7 @@ from contract_fixtures.arrays import Array, Arrays
 from .specimen import Specimen
 from .tensor_conventions import MARLIN_SCALES, PLAIN, Conventions, reordered, split_lines
 from .tensor_engine import Engine
-from .tensor_parts import AWQ, CT, CT_ZP, MARLIN, MLX, NBITS, NBITS_ZP, V1, V1_3_BITS, V2, V2_ACT, Dialect, Parts
+from .tensor_parts import AWQ, CT, CT_ZP, MARLIN, MLX, NBITS, NBITS_ZP, V1, V1_3_BITS, V2, V2_ACT, FormatTraits, Parts
 from .tensor_roles import Variant
 from .tensor_rounding import Divide, fit
 from .tensor_values import zero_values
@@ -28,7 +28,7 @@ def _lifted(parts: Parts) -> Parts:
     return replace(parts, zeros=np.maximum(zero_values(parts), 1).astype(np.int32))
 
 
-def _fitted_as_v2(values: Array, dialect: Dialect, divide: Divide) -> Parts:
+def _fitted_as_v2(values: Array, dialect: FormatTraits, divide: Divide) -> Parts:
     return replace(fit(values, replace(dialect, family="GPTQ_V2"), divide), dialect=dialect)
 
 

@@ -14,13 +14,13 @@ Rules = Sequence[tuple[str, str]]  # a pattern and what follows from it; the fir
 
 
 @dataclass(frozen=True)
-class Placement:
+class Destination:
     tensor: Tensor
     layout: Layout
     why_not: str = ""  # why it stays in ROW_MAJOR although another layout was asked for
 
 
-def place(model: Checkpoint, contract: Contract, layout: str, overrides: Rules = ()) -> list[Placement]:
+def place(model: Checkpoint, contract: Contract, layout: str, overrides: Rules = ()) -> list[Destination]:
     """`layout` is for block-quantized matrices. An override also moves matrices of floats."""
     default = contract.layout(layout)
     canonical = contract.layout(ROW_MAJOR)
@@ -29,15 +29,15 @@ def place(model: Checkpoint, contract: Contract, layout: str, overrides: Rules =
     placements = []
     for tensor in model.tensors:
         if tensor.format is None or not tensor.has_grid:
-            placements.append(Placement(tensor, canonical))
+            placements.append(Destination(tensor, canonical))
             continue
         usual = canonical if tensor.format.is_float else default
         wanted = next((each for pattern, each in rules if matches([pattern], tensor.name)), usual)
         try:
             wanted.check(tensor.format, tensor.matrix_shape[0])
-            placements.append(Placement(tensor, wanted))
+            placements.append(Destination(tensor, wanted))
         except ContractError as error:  # as in ggml, which repacks what fits and leaves the rest
-            placements.append(Placement(tensor, canonical, str(error)))
+            placements.append(Destination(tensor, canonical, str(error)))
     refusal = next((each.why_not for each in placements if each.why_not), None)
     if refusal and all(each.layout.is_canonical for each in placements):
         raise ContractError(f"{model.paths[0]}: no tensor can take the layout: {refusal}")

@@ -14,7 +14,7 @@ from .gguf_flaws import refuse_flaws
 from .gguf_header import SPLIT_KEYS, gguf_header
 from .matrices import File, Progress, copy_matrix, expert_of, no_progress, pieces
 from .opening import open_checkpoint
-from .placement import Placement
+from .placement import Destination
 from .record import RECORD_KEY
 from .safetensors_header import safetensors_header
 from .tensors import Checkpoint, CheckpointError
@@ -25,7 +25,7 @@ _MAGIC_BYTES = 9  # by which either container is known
 
 def relayout(
     model: Checkpoint,
-    placements: Sequence[Placement],
+    placements: Sequence[Destination],
     output: Path,
     contract: Contract,
     *,
@@ -86,7 +86,7 @@ def _check_output(model: Checkpoint, output: Path, overwrite: bool) -> None:
         raise CheckpointError(output, "it exists; --force replaces it" if output.is_file() else "it is not a file")
 
 
-def _write_tensor(placement: Placement, file: File, offset: int, contract: Contract, progress: Progress) -> None:
+def _write_tensor(placement: Destination, file: File, offset: int, contract: Contract, progress: Progress) -> None:
     tensor = placement.tensor
     with tensor.path.open("rb", buffering=0) as source:
         if tensor.layout == placement.layout.name:

@@ -12,7 +12,7 @@ _LONGEST_SHOWN = 80
 
 
 @dataclass(frozen=True)
-class Check:
+class KeyCheck:
     key: str  # as `--expect` names it
     finding: Finding
     found: Any = None
@@ -28,15 +28,15 @@ def shown(value: Any) -> str:
 
 
 @dataclass
-class Checks:
-    made: list[Check] = field(default_factory=list)
+class KeyChecks:
+    made: list[KeyCheck] = field(default_factory=list)
     not_made: list[str] = field(default_factory=list)  # what was not looked at, and why
 
     def holds(self, key: str, value: Any = None) -> None:
-        self.made.append(Check(key, note(Relation.SAME), value, value))
+        self.made.append(KeyCheck(key, note(Relation.SAME), value, value))
 
     def add(self, key: str, finding: Finding, found: Any = None, meant: Any = None) -> None:
-        self.made.append(Check(key, finding, found, meant))
+        self.made.append(KeyCheck(key, finding, found, meant))
 
     def equal(
         self, key: str, found: Any, meant: Any, *, is_absent: bool = False, status: Status = Status.FAULT
@@ -49,7 +49,7 @@ class Checks:
         detail = f"it is {words}, and should be {shown(meant)}"
         self.add(key, Finding(status, Relation.SETTING, "it is not what the source has", detail), found, meant)
 
-    def excuse(self, applies: Callable[[Check], bool], relation: Relation, why: str) -> None:
+    def excuse(self, applies: Callable[[KeyCheck], bool], relation: Relation, why: str) -> None:
         """Turns some of the checks that do not hold into notes."""
         for at, check in enumerate(self.made):
             if check.finding.status != Status.HOLDS and applies(check):

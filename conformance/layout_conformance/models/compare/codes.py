@@ -13,7 +13,7 @@ from contract_fixtures.formats.tensors.operands import OUTER_OFFSET
 from . import limits
 from .limits import Method
 from .noise import RUN, noise_of
-from .parts import Part
+from .parts import TensorPart
 from .reading import Reading, Standard, Test, few_columns
 from .rounding import Slack, not_nearest, out_of_order
 from .slopes import Statistics
@@ -24,7 +24,7 @@ _PROBED_ROWS = 8
 
 
 class Codes:
-    def __init__(self, wanted: Part, converted: Part, standard: Standard) -> None:
+    def __init__(self, wanted: TensorPart, converted: TensorPart, standard: Standard) -> None:
         self.reading = Reading()
         self._converted = converted
         self._standard = standard

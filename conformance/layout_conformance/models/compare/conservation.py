@@ -13,7 +13,7 @@ from contract_fixtures.arrays import Array, dtype_named
 from . import limits
 from .likeness import SKETCH, Index, sketched, unit
 from .noise import noise_of
-from .parts import Part
+from .parts import TensorPart
 from .stored import BAND_ELEMENTS, DTYPES
 from .views import bands, spread_rows
 
@@ -29,8 +29,8 @@ _FUNCTIONS += [lambda x: -np.exp(x), lambda x: np.log(-x)]
 class Pool:
     """What is left of one layer on both sides, expert by expert."""
 
-    sources: list[Part]
-    converted: list[Part]
+    sources: list[TensorPart]
+    converted: list[TensorPart]
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class _Lines:
     may_drown: bool  # in the errors of larger neighbours, as a quantized matrix's columns do
 
 
-def _lines_of(part: Part) -> dict[int, _Lines]:
+def _lines_of(part: TensorPart) -> dict[int, _Lines]:
     """Returns its rows and its columns, each if they are long enough to be told apart."""
     rows, columns = part.shape
     of_rows = []
@@ -84,7 +84,7 @@ def _sized(sketches: Array) -> tuple[Array, Array]:
     return unit(sketches), np.sqrt(np.einsum("ij,ij->i", sketches, sketches, dtype=float))
 
 
-class _Side:
+class _SearchedLines:
     """The lines of one side, among which the other's are sought."""
 
     def __init__(self, lines: Sequence[_Lines]) -> None:
@@ -111,7 +111,7 @@ class _Side:
         return ROWS, Loss()
 
 
-def _all_values(part: Part) -> Array | None:
+def _all_values(part: TensorPart) -> Array | None:
     is_held = part.size <= BAND_ELEMENTS and not part.is_quantized
     return part.floats(np.arange(part.shape[0])).reshape(-1) if is_held else None
 
@@ -163,7 +163,7 @@ def conserve(pool: Pool) -> Losses:
     with np.errstate(all="ignore"):
         sources = [_lines_of(part) for part in pool.sources]
         converted = [_lines_of(part) for part in pool.converted]
-        among_sources = _Side([lines for by_axis in sources for lines in by_axis.values()])
+        among_sources = _SearchedLines([lines for by_axis in sources for lines in by_axis.values()])
         found: list[_Lines] = []
         for at, part in enumerate(pool.converted):
             axis, loss = among_sources.search(converted[at], noise_of(part).relative)
@@ -171,7 +171,7 @@ def conserve(pool: Pool) -> Losses:
             found += converted[at].values() if loss == Loss() else [converted[at][axis]]
             if loss:
                 losses.converted[at] = loss
-        among_converted = _Side(found)
+        among_converted = _SearchedLines(found)
         noise = max((noise_of(part).relative for part in pool.converted), default=0)
         for at, by_axis in enumerate(sources):
             if loss := among_converted.search(by_axis, noise)[1]:

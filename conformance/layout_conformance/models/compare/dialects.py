@@ -18,7 +18,7 @@ from contract_fixtures.spec.contract import Contract
 from contract_fixtures.spec.families import FLOAT_SUFFIXES, Choice, Family
 
 from ..checkpoints.tensors import Tensor
-from .stored import DTYPES, Packed, read_array
+from .stored import DTYPES, PackedModule, read_array
 
 Module = Mapping[str, Tensor]  # by what follows the module's name in each key
 _LONGEST_STATE = 1 << 16
@@ -75,7 +75,7 @@ def candidates(module: Module, contract: Contract) -> Iterator[TensorFormat]:
                 yield family.make(replace(choice, float_suffix=suffix))
 
 
-def fit(module: Module, format: TensorFormat) -> Packed | str:
+def fit(module: Module, format: TensorFormat) -> PackedModule | str:
     """The module as a weight of this format, or why it is none."""
     tensors = {rule.name: module[key] for rule in format.rules if (key := key_of(format, rule.name)) in module}
     shapes: list[Shape] = []
@@ -101,7 +101,7 @@ def fit(module: Module, format: TensorFormat) -> Packed | str:
     found = _shape_of(format, sizes, tuple(shapes))
     if found is None:
         return "its tensors have the shapes " + ", ".join(f"`{name}` {list(shape)}" for name, shape, _ in sizes)
-    weight = Packed(format, tensors, given, *found)
+    weight = PackedModule(format, tensors, given, *found)
     return _wrong_contents(weight) or weight
 
 
@@ -153,7 +153,7 @@ def _has_shape(shape: tuple[int, ...], wanted: list[int], stack: int | None, rul
     return any([n for n in shape if n != 1] == [n for n in each if n != 1] for each in allowed)
 
 
-def _wrong_contents(weight: Packed) -> str | None:
+def _wrong_contents(weight: PackedModule) -> str | None:
     """What is wrong with the tensors, and the operands, whose contents the format prescribes."""
     format, rows = weight.format, min(weight.tile, weight.each_shape[0])
     try:

@@ -10,13 +10,13 @@ from contract_fixtures.spec.contract import Contract
 
 from ..metadata.files import CONFIG
 from .findings import Finding, Relation, fault, unjudged
-from .guessing import Probe, permutations
+from .guessing import RowSample, permutations
 from .likeness import Index, by_dims, fingerprints
 from .measuring import measure
 from .modules import other_readings
 from .noise import noise_of
 from .pairs import Pair
-from .parts import Part
+from .parts import TensorPart
 from .places import wrong_values
 from .reading import Reading, Standard, Test
 from .steps import TRANSPOSED, Step, Steps, applied, in_words, relation_of
@@ -28,12 +28,12 @@ _ROTARY = ("attn_q", "attn_k")
 class Lookalikes:
     """The source's parts by shape. Their fingerprints are read on first use."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[TensorPart]) -> None:
         self._parts = parts
         self._by_dims = by_dims(parts)
         self._indexes: dict[Dims, Index] = {}
 
-    def nearest(self, part: Part) -> Part | None:
+    def nearest(self, part: TensorPart) -> TensorPart | None:
         numbers = self._by_dims.get(part.dims)
         if not numbers:
             return None
@@ -44,7 +44,7 @@ class Lookalikes:
 
 
 @dataclass(frozen=True, eq=False)
-class Mismatch:
+class WrongPair:
     pair: Pair
     reading: Reading | None  # None if the shapes differ
     standard: Standard
@@ -52,14 +52,14 @@ class Mismatch:
     contract: Contract
 
     @cached_property
-    def probe(self) -> Probe:
-        return Probe.of(self.pair.converted, self.reading.first_rows[:2] if self.reading else ())
+    def probe(self) -> RowSample:
+        return RowSample.of(self.pair.converted, self.reading.first_rows[:2] if self.reading else ())
 
     @cached_property
     def error(self) -> float:
         return self.probe.error(self.probe.read(self.pair.wanted))
 
-    def resembles(self, source: Part | None, steps: Steps = ()) -> bool:
+    def resembles(self, source: TensorPart | None, steps: Steps = ()) -> bool:
         """Whether the converted part is mostly this, and clearly more so than what it is meant to be."""
         wanted = self.probe.read(source, steps)
         return self.probe.resembles(wanted) and self.probe.error(wanted) < 0.7 * self.error
@@ -70,7 +70,7 @@ class Mismatch:
         return pair.wanted is not None and not measure(pair.wanted, pair.converted, standard).failed
 
 
-def explain(mismatch: Mismatch) -> Finding:
+def explain(mismatch: WrongPair) -> Finding:
     with np.errstate(all="ignore"):
         for check in (_other_dialect, _lost, _other_steps, _other_tensor, _other_shape, _other_precision):
             if finding := check(mismatch):
@@ -79,7 +79,7 @@ def explain(mismatch: Mismatch) -> Finding:
         return wrong_values(mismatch.reading, mismatch.pair.wanted, mismatch.probe)
 
 
-def _readings_like(part: Part, contract: Contract) -> Iterator[Part]:
+def _readings_like(part: TensorPart, contract: Contract) -> Iterator[TensorPart]:
     """Returns the same piece of its tensors in each other format that they fit."""
     for other in other_readings(part, contract):
         if other.values.stored.shape == part.values.stored.shape:
@@ -88,10 +88,10 @@ def _readings_like(part: Part, contract: Contract) -> Iterator[Part]:
             yield other.entries()[part.expert or 0]
 
 
-def _other_dialect(mismatch: Mismatch) -> Finding | None:
+def _other_dialect(mismatch: WrongPair) -> Finding | None:
     pair = mismatch.pair
     for side, whose in (("converted", "its"), ("source", "the source's")):
-        part: Part = getattr(pair, side)
+        part: TensorPart = getattr(pair, side)
         for other in _readings_like(part, mismatch.contract):
             changed = replace(pair, converted=other) if side == "converted" else replace(pair, source=other)
             if not mismatch.holds(changed) or mismatch.holds(pair):
@@ -102,12 +102,12 @@ def _other_dialect(mismatch: Mismatch) -> Finding | None:
     return None
 
 
-def right_as(problem: Finding, part: Part) -> Finding:
+def right_as(problem: Finding, part: TensorPart) -> Finding:
     """Returns the finding for a part whose values hold, though not in the format that was declared."""
     return replace(problem, detail="; ".join(filter(None, [problem.detail, f"its bytes are right as {part.type}"])))
 
 
-def _lost(mismatch: Mismatch) -> Finding | None:
+def _lost(mismatch: WrongPair) -> Finding | None:
     reading = mismatch.reading
     if reading is None:
         return None
@@ -138,7 +138,7 @@ def _alternatives(pair: Pair) -> Iterator[Steps]:
     yield from permutations(pair.source.dims[0], least_head=4 if set(pair.name.split(".")) & set(_ROTARY) else 16)
 
 
-def _other_steps(mismatch: Mismatch) -> Finding | None:
+def _other_steps(mismatch: WrongPair) -> Finding | None:
     pair = mismatch.pair
     if pair.is_folded:
         return None
@@ -159,14 +159,14 @@ def _other_steps(mismatch: Mismatch) -> Finding | None:
     return None
 
 
-def _resembles_flat(probe: Probe, source: Part) -> bool:
+def _resembles_flat(probe: RowSample, source: TensorPart) -> bool:
     """Whether the converted part's first row is how the source begins, whatever the length of its rows."""
     length = probe.part.shape[1]
     start = source.floats(np.arange(-(-length // source.shape[1]))).reshape(1, -1)[:, :length]
     return replace(probe, rows=probe.rows[:1], found=probe.found[:1]).resembles(start)
 
 
-def _other_tensor(mismatch: Mismatch) -> Finding | None:
+def _other_tensor(mismatch: WrongPair) -> Finding | None:
     other = mismatch.lookalikes.nearest(mismatch.pair.converted)
     if other is None or other.label == mismatch.pair.source.label or not mismatch.resembles(other):
         return None
@@ -175,7 +175,7 @@ def _other_tensor(mismatch: Mismatch) -> Finding | None:
     )
 
 
-def _other_shape(mismatch: Mismatch) -> Finding | None:
+def _other_shape(mismatch: WrongPair) -> Finding | None:
     pair = mismatch.pair
     if pair.wanted:
         return None
@@ -183,7 +183,7 @@ def _other_shape(mismatch: Mismatch) -> Finding | None:
     return fault(Relation.SHAPE, "it has another shape", f"{list(pair.converted.dims)}, not {list(meant.dims)}")
 
 
-def _other_precision(mismatch: Mismatch) -> Finding | None:
+def _other_precision(mismatch: WrongPair) -> Finding | None:
     pair = mismatch.pair
     wanted = pair.wanted
     assert wanted is not None

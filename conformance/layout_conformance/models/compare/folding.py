@@ -11,12 +11,12 @@ import numpy as np
 from contract_fixtures.arrays import Array
 
 from . import limits
-from .guessing import Probe
+from .guessing import RowSample
 from .measuring import measure
 from .names import use_of
 from .noise import noise_of
 from .pairs import Pair
-from .parts import Part
+from .parts import TensorPart
 from .patterns import slopes
 from .reading import Reading, Standard
 from .stored import CACHED_ELEMENTS
@@ -112,7 +112,7 @@ class _Unfolding:
         """Whether these matrices' columns follow the factors. Their rows may have factors of their own."""
         errors = np.zeros(2)
         for at in readers[:_EVIDENCE_ROWS]:
-            probe = Probe.of(self._layer.pairs[at].converted, count=_EVIDENCE_ROWS)
+            probe = RowSample.of(self._layer.pairs[at].converted, count=_EVIDENCE_ROWS)
             plain = self.wanted[at].floats(probe.rows)
             for which, wanted in enumerate((plain, plain * factors)):
                 rest = probe.found - wanted * slopes(wanted, probe.found, 1)
@@ -180,7 +180,7 @@ def _as_unfolded(meant: Array, found: Array, _values: Array, _rows: Array) -> Ar
     return np.where(np.isclose(meant, found, rtol=1e-3, atol=1e-6), found, meant)[None]
 
 
-def _row_factors(wanted: Part, converted: Part) -> Array:
+def _row_factors(wanted: TensorPart, converted: TensorPart) -> Array:
     """Returns by how much each row was scaled. Values far from a first fit may be clipped, and are left out."""
     factors = []
     for band in bands(range(wanted.shape[0]), wanted.shape[1], 2 * CACHED_ELEMENTS):

@@ -10,7 +10,7 @@ from contract_fixtures.arrays import Array
 
 from . import limits
 from .noise import noise_of
-from .parts import Part
+from .parts import TensorPart
 from .steps import (
     CUT,
     NEGATED_EXP,
@@ -35,20 +35,20 @@ _MOST_PIECES = 16  # of a fused tensor
 
 
 @dataclass(frozen=True, eq=False)
-class Probe:
+class RowSample:
     """A few rows of a converted part."""
 
-    part: Part
+    part: TensorPart
     rows: Array
     found: Array
 
     @staticmethod
-    def of(part: Part, also: Iterable[int] = (), count: int = PROBE_ROWS) -> "Probe":
+    def of(part: TensorPart, also: Iterable[int] = (), count: int = PROBE_ROWS) -> "RowSample":
         count = max(2, min(count, _PROBED_ELEMENTS // part.shape[1]))
         rows = np.union1d(spread_rows(part.shape[0], count), np.array(list(also), int))
-        return Probe(part, rows, part.floats(rows))
+        return RowSample(part, rows, part.floats(rows))
 
-    def read(self, source: Part | None, steps: Steps = ()) -> Array | None:
+    def read(self, source: TensorPart | None, steps: Steps = ()) -> Array | None:
         """Returns the same rows of the source after these steps, if it then has the converted part's shape."""
         changed = source and derived(source, steps, self.part)
         return changed.floats(self.rows) if changed else None
@@ -78,7 +78,7 @@ def permutations(outputs: int, least_head: int) -> Iterator[Steps]:
         yield (step(UNPERMUTED, heads),)
 
 
-def _reshapings(source: Part, converted: Part) -> Iterator[Steps]:
+def _reshapings(source: TensorPart, converted: TensorPart) -> Iterator[Steps]:
     """Returns ways to give the source the converted part's shape, the simplest first."""
     for turn in ((), (Step(TRANSPOSED),)):
         dims = applied(source, turn).dims
@@ -93,7 +93,7 @@ def _reshapings(source: Part, converted: Part) -> Iterator[Steps]:
         yield (step(RESHAPED, *converted.dims),)
 
 
-def _reorderings(source: Part) -> Iterator[Steps]:
+def _reorderings(source: TensorPart) -> Iterator[Steps]:
     yield from permutations(source.dims[0], least_head=4)
     for axis, length in enumerate(source.dims):
         for outer in _divisors(length, _MOST_HEADS)[1:]:
@@ -109,9 +109,9 @@ def _arithmetic(wanted: Array, found: Array) -> Iterator[Steps]:
         yield (step(SCALED, float(f"{factor:.5g}")),)
 
 
-def guess_steps(source: Part, converted: Part, is_thorough: bool) -> Steps | None:
+def guess_steps(source: TensorPart, converted: TensorPart, is_thorough: bool) -> Steps | None:
     """Returns the simplest steps after which the source resembles the converted part."""
-    probe = Probe.of(converted)
+    probe = RowSample.of(converted)
     for moved in chain(_reshapings(source, converted), _reorderings(source) if is_thorough else ()):
         wanted = probe.read(source, moved)
         if wanted is None:

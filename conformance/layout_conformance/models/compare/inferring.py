@@ -5,14 +5,14 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from .checks import Checks, shown
+from .checks import KeyChecks, shown
 from .findings import Status
 from .guessing import guess_steps
 from .intent import Intent
 from .limits import KEPT_SHARE
 from .names import block_of, key_name, own_key
 from .pairs import BY_NAME, BY_VALUE, Outcome, Pairing
-from .parts import Part
+from .parts import TensorPart
 from .recipe import ANY, GGUF, Rule
 from .steps import CUT, Step, Steps, applied, spelling, step
 
@@ -23,10 +23,10 @@ RECIPE_HEADER = """\
 _MOST_TRIED = 64  # sources for one tensor, and tensors of one layer. More are left to the search by rows.
 _MOST_LAYERS = 2  # that are tried for one kind of tensor, since the first may be damaged
 
-Patterns = tuple[str, str]  # a rule's `name` and `from`
+RulePatterns = tuple[str, str]  # a rule's `name` and `from`
 
 
-def _patterns(intent: Intent, source: Part, converted: Part) -> Patterns:
+def _patterns(intent: Intent, source: TensorPart, converted: TensorPart) -> RulePatterns:
     """Returns a rule's `name` and `from` for these two, with `*` for a layer that they share."""
     name = converted.name if intent.target.convention == GGUF else own_key(converted.name)[0]
     origin = key_name(source.name, intent.recipe.respelt)
@@ -36,7 +36,7 @@ def _patterns(intent: Intent, source: Part, converted: Part) -> Patterns:
     return name.replace(f".{layer}.", ".*.", 1), origin.replace(f".{layer}.", ".*.", 1)
 
 
-def _firsts(intent: Intent, parts: Iterable[Part]) -> dict[int | None, list[Part]]:
+def _firsts(intent: Intent, parts: Iterable[TensorPart]) -> dict[int | None, list[TensorPart]]:
     """Returns by layer the parts that can be read, and of experts only the first."""
     by_layer = defaultdict(list)
     for part in parts:
@@ -45,7 +45,7 @@ def _firsts(intent: Intent, parts: Iterable[Part]) -> dict[int | None, list[Part
     return by_layer
 
 
-def _in_fractions(steps: Steps, source: Part) -> Iterator[Step]:
+def _in_fractions(steps: Steps, source: TensorPart) -> Iterator[Step]:
     """Returns them with a cut's ends in terms of its axis, where they are its half or its whole."""
     for at, each in enumerate(steps):
         if each.kind == CUT:
@@ -62,11 +62,11 @@ class _Guesses:
 
     def __init__(self, intent: Intent) -> None:
         self._intent = intent
-        self._tries: Counter[Patterns] = Counter()
-        self.steps: dict[Patterns, Steps] = {}
-        self.shares: dict[Patterns, float] = {}  # of its source, that each takes
+        self._tries: Counter[RulePatterns] = Counter()
+        self.steps: dict[RulePatterns, Steps] = {}
+        self.shares: dict[RulePatterns, float] = {}  # of its source, that each takes
 
-    def attempt(self, source: Part, converted: Part, is_thorough: bool) -> bool:
+    def attempt(self, source: TensorPart, converted: TensorPart, is_thorough: bool) -> bool:
         """Returns whether there are steps for such a pair."""
         patterns = _patterns(self._intent, source, converted)
         self._tries[patterns] += 1
@@ -87,7 +87,7 @@ class _Guesses:
         return steps is not None
 
 
-def _has_experts(part: Part) -> bool:
+def _has_experts(part: TensorPart) -> bool:
     return part.is_stack or part.expert_number is not None
 
 
@@ -116,7 +116,7 @@ def seen_rules(pairing: Pairing) -> tuple[Rule, ...]:
     return tuple(rules)
 
 
-def recipe_text(intent: Intent, outcomes: list[Outcome], checks: Checks) -> str:
+def recipe_text(intent: Intent, outcomes: list[Outcome], checks: KeyChecks) -> str:
     """Returns a recipe in TOML. What no rule explains is listed in comments, so that it stays unjudged or wrong."""
     rules = list(intent.seen)
     for pair in (each.pair for each in outcomes if each.pair and each.pair.paired_by == BY_VALUE):
@@ -136,7 +136,7 @@ def recipe_text(intent: Intent, outcomes: list[Outcome], checks: Checks) -> str:
     return "\n".join([*lines, "]", *_own_settings(intent, checks), *_unexplained(outcomes), ""])
 
 
-def _own_settings(intent: Intent, checks: Checks) -> Iterator[str]:
+def _own_settings(intent: Intent, checks: KeyChecks) -> Iterator[str]:
     """Returns a line for each key of a GGUF that is not what the source's settings usually give."""
     by_full_key = {intent.target.full_key(key): key for key in intent.recipe.settings}
     for check in checks.made:

@@ -6,15 +6,15 @@ from collections import defaultdict
 from ..checkpoints.wildcards import matches
 from ..metadata.files import Table, as_list
 from ..metadata.tokenizer import Tokenizer
-from .checks import Checks, shown
+from .checks import KeyChecks, shown
 from .findings import Relation, fault, unjudged
 from .model import Model
 from .names import EMBEDDING, NOT_LOADED, block_of, gguf_name, own_key, unwrapped, without_layer
-from .parts import Part
+from .parts import TensorPart
 from .recipe import ANY, GGUF, Recipe, Recipes
 from .scales import check_scales
 from .settings import NEEDED_KEYS, by_name, loaded_keys
-from .sizes import Sizes, UnknownSizeError
+from .sizes import RecipeSizes, UnknownSizeError
 from .vocabulary import NO_TOKENIZER
 
 _DISAGREES = "it does not agree with the tensors"
@@ -23,8 +23,8 @@ _HEADS = ("*head*", "embed_out*", "output*")
 _MAY_BE_ADDED = tuple(f"tokenizer.{role}_token" for role in ("unk", "sep", "pad", "mask"))
 
 
-def inspect_keys(model: Model, tokenizer: Tokenizer) -> Checks:
-    checks = Checks()
+def inspect_keys(model: Model, tokenizer: Tokenizer) -> KeyChecks:
+    checks = KeyChecks()
     for flaw in model.checkpoint.flaws:
         checks.add(f"gguf.{flaw.kind}", fault(Relation.MALFORMED, "ggml would refuse the file", flaw.message))
     _check_quantization(model, checks)
@@ -52,7 +52,7 @@ def inspect_keys(model: Model, tokenizer: Tokenizer) -> Checks:
 
 
 def _check_needed(
-    model: Model, recipe: Recipe | None, keys: Table, parts: dict[str, list[Part]], checks: Checks
+    model: Model, recipe: Recipe | None, keys: Table, parts: dict[str, list[TensorPart]], checks: KeyChecks
 ) -> None:
     """What a loader stops at, if it is absent."""
     for name in recipe.required if recipe and model.is_gguf else ():
@@ -70,7 +70,7 @@ def _check_needed(
         checks.add("tie_word_embeddings", fault(Relation.SETTING, _DISAGREES, "it is false, and there is no head"))
 
 
-def _check_byte_pairs(tokenizer: Tokenizer, checks: Checks) -> None:
+def _check_byte_pairs(tokenizer: Tokenizer, checks: KeyChecks) -> None:
     """With no pre-tokenizer, llama.cpp splits text by a pattern that no model was trained with."""
     if tokenizer.pre_tokenizer in (None, "default"):
         detail = f"it is {shown(tokenizer.pre_tokenizer)}, and should name one"
@@ -81,7 +81,7 @@ def _check_byte_pairs(tokenizer: Tokenizer, checks: Checks) -> None:
         checks.add("tokenizer.ggml.merges", fault(Relation.TOKENIZER, "the loader needs this key, and it is absent"))
 
 
-def _check_quantization(model: Model, checks: Checks) -> None:
+def _check_quantization(model: Model, checks: KeyChecks) -> None:
     has_codes = any(part.module or part.problem or part.type in ("U8", "I8", "I32") for part in model.parts)
     for each in model.quantizations:
         for key in each.unknown_keys:
@@ -98,7 +98,7 @@ def _check_quantization(model: Model, checks: Checks) -> None:
     check_scales(model, checks)
 
 
-def _by_usual_name(model: Model, recipe: Recipe) -> dict[str, list[Part]]:
+def _by_usual_name(model: Model, recipe: Recipe) -> dict[str, list[TensorPart]]:
     """Returns the text model's parts by their names in GGUF."""
     towers = [pattern for patterns in recipe.towers.values() for pattern in patterns]
     parts = defaultdict(list)
@@ -111,7 +111,7 @@ def _by_usual_name(model: Model, recipe: Recipe) -> dict[str, list[Part]]:
     return parts
 
 
-def _check_layers(model: Model, keys: Table, parts: dict[str, list[Part]], checks: Checks) -> None:
+def _check_layers(model: Model, keys: Table, parts: dict[str, list[TensorPart]], checks: KeyChecks) -> None:
     """A folder may have further layers, which its loader passes over."""
     key = model.full_key("block_count") if model.is_gguf else "num_hidden_layers"
     count = keys.get("block_count")
@@ -121,7 +121,9 @@ def _check_layers(model: Model, keys: Table, parts: dict[str, list[Part]], check
         return
     count = int(float(str(count)))
     absent = next((layer for layer in range(count) if layer not in layers), None)
-    spare = 0 if model.is_gguf else Sizes({}, model.settings).optional("num_nextn_predict_layers or num_mtp_modules")
+    spare = (
+        0 if model.is_gguf else RecipeSizes({}, model.settings).optional("num_nextn_predict_layers or num_mtp_modules")
+    )
     if absent is not None or len(layers) > count + (spare or 0):
         seen = f"{len(layers)} layers" + ("" if absent is None else f", without layer {absent}")
         checks.add(key, fault(Relation.SHAPE, _DISAGREES, f"it is {count}, and there are {seen}"), count, len(layers))
@@ -129,7 +131,7 @@ def _check_layers(model: Model, keys: Table, parts: dict[str, list[Part]], check
         checks.holds(key, count)
 
 
-def _check_shapes(recipe: Recipe, keys: Table, parts: dict[str, list[Part]], checks: Checks) -> None:
+def _check_shapes(recipe: Recipe, keys: Table, parts: dict[str, list[TensorPart]], checks: KeyChecks) -> None:
     agreeing = []
     for name, same in parts.items():
         expressions = recipe.shapes.get(without_layer(name), [])
@@ -149,16 +151,16 @@ def _check_shapes(recipe: Recipe, keys: Table, parts: dict[str, list[Part]], che
 def _last_axes(expressions: list[str], recipe: Recipe, keys: Table, layer: int) -> list[int]:
     """Returns the sizes that the settings give a layer's tensor, with 0 for any; or none, if one is not given."""
     by_layer = {key: value[layer] for key, value in keys.items() if isinstance(value, list) and layer < len(value)}
-    sizes = Sizes(recipe.sizes, by_name({**keys, **by_layer}))
+    sizes = RecipeSizes(recipe.sizes, by_name({**keys, **by_layer}))
     try:
         return [int(sizes.number(text or "0")) for text in expressions]
     except UnknownSizeError:
         return []
 
 
-def _check_words(model: Model, tokenizer: Tokenizer, rows: int, checks: Checks) -> None:
+def _check_words(model: Model, tokenizer: Tokenizer, rows: int, checks: KeyChecks) -> None:
     """llama.cpp sizes the embedding by its list of words, and transformers by `vocab_size`."""
-    sizes = {"vocab_size": Sizes({}, model.settings).optional("vocab_size")}
+    sizes = {"vocab_size": RecipeSizes({}, model.settings).optional("vocab_size")}
     if model.is_gguf:
         sizes = {"tokenizer.ggml.tokens": len(tokenizer.words), model.full_key("vocab_size"): sizes["vocab_size"]}
     for key, size in sizes.items():
@@ -176,7 +178,7 @@ def _check_words(model: Model, tokenizer: Tokenizer, rows: int, checks: Checks) 
             _check_ids(key, ids, rows, checks)
 
 
-def _check_ids(key: str, ids: list[object], rows: int, checks: Checks) -> None:
+def _check_ids(key: str, ids: list[object], rows: int, checks: KeyChecks) -> None:
     if wrong := [each for each in ids if not (isinstance(each, int) and each < rows)]:
         detail = f"it is {shown(wrong[0])}, and should be one of the {rows:,} words"
         checks.add(key, fault(Relation.TOKENIZER, "it is not in the vocabulary", detail), wrong[0])

@@ -10,9 +10,9 @@ from ..metadata.files import read_config, section
 from .limits import Method
 from .model import Model
 from .names import block_of, key_name, unwrapped
-from .parts import Part
+from .parts import TensorPart
 from .recipe import ANY, GGUF, MLX, TRANSFORMERS, Recipe, Recipes, Rule
-from .sizes import Sizes
+from .sizes import RecipeSizes
 from .steps import IGNORED, SHIFTED, Step, Steps
 
 Expectations = Sequence[tuple[str, Steps]]  # the first pattern that matches wins
@@ -87,17 +87,17 @@ class Intent:
         if self.own_recipe is None and self.target.checkpoint.architecture == "clip":
             general = self.recipes.named(GGUF, "clip")
         recipe = self.own_recipe or replace(general, rules=(*self.seen, *general.rules))
-        sizes = Sizes(recipe.sizes, self.origin.settings)
+        sizes = RecipeSizes(recipe.sizes, self.origin.settings)
         return replace(recipe, respelt={theirs: sizes.filled(ours) for theirs, ours in recipe.respelt.items()})
 
-    def layer(self, part: Part) -> int | None:
+    def layer(self, part: TensorPart) -> int | None:
         """Returns the number of its layer, which the recipe may have changed."""
         return block_of(key_name(part.name, self.recipe.respelt))
 
-    def excuses(self, part: Part) -> list[tuple[str, str]]:
+    def excuses(self, part: TensorPart) -> list[tuple[str, str]]:
         """Returns the entries of the recipe by which a conversion may leave out this part of the source."""
         name = key_name(part.name, self.recipe.respelt)
-        sizes = Sizes(self.recipe.sizes, self.source.settings)
+        sizes = RecipeSizes(self.recipe.sizes, self.source.settings)
         fitting = (entry for entry in self.recipe.left_out if matches(entry[:1], name))
         return [entry for entry in fitting if sizes.given(layer=block_of(name)).optional(entry[1])]
 
@@ -111,7 +111,7 @@ class Intent:
         """A user who has stated some tensor's relation has said what is meant, and that the rest is unchanged."""
         return self.has_recipe or any(Step(IGNORED) not in steps for _, steps in self.expectations)
 
-    def has_recipe_for(self, part: Part) -> bool:
+    def has_recipe_for(self, part: TensorPart) -> bool:
         """mlx_lm drops towers. One that is there was converted by a tool for which the kit has no recipe."""
         is_foreign = self.target.convention == MLX and not self.keeps_convention and self.tower_of(part) is not None
         return self.has_recipe and not (is_foreign and not self.recipes.is_own(self.recipe))
@@ -121,24 +121,24 @@ class Intent:
         """Whether any recipe is for this type of model, or it states none."""
         return not self._model_types or self.recipes.of_type(GGUF, self._model_types) is not None
 
-    def tower_of(self, part: Part) -> str | None:
+    def tower_of(self, part: TensorPart) -> str | None:
         """Returns the key by which a config declares the tower that this part belongs to."""
         name = unwrapped(part.name)
         return next((key for key, patterns in self.recipe.towers.items() if matches(patterns, name)), None)
 
     @cached_property
-    def sizes(self) -> Sizes:
+    def sizes(self) -> RecipeSizes:
         tokens = _AddedTokens(self.origin.checkpoint.paths[0].parent)
-        return Sizes(self.recipe.sizes, self.target.settings | self.origin.settings | {"added_tokens": tokens})
+        return RecipeSizes(self.recipe.sizes, self.target.settings | self.origin.settings | {"added_tokens": tokens})
 
-    def stated(self, *parts: Part) -> Steps | None:
+    def stated(self, *parts: TensorPart) -> Steps | None:
         """Returns what `--expect` says of a tensor, under any of its names."""
         for pattern, steps in self.expectations:
             if any(matches([pattern], part.name) for part in parts):
                 return steps
         return None
 
-    def is_ignored(self, *parts: Part) -> bool:
+    def is_ignored(self, *parts: TensorPart) -> bool:
         return Step(IGNORED) in (self.stated(*parts) or ())
 
     @cached_property

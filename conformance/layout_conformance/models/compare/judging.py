@@ -10,10 +10,10 @@ from contract_fixtures import ContractError
 from contract_fixtures.spec.contract import Contract
 
 from . import limits
-from .explaining import Lookalikes, Mismatch, explain, right_as
+from .explaining import Lookalikes, WrongPair, explain, right_as
 from .findings import Finding, Relation, Status, fault, note, unjudged, worst
 from .folding import Layer, unfold
-from .guessing import Probe, guess_steps
+from .guessing import RowSample, guess_steps
 from .inferring import seen_rules
 from .intent import Intent
 from .leftovers import IS_IGNORED, unpaired, without_padding
@@ -158,7 +158,7 @@ class Judge:
         elif pair.problem or not (pair.source.view and pair.converted.view):
             finding = worst(problem, pair.problem, _of_source(pair.source.problem))
         else:
-            explained = explain(Mismatch(pair, reading, self._standard, lookalikes, self._contract))
+            explained = explain(WrongPair(pair, reading, self._standard, lookalikes, self._contract))
             finding = worst(self._in_context(explained, pair), problem, self._paddings[at])
         return Outcome(
             pair.name, pair.source, pair.converted, worst(finding, _of_source(pair.source.problem)), pair, reading
@@ -248,7 +248,7 @@ def _refuse_unrelated(pairing: Pairing) -> None:
     probed = [each[at] for each in (vectors, matrices) for at in spread_rows(len(each), _PROBED_PAIRS)]
     has_doubt = not pairing.pairs
     for pair in probed:
-        probe = Probe.of(pair.converted)
+        probe = RowSample.of(pair.converted)
         wanted = probe.read(pair.wanted)
         if wanted is not None and (np.ptp(wanted) == 0 or np.ptp(probe.found) == 0):
             continue

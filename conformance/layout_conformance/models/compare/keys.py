@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contract_fixtures import ContractError
 
 from ..checkpoints.wildcards import matches
-from .checks import Check, Checks
+from .checks import KeyCheck, KeyChecks
 from .findings import Relation, Status
 from .inspecting import inspect_keys
 from .intent import Expectations, Intent
@@ -15,9 +15,9 @@ from .steps import IGNORED, Step
 from .vocabulary import compare_tokenizers
 
 
-def compare_keys(intent: Intent) -> Checks:
+def compare_keys(intent: Intent) -> KeyChecks:
     """Returns the comparison of settings and tokenizers, and then the checks of the converted model alone."""
-    checks = Checks()
+    checks = KeyChecks()
     compare_settings(intent, checks)
     source = intent.source.tokenizer()
     converted = intent.converted.tokenizer()
@@ -36,12 +36,12 @@ def compare_keys(intent: Intent) -> Checks:
     return checks
 
 
-def _is_lacking(check: Check, unstated: set[str]) -> bool:
+def _is_lacking(check: KeyCheck, unstated: set[str]) -> bool:
     """Whether it is about an absent key that the source does not state either."""
     return check.finding.relation == Relation.MISSING and check.key in unstated
 
 
-def _essence(check: Check) -> tuple[object, ...]:
+def _essence(check: KeyCheck) -> tuple[object, ...]:
     """Returns what two models' checks share if they show one fault, whatever each calls the key."""
     key = check.finding.message if check.finding.relation == Relation.TOKENIZER else check.key
     return key, check.finding.status, check.finding.relation, check.finding.detail
@@ -52,7 +52,7 @@ def _is_named(pattern: str, key: str) -> bool:
     return matches([pattern, f"*.{pattern}", f"{pattern}.*", f"*.{pattern}.*"], key)
 
 
-def apply_expectations(expected: Expectations, models: Sequence[Model], checks: Checks) -> None:
+def apply_expectations(expected: Expectations, models: Sequence[Model], checks: KeyChecks) -> None:
     """Excuses the keys that are to be ignored, and refuses a pattern that names nothing."""
     names = [part.name for model in models for part in model.parts]
     ignored = [pattern for pattern, steps in expected if Step(IGNORED) in steps]

@@ -8,7 +8,7 @@ from .findings import Finding, Relation, fault, note, unjudged
 from .intent import Intent
 from .names import EMBEDDING, HEAD, unwrapped
 from .pairs import Outcome, Pair, Pairing
-from .parts import Part
+from .parts import TensorPart
 from .recipe import GGUF
 from .steps import applied
 from .views import bands
@@ -18,7 +18,7 @@ _BY_WORD = (EMBEDDING, HEAD, "output.bias", "per_layer_token_embd.weight")  # th
 _MOST_PADDING = 1024  # rows
 
 
-def _is_zero(part: Part) -> bool:
+def _is_zero(part: TensorPart) -> bool:
     if part.view is None:
         return False
     return not any(part.take(band).any() for band in bands(range(part.shape[0]), part.shape[1]))
@@ -58,7 +58,7 @@ class _Absences:
         self._modules = {".".join(words[:length]) for words in extra for length in (-1, -2)}
         self._towers = {self._intent.tower_of(part) for part in present.values()}
 
-    def finding(self, part: Part) -> Finding | None:
+    def finding(self, part: TensorPart) -> Finding | None:
         """Returns None if nothing explains why the converted model lacks this part."""
         intent = self._intent
         if intent.recipe.only and not matches(intent.recipe.only, unwrapped(part.name)):
@@ -80,7 +80,7 @@ def _is_quantized(intent: Intent) -> bool:
     return "quantization_config" in intent.converted.settings
 
 
-def _harmless(intent: Intent, part: Part, relation: Relation) -> Finding | None:
+def _harmless(intent: Intent, part: TensorPart, relation: Relation) -> Finding | None:
     if intent.is_ignored(part):
         return IS_IGNORED
     if matches(intent.recipe.not_weights, unwrapped(part.name)):

@@ -9,7 +9,7 @@ import numpy as np
 from contract_fixtures.arrays import Array
 
 from .limits import LIKE_SKETCHES
-from .parts import Part
+from .parts import TensorPart
 from .views import Dims, bands, spread_rows
 
 SKETCH = 128  # the numbers that stand for a tensor or a line
@@ -33,7 +33,7 @@ def sketched(lines: Array, start: int = 0) -> Array:
     return np.asarray(padded.reshape(len(lines), -1, SKETCH).sum(axis=1))
 
 
-def fingerprint(part: Part) -> Array:
+def fingerprint(part: TensorPart) -> Array:
     """Returns a sketch of a few rows, the same for every part of its shape. Without their means norms differ."""
     values = part.floats(spread_rows(part.shape[0], _PRINT_ROWS)).reshape(1, -1)
     return sketched(values - values.mean() if np.ptp(values) else values).reshape(-1)
@@ -97,18 +97,18 @@ class Index:
             cosines[band[is_better]] = products.max(axis=1)[is_better]
 
 
-def by_dims(parts: Sequence[Part]) -> dict[Dims, list[int]]:
+def by_dims(parts: Sequence[TensorPart]) -> dict[Dims, list[int]]:
     numbers = defaultdict(list)
     for at, part in enumerate(parts):
         numbers[part.dims].append(at)
     return numbers
 
 
-def fingerprints(parts: Sequence[Part], numbers: Sequence[int]) -> Array:
+def fingerprints(parts: Sequence[TensorPart], numbers: Sequence[int]) -> Array:
     return unit(np.array([fingerprint(parts[at]) for at in numbers]))
 
 
-def pair_by_value(sources: Sequence[Part], converted: Sequence[Part]) -> dict[int, int]:
+def pair_by_value(sources: Sequence[TensorPart], converted: Sequence[TensorPart]) -> dict[int, int]:
     """Returns, by the number of a converted part, that of the source's which is most like it. None is used twice."""
     pairs: dict[int, int] = {}
     known = by_dims(sources)

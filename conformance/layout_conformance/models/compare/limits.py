@@ -104,7 +104,7 @@ UNRELATED_ERROR = 0.93  # an error that no format has. Ternary codes have 0.8, z
 
 
 @dataclass(frozen=True)
-class Fit:
+class FitLimits:
     """The nearest code is near only if the scale fits the range. This is the most error that fitting scales leave."""
 
     tensor: float
@@ -115,24 +115,24 @@ LOST_UNSEEN = 0.5  # where a run may have this share of its size in error, lost 
 UNLIKE_CODEBOOK = 2  # times the noise, for sparse or ternary weights: a codebook is made for bell-shaped ones
 FITS = {
     # Half a step is 1.73. A scale may be a seventh too large, to serve both signs, or clip a little to lower the error.
-    "even codes": Fit(1.35, 3.2),
+    "even codes": FitLimits(1.35, 3.2),
     # The error of uneven codes depends on how the values are spread. So it does where the source has few distinct
     # values, which all round one way.
-    "uneven codes": Fit(2.1, 3.5),
+    "uneven codes": FitLimits(2.1, 3.5),
     # Rounded up, such a scale doubles the step. Rounded down, as the MX standard has it, it clips by a quarter.
-    "powers of two": Fit(3, 4),
-    "codebook": Fit(2.5, None),
-    Method.WEIGHTED: Fit(2.5, None),
-    Method.CLIPPED: Fit(2.5, None),
+    "powers of two": FitLimits(3, 4),
+    "codebook": FitLimits(2.5, None),
+    Method.WEIGHTED: FitLimits(2.5, None),
+    Method.CLIPPED: FitLimits(2.5, None),
     # Columns whose inputs are small take up the errors of the others. The most that was seen is 1.8.
-    Method.COMPENSATED: Fit(4, None),
+    Method.COMPENSATED: FitLimits(4, None),
 }
 
 
-def fit_of(noise: Noise, method: Method, has_few_values: bool) -> Fit:
+def fit_of(noise: Noise, method: Method, has_few_values: bool) -> FitLimits:
     if noise.is_codebook:
         return FITS["codebook"]
     plain = "powers of two" if noise.may_clip else "even codes" if noise.step and not has_few_values else "uneven codes"
     if method == Method.NEAREST:
         return FITS[plain]
-    return Fit(max(FITS[plain].tensor, FITS[method].tensor), FITS[method].run)
+    return FitLimits(max(FITS[plain].tensor, FITS[method].tensor), FITS[method].run)

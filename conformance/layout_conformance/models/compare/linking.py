@@ -12,8 +12,8 @@ from .findings import Relation, fault, unjudged
 from .modules import other_readings
 from .names import use_of
 from .pairs import Pair, Pairing, Unpaired
-from .parts import Part
-from .planning import Group, Plan
+from .parts import TensorPart
+from .planning import Group, TensorPlan
 from .recipe import GGUF, TRANSFORMERS
 from .sizes import UnknownSizeError
 from .steps import Step, Steps, after_cuts, applied, resolved, undoing
@@ -30,9 +30,9 @@ class Linker:
         self._targets = targets
         self._unused = dict(targets)
         self._absent: list[Unpaired] = []
-        self._spare: list[Part] = []  # experts of the target that no plan has
+        self._spare: list[TensorPart] = []  # experts of the target that no plan has
 
-    def link(self, plan: Plan) -> None:
+    def link(self, plan: TensorPlan) -> None:
         targets = self._targets.get(plan.name or "", {})
         self._unused.pop(plan.name or "", None)
         by_expert: dict[int | None, list[Pair]] = defaultdict(list)
@@ -57,14 +57,14 @@ class Linker:
                 self._absent += (Unpaired(each.source, each.steps, plan.name) for each in pieces)
         self._spare += (part for expert, part in targets.items() if expert not in by_expert)
 
-    def _read_as(self, part: Part, partner: Part) -> Part:
+    def _read_as(self, part: TensorPart, partner: TensorPart) -> TensorPart:
         """Tensors that no config describes may fit several shapes, and then the other side's decides."""
         if part.problem is None or sorted(part.dims) == sorted(partner.dims):
             return part
         readings = other_readings(part, self._contract)
         return next((each for each in readings if sorted(each.dims) == sorted(partner.dims)), part)
 
-    def _begun(self, part: Part, partner: Part, steps: Steps, plan: Plan) -> Pair:
+    def _begun(self, part: TensorPart, partner: TensorPart, steps: Steps, plan: TensorPlan) -> Pair:
         """Returns a pair whose source has been cut, and whose other steps have their numbers."""
         intent = self._intent
         name = plan.name if plan.name and intent.target.convention == GGUF else self._pairing.usual_name(part)
@@ -112,7 +112,7 @@ class Linker:
         return pairing
 
 
-def _is_input_major(convention: str, part: Part) -> bool:
+def _is_input_major(convention: str, part: TensorPart) -> bool:
     """A quantizer turns such a matrix round, so that its groups run along the inputs."""
     return convention == TRANSFORMERS and part.module is None
 
@@ -137,7 +137,7 @@ def _by_expert(pieces: list[Pair]) -> dict[int | None, list[Pair]]:
     return experts
 
 
-def _joined(pieces: list[Pair], target: Part) -> Iterator[Pair]:
+def _joined(pieces: list[Pair], target: TensorPart) -> Iterator[Pair]:
     """Returns each piece with its own rows of the target."""
     if len(pieces) == 1 or not target.view or any(pair.problem or not pair.source.view for pair in pieces):
         problem = next((pair.problem or pair.source.problem for pair in pieces if len(pieces) > 1), None)

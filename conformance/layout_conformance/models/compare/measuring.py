@@ -9,7 +9,7 @@ from contract_fixtures.arrays import Array
 from . import limits
 from .codes import Codes
 from .noise import noise_of
-from .parts import Part
+from .parts import TensorPart
 from .reading import KEPT_ROWS, Reading, Standard, Test, few_columns
 from .rounding import far_floats, is_rounded_to
 from .stored import BAND_ELEMENTS, CACHED_ELEMENTS
@@ -18,14 +18,14 @@ from .views import bands, spread_rows
 SAMPLE_ROWS = 8
 
 
-def rows_to_read(part: Part, is_sample: bool) -> Array | range:
+def rows_to_read(part: TensorPart, is_sample: bool) -> Array | range:
     return spread_rows(part.shape[0], SAMPLE_ROWS) if is_sample else range(part.shape[0])
 
 
-def measure(wanted: Part, converted: Part, standard: Standard) -> Reading:
+def measure(wanted: TensorPart, converted: TensorPart, standard: Standard) -> Reading:
     """Returns what reading both shows. They have one shape."""
     rows = rows_to_read(converted, standard.is_sample)
-    judge = Codes(wanted, converted, standard) if converted.is_quantized else _Numbers(converted, standard)
+    judge = Codes(wanted, converted, standard) if converted.is_quantized else _NumberJudge(converted, standard)
     # Where a row's values do not lie together in its file, each band costs a pass.
     is_scattered = any(not part.values.has_whole_rows or part.module for part in (wanted, converted))
     with np.errstate(all="ignore"):
@@ -41,10 +41,10 @@ def _energy(values: Array) -> float:
     return energy if math.isfinite(energy) else float(np.einsum("ij,ij->", values, values, dtype=float))
 
 
-class _Numbers:
+class _NumberJudge:
     """Judges plain numbers: integers are equal, and a float is a neighbour of the value meant."""
 
-    def __init__(self, converted: Part, standard: Standard) -> None:
+    def __init__(self, converted: TensorPart, standard: Standard) -> None:
         self.reading = Reading()
         self._converted = converted
         self._doubt = standard.doubt

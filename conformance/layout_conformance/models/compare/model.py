@@ -17,7 +17,7 @@ from ..metadata.tokenizer import Tokenizer, folder_tokenizer, gguf_tokenizer
 from .dialects import modules_of
 from .findings import Relation, unjudged
 from .modules import Modules
-from .parts import Part
+from .parts import TensorPart
 from .recipe import GGUF, MLX, TRANSFORMERS
 from .stored import DTYPES, Blocks, Numbers
 from .views import View, matrix_shape
@@ -30,7 +30,7 @@ class Model:
     path: Path  # as the user named it
     checkpoint: Checkpoint
     config: Mapping[str, Any]
-    parts: tuple[Part, ...]
+    parts: tuple[TensorPart, ...]
     quantizations: tuple[Quantization, ...] = ()
 
     @property
@@ -103,7 +103,7 @@ def model_of(path: Path, checkpoint: Checkpoint, contract: Contract, is_source: 
         raise CheckpointError(path, "it has no tensors")
     is_gguf = checkpoint.container == "gguf"
     config = {} if is_gguf else read_config(checkpoint.paths[0].with_name(CONFIG))
-    parts: list[Part] = []
+    parts: list[TensorPart] = []
     declared = () if is_gguf else tuple(quantizations(checkpoint.paths[0].parent, config, contract))
     modules = Modules(declared, contract)
     for name, module in ({} if is_gguf else modules_of(tensors, contract, modules.other_keys)).items():
@@ -118,20 +118,22 @@ def model_of(path: Path, checkpoint: Checkpoint, contract: Contract, is_source: 
         # Integers or FP8 beside tensors that the kit does not know are codes, in a format that it does not know.
         if not is_gguf and part.view and not part.format and tensor.name.removesuffix(".weight") in packed_modules:
             why = "it and the tensors beside it are in no format of the contract"
-            part = Part(part.name, part.type, None, problem=unjudged(Relation.UNREADABLE, why))
+            part = TensorPart(part.name, part.type, None, problem=unjudged(Relation.UNREADABLE, why))
         parts.append(part)
     return Model(
         path, checkpoint, config, tuple(parts if is_source else modules.with_floats_judged(parts, names)), declared
     )
 
 
-def _plain_part(tensor: Tensor, contract: Contract) -> Part:
+def _plain_part(tensor: Tensor, contract: Contract) -> TensorPart:
     if tensor.unreadable or not (tensor.format or tensor.type in DTYPES):
         why = tensor.unreadable or "its type is not in the contract"
-        return Part(tensor.name, tensor.type, None, problem=unjudged(Relation.UNREADABLE, f"{tensor.type}: {why}"))
+        return TensorPart(
+            tensor.name, tensor.type, None, problem=unjudged(Relation.UNREADABLE, f"{tensor.type}: {why}")
+        )
     if tensor.format and (tensor.recorded_layout or tensor.type not in DTYPES):
         out, in_ = tensor.matrix_shape
         blocks = Blocks(tensor, tensor.format, contract.layout(tensor.layout), (tensor.experts * out, in_))
-        return Part(tensor.name, tensor.type, View.of(blocks, tensor.shape), tensor.format)
+        return TensorPart(tensor.name, tensor.type, View.of(blocks, tensor.shape), tensor.format)
     numbers = Numbers(tensor, matrix_shape(tensor.shape))
-    return Part(tensor.name, tensor.type, View.of(numbers, tensor.shape or (1,)), tensor.format)
+    return TensorPart(tensor.name, tensor.type, View.of(numbers, tensor.shape or (1,)), tensor.format)

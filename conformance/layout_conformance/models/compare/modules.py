@@ -18,8 +18,8 @@ from ..metadata.schemes import Scheme
 from .dialects import Module, candidates, code_rule, fit, keys_of
 from .findings import Finding, Relation, fault, note, unjudged
 from .names import NOT_LOADED, unwrapped
-from .parts import Part
-from .stored import DTYPES, Packed
+from .parts import TensorPart
+from .stored import DTYPES, PackedModule
 from .views import View
 
 # A file does not say of which class a module is. Those of these names are linear layers in every architecture.
@@ -40,7 +40,7 @@ class Modules:
             key: usual.split("|") for each in quantizations for key, usual in each.table.get("keys", {}).items()
         }
 
-    def part(self, name: str, module: Module) -> Part | None:
+    def part(self, name: str, module: Module) -> TensorPart | None:
         """Returns None if the module is one plain tensor."""
         label = f"{name}.weight"
         schemes = [(each.path.name, each.scheme(name)) for each in self._quantizations]
@@ -54,12 +54,12 @@ class Modules:
         if own:
             format, reason = self._nearest(module, own)
             message = f"it is not in {format.name}, which {schemes[0][0]} declares, nor in any other format"
-            return Part(label, format.name, None, problem=fault(Relation.MALFORMED, message, reason))
+            return TensorPart(label, format.name, None, problem=fault(Relation.MALFORMED, message, reason))
         if len(module) == 1:
             return None
         listed = ", ".join(f"`{key[1:]}` {tensor.type}" for key, tensor in module.items())
         message = f"its tensors ({listed}) are in no format of the contract"
-        return Part(label, "unknown", None, problem=unjudged(Relation.UNREADABLE, message))
+        return TensorPart(label, "unknown", None, problem=unjudged(Relation.UNREADABLE, message))
 
     def _respelt(self, module: Module, format: TensorFormat) -> Module:
         """Returns the module with the format's names for the tensors that its method calls otherwise."""
@@ -68,11 +68,11 @@ class Modules:
         respelt = {next((each for each in choices[key] if each in wanted), key): module[key] for key in module}
         return respelt if len(respelt) == len(module) else module
 
-    def _fits(self, module: Module, formats: Sequence[TensorFormat]) -> Iterator[Packed]:
+    def _fits(self, module: Module, formats: Sequence[TensorFormat]) -> Iterator[PackedModule]:
         results = (fit(self._respelt(module, format), format) for format in formats)
-        return (result for result in results if isinstance(result, Packed))
+        return (result for result in results if isinstance(result, PackedModule))
 
-    def _search(self, module: Module) -> Packed | None:
+    def _search(self, module: Module) -> PackedModule | None:
         kind = tuple((key, tensor.type, tensor.shape) for key, tensor in module.items())
         if kind not in self._found:
             self._found[kind] = [each.format for each in self._fits(module, [*candidates(module, self._contract)])]
@@ -94,7 +94,7 @@ class Modules:
         meant, reason = self._nearest(module, scheme.formats)
         return fault(Relation.DIALECT, f"it is not in {meant.name}, which {file} declares", reason)
 
-    def with_floats_judged(self, parts: Sequence[Part], packed: Sequence[str]) -> Iterator[Part]:
+    def with_floats_judged(self, parts: Sequence[TensorPart], packed: Sequence[str]) -> Iterator[TensorPart]:
         """Returns the parts, with a fault for each linear layer that is not packed where its loader needs it to be."""
         kinds = {_NUMBERS.sub("", name) for name in packed}
         stacks = {_stack(name) for name in packed}
@@ -109,7 +109,7 @@ class Modules:
                         part = replace(part, problem=self._unpacked(part, each.path.name, each.scheme(module)))
             yield part
 
-    def _unpacked(self, part: Part, file: str, scheme: Scheme) -> Finding:
+    def _unpacked(self, part: TensorPart, file: str, scheme: Scheme) -> Finding:
         message = f"it is plain {part.type}, but by {file} the loader builds a layer of {scheme.formats[0].name}"
         return fault(Relation.DIALECT, message, f"{scheme.why}, and nothing excludes it")
 
@@ -126,18 +126,18 @@ def _undeclared(format: TensorFormat) -> Finding:
     return note(Relation.DIALECT)  # no config can declare it
 
 
-def other_readings(part: Part, contract: Contract) -> Iterator[Part]:
+def other_readings(part: TensorPart, contract: Contract) -> Iterator[TensorPart]:
     """Returns the whole of its tensors in each other format that they fit."""
     for format in candidates(part.module, contract) if part.module else ():
-        if format is not part.format and isinstance(found := fit(part.module or {}, format), Packed):
+        if format is not part.format and isinstance(found := fit(part.module or {}, format), PackedModule):
             yield replace(packed_part(part.name, found, part.module or {}), problem=part.problem)
 
 
-def packed_part(name: str, weight: Packed, module: Mapping[str, Tensor]) -> Part:
+def packed_part(name: str, weight: PackedModule, module: Mapping[str, Tensor]) -> TensorPart:
     format = weight.format
     order = None
     if format.group_index and not weight.stack:
         groups = weight.grids(0, 0, min(weight.tile, weight.shape[0])).arrays[format.group_index]
         order = np.argsort(groups, kind="stable").astype(np.int32)
     dims = (weight.stack, *weight.each_shape) if weight.stack else weight.each_shape
-    return Part(name, format.name, View.of(weight, dims), format, module=module, group_order=order)
+    return TensorPart(name, format.name, View.of(weight, dims), format, module=module, group_order=order)

@@ -15,7 +15,7 @@ from contract_fixtures.formats.tensors.operands import BIAS, CODE, OUTER_OFFSET,
 from contract_fixtures.spec.contract import AnyFormat
 from contract_fixtures.suite.steps import PlainRounding, grouping
 
-from .parts import Part
+from .parts import TensorPart
 from .stored import DTYPES
 
 RUN = 32  # the elements whose error is weighed together
@@ -79,7 +79,7 @@ def _shared(peaks: Array, count: int) -> Array:
     return np.repeat(largest, count, axis=1)[:, : peaks.shape[1]]
 
 
-def noise_of(part: Part) -> Noise:
+def noise_of(part: TensorPart) -> Noise:
     if part.format is not None and part.is_quantized:
         return _format_noise(part.format, part.values.stored.shape[1])
     return Noise(of_size=max(2.0 ** -float_bits(part.type)[0], _FLOAT32_ARITHMETIC))
@@ -87,7 +87,8 @@ def noise_of(part: Part) -> Noise:
 
 def float_bits(type_name: str) -> tuple[int, int]:
     """Returns a float type's bits of mantissa, and its least normal exponent. Other types count as float32."""
-    kind = ml_dtypes.finfo(dtype_named(DTYPES[type_name if type_name in _NARROW_FLOATS else "F32"]))
+    dtype = dtype_named(DTYPES[type_name if type_name in _NARROW_FLOATS else "F32"])
+    kind = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     return kind.nmant, kind.minexp
 
 

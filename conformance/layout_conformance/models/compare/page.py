@@ -14,7 +14,7 @@ _MOST_COLUMNS, _MOST_LISTED = 40, 200
 
 
 @dataclass(frozen=True)
-class _Cell:
+class _MapCell:
     style: str
     text: str
     title: str
@@ -44,12 +44,12 @@ def render_page(report: Report) -> str:
     )
 
 
-def _cell(rows: list[Row], anchors: dict[int, int]) -> _Cell:
+def _cell(rows: list[Row], anchors: dict[int, int]) -> _MapCell:
     """Of several experts, it shows the worst."""
     row = min(rows, key=lambda each: (list(OUTCOMES).index(each["status"]), -(each["error"] or 0)))
     error, side = row["error"], row["converted"] or row["source"]
     text = "–" if error is None else f"{100 * error:.1f}" if error < 0.9995 else f"{min(100 * error, 999):.0f}"
     title = f"{row['label']} ({side['type']}): {row['message'] or 'it holds'}"
     if row["status"] != Status.HOLDS:
-        return _Cell(row["status"], text, title, anchors[id(row)])
-    return _Cell("absent" if error is None else f"shade{bisect_left(_SHADES, error)}", text, title, None)
+        return _MapCell(row["status"], text, title, anchors[id(row)])
+    return _MapCell("absent" if error is None else f"shade{bisect_left(_SHADES, error)}", text, title, None)

@@ -13,7 +13,7 @@ from .likeness import pair_by_value
 from .linking import Linker
 from .names import EMBEDDING, HEAD, unwrapped
 from .pairs import BY_NAME, BY_VALUE, TIED, Pair, Pairing
-from .parts import Part
+from .parts import TensorPart
 from .planning import Group, grouped, plans_for
 from .recipe import GGUF
 from .steps import SCALED, applied, step
@@ -81,7 +81,7 @@ def _pair_by_value(pairing: Pairing) -> None:
     """Finds what was only renamed."""
     intent = pairing.intent
 
-    def is_sought(part: Part) -> bool:
+    def is_sought(part: TensorPart) -> bool:
         is_weight = not matches(intent.recipe.not_weights, unwrapped(part.name))
         return part.view is not None and is_weight and not intent.is_ignored(part)
 
@@ -107,7 +107,7 @@ def _check_wrappers(pairing: Pairing) -> None:
     if pairing.intent.converted.convention == GGUF or pairing.intent.source.convention == GGUF:
         return
 
-    def prefix(part: Part) -> str:
+    def prefix(part: TensorPart) -> str:
         return part.name.removesuffix(unwrapped(part.name))
 
     def family(pair: Pair) -> tuple[str, str]:

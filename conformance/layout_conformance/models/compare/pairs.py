@@ -6,7 +6,7 @@ from functools import cached_property
 from .findings import Finding
 from .intent import Intent
 from .names import gguf_name, own_key
-from .parts import Part
+from .parts import TensorPart
 from .reading import Reading
 from .steps import Steps, derived
 
@@ -17,8 +17,8 @@ TIED = "tie"
 
 @dataclass(frozen=True, eq=False)
 class Pair:
-    source: Part
-    converted: Part
+    source: TensorPart
+    converted: TensorPart
     name: str  # in GGUF, as far as that is known
     steps: Steps = ()
     cuts: Steps = ()  # the steps before those, by which `source` was taken from its tensor
@@ -31,7 +31,7 @@ class Pair:
         return self.fold_doubt > 0
 
     @cached_property
-    def wanted(self) -> Part | None:
+    def wanted(self) -> TensorPart | None:
         """The source after its steps, if it then has the converted part's shape."""
         return None if self.problem else derived(self.source, self.steps, self.converted)
 
@@ -40,7 +40,7 @@ class Pair:
 class Unpaired:
     """A part that was planned, and is not there."""
 
-    part: Part
+    part: TensorPart
     steps: Steps = ()
     name: str | None = None  # that it should have
 
@@ -50,9 +50,9 @@ class Pairing:
     intent: Intent
     pairs: list[Pair] = field(default_factory=list)
     sources: list[Unpaired] = field(default_factory=list)
-    converted: list[Part] = field(default_factory=list)
+    converted: list[TensorPart] = field(default_factory=list)
 
-    def usual_name(self, part: Part) -> str:
+    def usual_name(self, part: TensorPart) -> str:
         """Returns its name in GGUF, if that is known."""
         name = own_key(part.name)[0]
         return gguf_name(name, self.intent.architecture) or gguf_name(name, None) or name
@@ -63,14 +63,14 @@ class Outcome:
     """Of one pair, or of a part that only one side has."""
 
     name: str  # in GGUF, as far as that is known
-    source: Part | None
-    converted: Part | None
+    source: TensorPart | None
+    converted: TensorPart | None
     finding: Finding
     pair: Pair | None = None
     reading: Reading | None = None
 
     @property
-    def part(self) -> Part:
+    def part(self) -> TensorPart:
         """The one that it goes by."""
         part = self.converted or self.source
         assert part is not None

@@ -14,12 +14,12 @@ from .findings import Finding
 from .names import own_key
 from .views import Dims, View
 
-Arithmetic = Callable[[Array, Array], Array]  # takes some rows' values and their numbers, and returns new values
+RowFunction = Callable[[Array, Array], Array]  # takes some rows' values and their numbers, and returns new values
 _LEAST_EXPERT = 16  # rows and columns. A tensor of three smaller axes, such as a convolution's, is one matrix.
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class TensorPart:
     """A whole tensor, one expert of a stack, or one piece of a fused tensor. A vector is one row."""
 
     name: str
@@ -31,7 +31,7 @@ class Part:
     group_order: Array | None = None  # the columns, group by group, if groups are not runs of columns
     expert: int | None = None  # in a stack
     piece: str = ""
-    arithmetic: tuple[Arithmetic, ...] = ()
+    arithmetic: tuple[RowFunction, ...] = ()
 
     @property
     def values(self) -> View:
@@ -90,16 +90,16 @@ class Part:
     def is_stack(self) -> bool:
         return len(self.dims) == 3 and min(self.dims[1:]) >= _LEAST_EXPERT
 
-    def entry(self, expert: int) -> "Part":
+    def entry(self, expert: int) -> "TensorPart":
         return replace(self, view=self.values.reshaped(self.dims).entry(expert), expert=expert)
 
-    def entries(self) -> "list[Part]":
+    def entries(self) -> "list[TensorPart]":
         """Returns the experts of a stack, or else the part itself."""
         return [self.entry(expert) for expert in range(self.dims[0])] if self.is_stack else [self]
 
-    def outputs(self, span: range, piece: str = "") -> "Part":
+    def outputs(self, span: range, piece: str = "") -> "TensorPart":
         """Returns some rows of a matrix, or some elements of a vector."""
         return replace(self, view=self.values.reshaped(self.dims).cut(0, span), piece=piece or self.piece)
 
-    def then(self, function: Arithmetic) -> "Part":
+    def then(self, function: RowFunction) -> "TensorPart":
         return replace(self, arithmetic=(*self.arithmetic, function))

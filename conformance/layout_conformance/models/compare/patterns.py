@@ -24,7 +24,7 @@ _LEAST_ROWS = 16  # to fit anything to a column
 
 
 @dataclass(frozen=True, eq=False)
-class _Fit:
+class _Prediction:
     predicted: Array
     finding: Finding
 
@@ -43,47 +43,49 @@ def _groups(values: Array) -> Array | None:
     return None if values.shape[1] % _SHORTEST_GROUP else values.reshape(-1, _SHORTEST_GROUP)
 
 
-def _shifted(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
+def _shifted(wanted: Array, found: Array, _noise: Noise) -> _Prediction | None:
     offset = (found - wanted).mean()
     finding = fault(Relation.SHIFTED, "its values are shifted by a constant", f"by {offset:.4g}")
-    return _Fit(wanted + offset, replace(finding, amount=float(offset)))
+    return _Prediction(wanted + offset, replace(finding, amount=float(offset)))
 
 
-def _scaled(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
+def _scaled(wanted: Array, found: Array, _noise: Noise) -> _Prediction | None:
     factor = slopes(wanted, found, None).item()
     finding = fault(Relation.SCALED, "its values are scaled by a constant", f"by {factor:.3g}")
-    return _Fit(wanted * factor, replace(finding, amount=factor))
+    return _Prediction(wanted * factor, replace(finding, amount=factor))
 
 
-def _row_scaled(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
+def _row_scaled(wanted: Array, found: Array, _noise: Noise) -> _Prediction | None:
     factors = slopes(wanted, found, 1)
-    return _Fit(wanted * factors, fault(Relation.SCALED, _ROWS_ARE_SCALED, _span(factors)))
+    return _Prediction(wanted * factors, fault(Relation.SCALED, _ROWS_ARE_SCALED, _span(factors)))
 
 
-def _groups_shifted(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
+def _groups_shifted(wanted: Array, found: Array, _noise: Noise) -> _Prediction | None:
     if (errors := _groups(found - wanted)) is None:
         return None
     offsets = np.broadcast_to(errors.mean(axis=1, keepdims=True), errors.shape).reshape(wanted.shape)
     message = "each block is shifted by its own amount: its zero point, min or bias is wrong"
-    return _Fit(wanted + offsets, fault(Relation.SHIFTED, message))
+    return _Prediction(wanted + offsets, fault(Relation.SHIFTED, message))
 
 
-def _groups_scaled(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
+def _groups_scaled(wanted: Array, found: Array, _noise: Noise) -> _Prediction | None:
     if (groups := _groups(wanted)) is None:
         return None
     factors = slopes(groups, found.reshape(groups.shape), 1)
-    return _Fit((groups * factors).reshape(wanted.shape), fault(Relation.SCALED, _BLOCKS_ARE_SCALED, _span(factors)))
+    return _Prediction(
+        (groups * factors).reshape(wanted.shape), fault(Relation.SCALED, _BLOCKS_ARE_SCALED, _span(factors))
+    )
 
 
-def _groups_scaled_and_shifted(wanted: Array, found: Array, noise: Noise) -> _Fit | None:
+def _groups_scaled_and_shifted(wanted: Array, found: Array, noise: Noise) -> _Prediction | None:
     if (groups := _groups(wanted)) is None:
         return None
     means = found.reshape(groups.shape).mean(axis=1, keepdims=True)
     fit = _groups_scaled(groups - groups.mean(axis=1, keepdims=True), found.reshape(groups.shape) - means, noise)
-    return fit and _Fit((fit.predicted + means).reshape(wanted.shape), fit.finding)
+    return fit and _Prediction((fit.predicted + means).reshape(wanted.shape), fit.finding)
 
 
-def _column_scaled(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
+def _column_scaled(wanted: Array, found: Array, _noise: Noise) -> _Prediction | None:
     """The rows may be scaled too, for the matrix that follows."""
     if len(wanted) < _LEAST_ROWS:
         return None
@@ -99,10 +101,10 @@ def _column_scaled(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
     if ((left > 10 * np.median(left)) & (left > 0.5 * np.square(found).sum(axis=0))).any():
         return None
     message = "each column is scaled by its own factor, which no neighbour cancels"
-    return _Fit(wanted * of_rows * factors, fault(Relation.COLUMN_SCALED, message, _span(factors)))
+    return _Prediction(wanted * of_rows * factors, fault(Relation.COLUMN_SCALED, message, _span(factors)))
 
 
-def _columns_reordered(wanted: Array, found: Array, _noise: Noise) -> _Fit | None:
+def _columns_reordered(wanted: Array, found: Array, _noise: Noise) -> _Prediction | None:
     if len(wanted) < _LEAST_ROWS:
         return None
     sought, among = (unit(sketched(values.T)) for values in (found, wanted))
@@ -120,11 +122,13 @@ def _columns_reordered(wanted: Array, found: Array, _noise: Noise) -> _Fit | Non
         return None
     detail = ", ".join(f"column {at} holds column {order[at]}" for at in moved[:2])
     message = "its columns are in another order, as when codes are packed in the wrong order"
-    return _Fit(wanted[:, order], replace(fault(Relation.REORDERED, message, detail), columns=tuple(moved.tolist())))
+    return _Prediction(
+        wanted[:, order], replace(fault(Relation.REORDERED, message, detail), columns=tuple(moved.tolist()))
+    )
 
 
 # The simplest first.
-_FITS: tuple[Callable[[Array, Array, Noise], _Fit | None], ...] = (
+_FITS: tuple[Callable[[Array, Array, Noise], _Prediction | None], ...] = (
     *(_shifted, _scaled, _row_scaled, _groups_shifted, _groups_scaled, _groups_scaled_and_shifted),
     *(_column_scaled, _columns_reordered),
 )

@@ -8,9 +8,9 @@ import numpy as np
 from contract_fixtures.arrays import Array
 
 from .findings import Finding, Relation, fault
-from .guessing import PROBE_ROWS, Probe
+from .guessing import PROBE_ROWS, RowSample
 from .noise import RUN, noise_of
-from .parts import Part
+from .parts import TensorPart
 from .patterns import pattern_of
 from .reading import Reading, Test
 from .views import bands, spread_rows
@@ -20,11 +20,11 @@ _STANDS_OUT = 8  # times the error of a row's quieter runs
 _MOVED_WITHOUT_SCALES = 0.45  # the error that codes have under another row's scales
 
 
-def wrong_values(reading: Reading, wanted: Part, few: Probe) -> Finding:
+def wrong_values(reading: Reading, wanted: TensorPart, few: RowSample) -> Finding:
     """Returns the finding for a part that is no other tensor, and has had no other step."""
     converted = few.part
     is_local = 0 < reading.wrong_rows <= reading.rows_read / 2 and few.resembles(few.read(wanted))
-    probe = Probe.of(converted, count=_FITTED_ROWS)
+    probe = RowSample.of(converted, count=_FITTED_ROWS)
     pattern = None if is_local else pattern_of(wanted.floats(probe.rows), probe.found, noise_of(converted))
     rows = tuple(reading.first_rows)
     is_in_blocks = bool(rows) and _has_quiet_runs(wanted, converted, np.array(rows[:PROBE_ROWS]))
@@ -52,7 +52,7 @@ def wrong_values(reading: Reading, wanted: Part, few: Probe) -> Finding:
     return _differs(reading, wanted.floats(probe.rows), probe.found)
 
 
-def _has_quiet_runs(wanted: Part, converted: Part, rows: Array) -> bool:
+def _has_quiet_runs(wanted: TensorPart, converted: TensorPart, rows: Array) -> bool:
     """Whether the error of these wrong rows is in a few places, and the rest of each row has far less."""
     errors = np.square(converted.floats(rows) - wanted.floats(rows), dtype=float)
     if converted.group_order is not None:
@@ -98,7 +98,7 @@ def _listed(what: str, firsts: Sequence[int], count: int, total: int | None = No
     return f"{what}s {', '.join(map(str, firsts[:4]))}{more}{among}"
 
 
-def _wrong_elements(reading: Reading, wanted: Part, converted: Part) -> Finding:
+def _wrong_elements(reading: Reading, wanted: TensorPart, converted: TensorPart) -> Finding:
     if not converted.is_quantized and 0 < reading.wrong_values <= max(1, converted.size / 2):
         wrong = reading.wrong_columns
         finding = fault(
@@ -111,10 +111,10 @@ def _wrong_elements(reading: Reading, wanted: Part, converted: Part) -> Finding:
     return _differs(reading, wanted.floats(row), converted.floats(row))
 
 
-def _moved_rows(reading: Reading, wanted: Part, converted: Part) -> Finding | None:
+def _moved_rows(reading: Reading, wanted: TensorPart, converted: TensorPart) -> Finding | None:
     """Returns a finding if some of the wrong rows are each another row of the source."""
     rows = np.array(reading.first_rows)[spread_rows(len(reading.first_rows), PROBE_ROWS)]
-    probe = Probe(converted, rows, converted.floats(rows))
+    probe = RowSample(converted, rows, converted.floats(rows))
     best = np.full(len(rows), np.inf)
     nearest = np.zeros(len(rows), int)
     for band in bands(range(wanted.shape[0]), max(wanted.shape[1], len(rows))):

@@ -7,23 +7,23 @@ from dataclasses import dataclass
 from ..checkpoints.wildcards import filled, matches, stars_of
 from .intent import Intent
 from .names import block_of, gguf_name, key_name, own_key
-from .parts import Part
+from .parts import TensorPart
 from .recipe import GGUF, Rule
 from .sizes import UnknownSizeError
 from .steps import Steps
 
-Group = dict[int | None, Part]  # the tensors that share a name but for an expert's number, by that number
+Group = dict[int | None, TensorPart]  # the tensors that share a name but for an expert's number, by that number
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class TensorPlan:
     """How one tensor of the target is made."""
 
     name: str | None  # None if the recipe has no name for it
     pieces: tuple[tuple[Group, Steps], ...]  # which are joined along the outputs
 
 
-def grouped(parts: Iterable[Part], respelt: Mapping[str, str]) -> dict[str, Group]:
+def grouped(parts: Iterable[TensorPart], respelt: Mapping[str, str]) -> dict[str, Group]:
     """Returns them by their names without wrappers, as they are respelt. Two that would clash keep theirs."""
     keys = {part: (key_name(part.name, respelt), own_key(part.name)[1]) for part in parts}
     counts = Counter(keys.values())
@@ -34,7 +34,7 @@ def grouped(parts: Iterable[Part], respelt: Mapping[str, str]) -> dict[str, Grou
     return dict(groups)
 
 
-def plans_for(intent: Intent, origins: dict[str, Group], present: Iterable[str]) -> list[Plan]:
+def plans_for(intent: Intent, origins: dict[str, Group], present: Iterable[str]) -> list[TensorPlan]:
     """Returns a plan for each tensor of the origin. The names that are present choose between forms that both load."""
     names = set(present)
     plans = [plan for name, group in origins.items() for plan in _plans_of(intent, name, group, names)]
@@ -45,12 +45,12 @@ def plans_for(intent: Intent, origins: dict[str, Group], present: Iterable[str])
             stars = stars_of(pattern, name)
             own = [filled(piece, stars) for piece in pieces] if stars is not None else []
             if own and all(each in by_name and each not in names for each in own):
-                joined.append(Plan(name, tuple(piece for each in own for piece in by_name.pop(each).pieces)))
+                joined.append(TensorPlan(name, tuple(piece for each in own for piece in by_name.pop(each).pieces)))
                 plans = [plan for plan in plans if plan.name not in own]
     return plans + joined
 
 
-def _plans_of(intent: Intent, name: str, group: Group, present: set[str]) -> Iterator[Plan]:
+def _plans_of(intent: Intent, name: str, group: Group, present: set[str]) -> Iterator[TensorPlan]:
     sizes = intent.sizes.given(layer=block_of(name))
     rules = [rule for rule in intent.recipe.rules if rule.source is None or matches([rule.source], name)]
     rules = [rule for rule in rules if sizes.optional(rule.when)]
@@ -61,11 +61,11 @@ def _plans_of(intent: Intent, name: str, group: Group, present: set[str]) -> Ite
     if all(rule.is_optional for rule in named.values()) and not named.keys() & present:
         named = {}
     for target, rule in named.items():
-        yield Plan(target, tuple((group, steps) for steps in rule.pieces))
+        yield TensorPlan(target, tuple((group, steps) for steps in rule.pieces))
     if not named:
         default = default_name(intent, name)
         own = (rule.pieces for rule in rules if rule.source is None and matches([rule.name], default or ""))
-        yield Plan(default, tuple((group, steps) for steps in next(own, ((),))))
+        yield TensorPlan(default, tuple((group, steps) for steps in next(own, ((),))))
 
 
 def default_name(intent: Intent, name: str) -> str | None:

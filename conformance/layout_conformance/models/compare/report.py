@@ -9,14 +9,14 @@ from typing import Any
 
 from contract_fixtures.errors import first_few, listed
 
-from .checks import Check, Checks, shown
+from .checks import KeyCheck, KeyChecks, shown
 from .findings import Finding, Status
 from .judging import Judgement
 from .limits import Method
 from .model import Model
 from .names import layer_of, own_key, without_layer
 from .pairs import Outcome
-from .parts import Part
+from .parts import TensorPart
 from .steps import spelling
 
 REPORT_VERSION = 1
@@ -36,7 +36,7 @@ _METHOD_WORDS = {
 }
 
 
-def make_report(judgements: Sequence[Judgement], checks: Checks, is_sample: bool) -> Report:
+def make_report(judgements: Sequence[Judgement], checks: KeyChecks, is_sample: bool) -> Report:
     intents = [judgement.intent for judgement in judgements]
     outcomes = _merged(judgements)
     rows = sorted(map(_row, outcomes), key=lambda row: _natural(row["label"]))
@@ -68,7 +68,7 @@ def make_report(judgements: Sequence[Judgement], checks: Checks, is_sample: bool
     }
 
 
-def make_inspection(model: Model, found: Sequence[tuple[Part, Finding]], checks: Checks) -> Report:
+def make_inspection(model: Model, found: Sequence[tuple[TensorPart, Finding]], checks: KeyChecks) -> Report:
     rows = [_row(Outcome(own_key(part.name)[0], None, part, finding)) for part, finding in found]
     counts = Counter(row["status"] for row in rows)
     return {
@@ -83,12 +83,12 @@ def make_inspection(model: Model, found: Sequence[tuple[Part, Finding]], checks:
     }
 
 
-def _worst(rows: Sequence[Row], checks: Checks) -> Status:
+def _worst(rows: Sequence[Row], checks: KeyChecks) -> Status:
     found = {row["status"] for row in rows} | {check.finding.status for check in checks.made}
     return next(status for status in Status if status in found)
 
 
-def _of_keys(checks: Checks) -> Report:
+def _of_keys(checks: KeyChecks) -> Report:
     """A key that was checked in several ways has a row for each thing that was found, or else one."""
     with_findings = {check.key for check in checks.made if check.finding.message}
     plain = {check.key: check for check in reversed(checks.made) if check.key not in with_findings}
@@ -96,7 +96,7 @@ def _of_keys(checks: Checks) -> Report:
     return {"settings": list(map(_key_row, kept)), "not_checked": list(dict.fromkeys(checks.not_made))}
 
 
-def _key_row(check: Check) -> Row:
+def _key_row(check: KeyCheck) -> Row:
     """JSON has no infinities, so a value that holds one is given as text."""
     finding = check.finding
     values = json.loads(json.dumps({"found": check.found, "meant": check.meant}), parse_constant=str)
@@ -122,7 +122,7 @@ def _natural(text: str) -> list[str]:
     return [piece.zfill(12) if piece.isdigit() else piece for piece in re.split(r"([0-9]+)", text)]
 
 
-def _side(part: Part | None) -> Row | None:
+def _side(part: TensorPart | None) -> Row | None:
     if part is None:
         return None
     shape = list(part.dims) if part.view else None

@@ -5,7 +5,7 @@ import numpy as np
 from contract_fixtures.arrays import Array
 
 from ..metadata.files import Table, section
-from .checks import Checks
+from .checks import KeyChecks
 from .findings import Relation, fault, unjudged
 from .model import Model
 
@@ -38,7 +38,7 @@ def _computed(keys: Table, settings: Table) -> dict[str, Array]:
     return {FREQUENCIES: 1 / (kept + (1 - kept) / float(rope["factor"]))}
 
 
-def compare_factors(gguf: Model, keys: Table, source: Model | Table, checks: Checks) -> None:
+def compare_factors(gguf: Model, keys: Table, source: Model | Table, checks: KeyChecks) -> None:
     """Holds a GGUF's tensors to those of another, or to a config. An absent one counts as all ones."""
     found = _factors_in(gguf)
     try:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..checkpoints.wildcards import matches
 from ..metadata.schemes import Scales
-from .checks import Checks
+from .checks import KeyChecks
 from .findings import Finding, Relation, Status, fault
 from .model import Model
 from .stored import DTYPES, read_array
@@ -31,7 +31,7 @@ def _needed(model: Model) -> Iterator[tuple[Scales, list[str]]]:
                 yield rule, [f"{keys['block']}.{place.format(name[0])}" for place in _IN_BLOCK]
 
 
-def check_scales(model: Model, checks: Checks) -> None:
+def check_scales(model: Model, checks: KeyChecks) -> None:
     scales = {
         each.name: each for each in model.checkpoint.tensors if model.quantizations and matches(_SCALES, each.name)
     }

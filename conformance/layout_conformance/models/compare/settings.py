@@ -6,13 +6,13 @@ from typing import Any
 
 from ..metadata.files import CONFIG, Table, read_config, section
 from ..metadata.settings import Settings, is_compared, is_same, settings_of
-from .checks import Checks
+from .checks import KeyChecks
 from .findings import Relation, Status, fault
 from .intent import Intent
 from .model import Model
 from .recipe import ANY, GGUF, Recipe
 from .rope import compare_factors
-from .sizes import Sizes, UnknownSizeError
+from .sizes import RecipeSizes, UnknownSizeError
 
 NEEDED_KEYS = ("context_length", "embedding_length")  # by llama.cpp, in every architecture
 # The shapes show these. A config that leaves one out is more often a sketch than a model of the default size.
@@ -35,7 +35,7 @@ _JUDGED_ELSEWHERE = ("text_config", "quantization_config", "compression_config",
 _NULL_IS_OFF = ("sliding_window", "final_logit_softcapping", "attn_logit_softcapping", "clip_qkv")
 
 
-def compare_settings(intent: Intent, checks: Checks) -> None:
+def compare_settings(intent: Intent, checks: KeyChecks) -> None:
     source = intent.source
     converted = intent.converted
     if not (source.config or source.keys):
@@ -54,7 +54,7 @@ def compare_settings(intent: Intent, checks: Checks) -> None:
         _between_folders(source, converted, checks)
 
 
-def _values(expressions: Table, sizes: Sizes) -> Iterator[tuple[str, Any]]:
+def _values(expressions: Table, sizes: RecipeSizes) -> Iterator[tuple[str, Any]]:
     """Returns the value of each expression that has one."""
     for key, text in expressions.items():
         with suppress(UnknownSizeError):
@@ -73,7 +73,7 @@ def loaded_keys(model: Model, recipe: Recipe) -> dict[str, Any]:
         return _meant_keys(_given(model), recipe, {})
     keys = dict(model.keys)
     for key, text in recipe.absent.items():  # a default may follow from earlier ones
-        keys = dict(_values({key: text}, Sizes({}, by_name(keys)))) | keys
+        keys = dict(_values({key: text}, RecipeSizes({}, by_name(keys)))) | keys
     return _with_effective_scaling(keys)
 
 
@@ -105,11 +105,11 @@ def _given(model: Model, with_defaults: bool = True) -> dict[str, Any]:
 
 
 def _meant_keys(given: Table, recipe: Recipe, keys: Table) -> dict[str, Any]:
-    sizes = Sizes(recipe.sizes, {**by_name(keys), **given})
+    sizes = RecipeSizes(recipe.sizes, {**by_name(keys), **given})
     return _with_effective_scaling(dict(_values(recipe.settings, sizes)))
 
 
-def _by_recipe(intent: Intent, checks: Checks) -> None:
+def _by_recipe(intent: Intent, checks: KeyChecks) -> None:
     gguf = intent.target
     recipe = intent.recipe
     loaded = loaded_keys(gguf, recipe)
@@ -141,7 +141,7 @@ def _one_value(value: Any) -> Any:
     return value
 
 
-def _between_ggufs(intent: Intent, checks: Checks) -> None:
+def _between_ggufs(intent: Intent, checks: KeyChecks) -> None:
     source = intent.source
     converted = intent.converted
     recipe = intent.recipes.of_architecture(source.checkpoint.architecture) or intent.recipes.named(GGUF, ANY)
@@ -155,7 +155,7 @@ def _between_ggufs(intent: Intent, checks: Checks) -> None:
     compare_factors(converted, found, source, checks)
 
 
-def _between_folders(source: Model, converted: Model, checks: Checks) -> None:
+def _between_folders(source: Model, converted: Model, checks: KeyChecks) -> None:
     if source.model_types and not set(source.model_types) & set(converted.model_types):
         if converted.model_types or source.is_whole:
             checks.equal("model_type", next(iter(converted.model_types), None), source.model_types[0])
@@ -176,7 +176,7 @@ def _preprocessor(model: Model) -> Table:
     return newer or read_config(model.beside("preprocessor_config.json"))
 
 
-def _between_tables(prefix: str, source: Table, converted: Table, checks: Checks) -> None:
+def _between_tables(prefix: str, source: Table, converted: Table, checks: KeyChecks) -> None:
     """Compares the configs inside two configs, such as a tower's. Whether a tower is there is a matter of tensors."""
     for key in source:
         meant = section(source, key)
@@ -194,10 +194,10 @@ def _flat(settings: Table) -> dict[str, Any]:
 
 def _loaded(settings: Settings) -> dict[str, Any]:
     loaded = _flat({"rope_scaling": {"rope_type": "default"}, **settings.loaded})
-    return loaded | {key: value for key, value in _values(_DERIVED, Sizes({}, loaded)) if loaded.get(key) is None}
+    return loaded | {key: value for key, value in _values(_DERIVED, RecipeSizes({}, loaded)) if loaded.get(key) is None}
 
 
-def _between_configs(prefix: str, source: Settings, converted: Settings, checks: Checks) -> None:
+def _between_configs(prefix: str, source: Settings, converted: Settings, checks: KeyChecks) -> None:
     meant = _loaded(source)
     found = _loaded(converted)
     stated = _flat(converted.stated)

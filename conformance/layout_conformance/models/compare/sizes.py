@@ -50,11 +50,11 @@ def check_size(text: str, where: str) -> str:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class RecipeSizes:
     named: Mapping[str, str]  # a recipe's own names, each for an expression
     settings: Mapping[str, Any]
 
-    def given(self, **numbers: int | None) -> "Sizes":
+    def given(self, **numbers: int | None) -> "RecipeSizes":
         return replace(self, settings={**self.settings, **numbers})
 
     def number(self, text: str) -> float:

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..checkpoints.wildcards import matches
 from .findings import Finding, Relation, fault, note, worst
-from .parts import Part
+from .parts import TensorPart
 from .stored import BAND_ELEMENTS
 from .views import bands
 
@@ -12,7 +12,7 @@ from .views import bands
 _ANY_VALUES = ("*.attn.bias", "*.attention.bias", "*.masked_bias", "*_ids", "*put_min", "*put_max")
 
 
-def soundness(part: Part) -> Finding:
+def soundness(part: TensorPart) -> Finding:
     """Returns the finding for one matrix or vector. A scale that is not finite makes its values so."""
     if part.view is None or matches(_ANY_VALUES, part.name):
         return worst(part.problem, note(Relation.SAME))

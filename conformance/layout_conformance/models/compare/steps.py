@@ -11,8 +11,8 @@ from contract_fixtures import ContractError
 from contract_fixtures.arrays import Array
 
 from .findings import Relation
-from .parts import Part
-from .sizes import Sizes, check_size
+from .parts import TensorPart
+from .sizes import RecipeSizes, check_size
 from .views import ShapeError, View
 
 SAME = "same"
@@ -107,7 +107,7 @@ def _log_negated(values: Array, _rows: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Kind:
+class StepKind:
     usage: str  # its arguments
     counts: range  # of those
     relation: Relation
@@ -120,23 +120,23 @@ _NONE = range(1)
 _ONE = range(1, 2)
 _MOVED = Relation.REARRANGED
 KINDS = {
-    TRANSPOSED: Kind("", _NONE, Relation.TRANSPOSED, "transposed", _transposed),
-    OUTPUTS_FIRST: Kind("", _NONE, Relation.TRANSPOSED, "transposed", _transposed),
-    PERMUTED: Kind("[:HEADS]", range(2), Relation.PERMUTED, "with the q/k permutation for {} heads", _permuted),
-    UNPERMUTED: Kind(
+    TRANSPOSED: StepKind("", _NONE, Relation.TRANSPOSED, "transposed", _transposed),
+    OUTPUTS_FIRST: StepKind("", _NONE, Relation.TRANSPOSED, "transposed", _transposed),
+    PERMUTED: StepKind("[:HEADS]", range(2), Relation.PERMUTED, "with the q/k permutation for {} heads", _permuted),
+    UNPERMUTED: StepKind(
         "[:HEADS]", range(2), Relation.PERMUTED, "with the inverse of the q/k permutation for {} heads", _unpermuted
     ),
-    CUT: Kind(":AXIS:START:STOP[:STRIDE]", range(3, 5), _MOVED, "cut along axis {} from {} to {}", _cut),
-    "split": Kind(":AXIS:COUNT", range(2, 3), _MOVED, "with axis {} split in {}", _split),
-    "merged": Kind(":AXIS", _ONE, _MOVED, "with axis {} and the next merged", _merged),
-    "swapped": Kind(":AXIS:AXIS", range(2, 3), _MOVED, "with axes {} and {} exchanged", View.swapped),
-    "regrouped": Kind(":AXIS:OUTER:INNER", range(3, 4), _MOVED, "with axis {} regrouped from {} by {}", _regrouped),
-    RESHAPED: Kind(":SIZE...", range(1, 9), _MOVED, "reshaped", _reshaped),
-    SHIFTED: Kind(":NUMBER", _ONE, Relation.SHIFTED, "shifted by {}", compute=_shifted),
-    SCALED: Kind(":NUMBER", _ONE, Relation.SCALED, "scaled by {}", compute=_scaled),
-    NEGATED_EXP: Kind("", _NONE, Relation.MAPPED, "as −exp(x)", compute=_negated_exp),
-    "log-negated": Kind("", _NONE, Relation.MAPPED, "as log(−x)", compute=_log_negated),
-    IGNORED: Kind("", _NONE, Relation.IGNORED, "ignored"),
+    CUT: StepKind(":AXIS:START:STOP[:STRIDE]", range(3, 5), _MOVED, "cut along axis {} from {} to {}", _cut),
+    "split": StepKind(":AXIS:COUNT", range(2, 3), _MOVED, "with axis {} split in {}", _split),
+    "merged": StepKind(":AXIS", _ONE, _MOVED, "with axis {} and the next merged", _merged),
+    "swapped": StepKind(":AXIS:AXIS", range(2, 3), _MOVED, "with axes {} and {} exchanged", View.swapped),
+    "regrouped": StepKind(":AXIS:OUTER:INNER", range(3, 4), _MOVED, "with axis {} regrouped from {} by {}", _regrouped),
+    RESHAPED: StepKind(":SIZE...", range(1, 9), _MOVED, "reshaped", _reshaped),
+    SHIFTED: StepKind(":NUMBER", _ONE, Relation.SHIFTED, "shifted by {}", compute=_shifted),
+    SCALED: StepKind(":NUMBER", _ONE, Relation.SCALED, "scaled by {}", compute=_scaled),
+    NEGATED_EXP: StepKind("", _NONE, Relation.MAPPED, "as −exp(x)", compute=_negated_exp),
+    "log-negated": StepKind("", _NONE, Relation.MAPPED, "as log(−x)", compute=_log_negated),
+    IGNORED: StepKind("", _NONE, Relation.IGNORED, "ignored"),
 }
 _OPPOSITES = {PERMUTED: UNPERMUTED, NEGATED_EXP: "log-negated"}
 _OPPOSITES |= {second: first for first, second in _OPPOSITES.items()}
@@ -156,7 +156,7 @@ def parse_steps(text: str, where: str) -> Steps:
     return tuple(steps)
 
 
-def resolved(steps: Steps, part: Part, sizes: Sizes) -> Steps:
+def resolved(steps: Steps, part: TensorPart, sizes: RecipeSizes) -> Steps:
     """Returns the steps with numbers for arguments. In a step along an axis, `size` is the length of that axis."""
     result = []
     for each in steps:
@@ -170,7 +170,7 @@ def resolved(steps: Steps, part: Part, sizes: Sizes) -> Steps:
     return tuple(result)
 
 
-def applied(part: Part, steps: Steps | list[Step]) -> Part:
+def applied(part: TensorPart, steps: Steps | list[Step]) -> TensorPart:
     """Returns the part as these resolved steps leave it. Raises ShapeError if they do not fit."""
     for each in steps:
         kind = KINDS[each.kind]
@@ -187,7 +187,7 @@ def applied(part: Part, steps: Steps | list[Step]) -> Part:
     return part
 
 
-def derived(source: Part, steps: Steps, converted: Part) -> Part | None:
+def derived(source: TensorPart, steps: Steps, converted: TensorPart) -> TensorPart | None:
     """Returns the source after these steps, if both can be read and it then has the converted part's shape."""
     try:
         part = applied(source, steps) if source.view and converted.view else None
@@ -201,7 +201,7 @@ def after_cuts(steps: Steps) -> int:
     return max((at + 1 for at, each in enumerate(steps) if each.kind == CUT), default=0)
 
 
-def undoing(steps: Steps, part: Part) -> Steps:
+def undoing(steps: Steps, part: TensorPart) -> Steps:
     """Returns the steps that lead back to this part. None of those given may be a cut."""
     result = []
     for each in steps:

@@ -211,7 +211,7 @@ def _by_expert(read: Callable[[int, int, int], list[Array]], rows: Array, shape:
 
 
 @dataclass(frozen=True, eq=False)
-class Packed(Stored):
+class PackedModule(Stored):
     """A weight of several tensors, or a stack of them."""
 
     format: TensorFormat

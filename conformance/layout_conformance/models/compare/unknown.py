@@ -9,7 +9,7 @@ from .intent import Intent
 from .limits import STRAY_ROWS
 from .names import block_of, layer_of, own_key
 from .pairs import BY_VALUE, Outcome
-from .parts import Part
+from .parts import TensorPart
 from .steps import in_words, relation_of
 from .workers import Workers
 
@@ -83,13 +83,13 @@ def _is_open(intent: Intent, outcome: Outcome) -> bool:
     return True
 
 
-def _pools(intent: Intent, outcomes: dict[int, Outcome], has_layers: bool) -> tuple[list[Pool], dict[Part, int]]:
+def _pools(intent: Intent, outcomes: dict[int, Outcome], has_layers: bool) -> tuple[list[Pool], dict[TensorPart, int]]:
     """Returns the parts among which values are sought, and the number of each part's outcome.
 
     That is a layer's, but each expert that both sides have is searched alone, since a layer may have hundreds.
     """
     owners = {}
-    layers: dict[int | None, tuple[list[Part], list[Part]]] = defaultdict(lambda: ([], []))
+    layers: dict[int | None, tuple[list[TensorPart], list[TensorPart]]] = defaultdict(lambda: ([], []))
     for at, outcome in outcomes.items():
         sides = layers[intent.layer(outcome.part) if has_layers else None]
         for side, whole in zip(sides, (outcome.source, outcome.converted), strict=True):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..metadata.tokenizer import DEFAULT_TEMPLATE, ROLES, STOP, Tokenizer
-from .checks import Checks, shown
+from .checks import KeyChecks, shown
 from .findings import Relation, fault, note, unjudged
 
 NO_TOKENIZER = "the tokenizer, since the model has none"
@@ -16,7 +16,7 @@ _DIFFERS = "it is not what the source has"
 _TEXT_SHOWN = 30
 
 
-def compare_tokenizers(source: Tokenizer, converted: Tokenizer, checks: Checks) -> None:
+def compare_tokenizers(source: Tokenizer, converted: Tokenizer, checks: KeyChecks) -> None:
     if converted.is_left_out:
         return
     if source.files and not converted.files:
@@ -46,7 +46,7 @@ def compare_tokenizers(source: Tokenizer, converted: Tokenizer, checks: Checks) 
             checks.equal("tokenizer.truncation", converted.truncation, None)
 
 
-def _compare_flags(source: Tokenizer, converted: Tokenizer, checks: Checks) -> None:
+def _compare_flags(source: Tokenizer, converted: Tokenizer, checks: KeyChecks) -> None:
     """Where a source's flag and its post-processor disagree, loaders do too, so either will do."""
     for role, flags in converted.adds.items():
         meant = list(source.adds.get(role, {}).values())
@@ -78,7 +78,7 @@ def _differing(source: Tokenizer, converted: Tokenizer) -> list[int]:
     return wrong
 
 
-def _compare_words(prefix: str, source: Tokenizer, converted: Tokenizer, checks: Checks) -> None:
+def _compare_words(prefix: str, source: Tokenizer, converted: Tokenizer, checks: KeyChecks) -> None:
     if wrong := _differing(source, converted):
         found, meant = (each.words.get(min(wrong)) for each in (converted, source))
         detail = f"word {min(wrong)} is {shown(found)}, and should be {shown(meant)}; {len(wrong):,} differ"
@@ -100,7 +100,7 @@ def _compare_words(prefix: str, source: Tokenizer, converted: Tokenizer, checks:
         _compare_lists(f"{prefix}scores", next(kept), next(kept), checks)
 
 
-def _compare_lists(key: str, found: Sequence[Any], meant: Sequence[Any], checks: Checks) -> None:
+def _compare_lists(key: str, found: Sequence[Any], meant: Sequence[Any], checks: KeyChecks) -> None:
     for at, pair in enumerate(zip_longest(found, meant)):
         if pair[0] != pair[1]:
             detail = f"entry {at} is {shown(pair[0])}, and should be {shown(pair[1])}"
@@ -109,7 +109,7 @@ def _compare_lists(key: str, found: Sequence[Any], meant: Sequence[Any], checks:
     checks.holds(key, len(meant))
 
 
-def _compare_ids(source: Tokenizer, converted: Tokenizer, checks: Checks) -> None:
+def _compare_ids(source: Tokenizer, converted: Tokenizer, checks: KeyChecks) -> None:
     """A source may disagree with itself, and then any of its ids will do. But none that ends an answer may be lost."""
     for role in ROLES:
         meant = [ids for ids in source.ids[role].values() if ids]
@@ -136,7 +136,7 @@ def _text(template: str) -> str:
     return template.replace("\r\n", "\n").removesuffix("\n")
 
 
-def _compare_templates(source: Tokenizer, converted: Tokenizer, checks: Checks) -> None:
+def _compare_templates(source: Tokenizer, converted: Tokenizer, checks: KeyChecks) -> None:
     for name in source.templates | converted.templates:
         key = "tokenizer.chat_template" + ("" if name == DEFAULT_TEMPLATE else f".{name}")
         meant, found = ([*map(_text, each.templates.get(name, {}).values())] for each in (source, converted))

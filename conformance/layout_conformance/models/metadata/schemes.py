@@ -15,7 +15,7 @@ from contract_fixtures.spec.families import FLOAT_SUFFIXES
 
 from .files import Table, as_list
 
-Words = Mapping[str, str]  # settings by their dotted keys, each as a word in lower case
+SettingWords = Mapping[str, str]  # settings by their dotted keys, each as a word in lower case
 
 _ABSENT = "absent"
 _NONE = "none"
@@ -66,7 +66,7 @@ def _flattened(table: Table, prefix: str = "") -> Iterator[tuple[str, str]]:
             yield from _flattened({str(name): entry for name, entry in entries}, f"{prefix}{key}.")
 
 
-def words_of(method: Table, settings: Table) -> Words:
+def words_of(method: Table, settings: Table) -> SettingWords:
     """Returns the settings under their usual names, with the method's defaults."""
     words = dict(_flattened(settings))
     for other, usual in method.get("spelt", {}).items():
@@ -76,7 +76,7 @@ def words_of(method: Table, settings: Table) -> Words:
     return words | {key: _word(method["defaults"][key]) for key in unset}
 
 
-def _applies(row: Table, words: Words) -> bool:
+def _applies(row: Table, words: SettingWords) -> bool:
     return all(words.get(key, _ABSENT) in map(_word, as_list(choices)) for key, choices in row.get("when", {}).items())
 
 
@@ -87,7 +87,7 @@ def _keys_used(*rows: Table) -> list[str]:
     return list(dict.fromkeys(keys))
 
 
-def scheme_of(method: Table, words: Words, why: str, contract: Contract) -> Scheme:
+def scheme_of(method: Table, words: SettingWords, why: str, contract: Contract) -> Scheme:
     rows = [row for row in method["formats"] if _applies(row, words) and _applies(method, words)]
     options = "".join(row["add"] for row in method.get("suffixes", ()) if _applies(row, words))
     formats = []
@@ -103,7 +103,7 @@ def scheme_of(method: Table, words: Words, why: str, contract: Contract) -> Sche
     return Scheme(why, known, "" if known else unknown or "no settings", scales)
 
 
-def unknown_keys(method: Table, words: Words) -> list[str]:
+def unknown_keys(method: Table, words: SettingWords) -> list[str]:
     """Returns the outermost keys that say something, and that the table does not know."""
     used = _keys_used(method, *(row for key in ("formats", "suffixes", "scales") for row in method.get(key, ())))
     known = ["quant_method", *used, *method.get("known", ()), *method.get("defaults", ()), *method.get("spelt", ())]
