@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from bundle_tools import ROOT, built, contents, git
+from bundle_tools import built, contents, git
 from checkpoint_files import run_subject
 from contract_fixtures.suite.revisions import NEWEST_REVISION
 from kit_copy import KitCopy
@@ -195,9 +195,16 @@ def test_a_new_revision_is_recorded_with_no_other_change(released):
     assert json.loads(after.pop(f"suite-{NEXT}.json"))["suite_revision"] == NEXT and after == before
 
 
-def test_a_new_revision_asks_no_bump_of_the_contract(later):
-    status, output = later.cli("bundle", "check", "--releases", ROOT / "releases")
-    assert status == 0 and "nothing changed" in output
+def test_a_new_revision_asks_no_bump_of_the_contract(kit):
+    with kit.editing_contract() as contract:  # two formats, so that its bundle is quickly made
+        contract["formats"] = {name: contract["formats"][name] for name in ("F32", "Q8_0")}
+        contract["layouts"] = {name: each for name, each in contract["layouts"].items() if "formats" not in each}
+        del contract["families"], contract["tensor_layouts"]
+    assert kit.cli("bundle", "release")[0] == 0
+    before = contents(kit.root / "releases")
+    kit.at_startup(*LATER_RELEASE)
+    assert kit.cli("bundle", "check")[0] == kit.cli("bundle", "release")[0] == 0
+    assert len(before) == 1 and contents(kit.root / "releases") == before
 
 
 def test_a_new_revision_cannot_move_a_case_to_another_level(released):

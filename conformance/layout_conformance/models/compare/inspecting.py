@@ -121,9 +121,8 @@ def _check_layers(model: Model, keys: Table, parts: dict[str, list[TensorPart]],
         return
     count = int(float(str(count)))
     absent = next((layer for layer in range(count) if layer not in layers), None)
-    spare = (
-        0 if model.is_gguf else RecipeSizes({}, model.settings).optional("num_nextn_predict_layers or num_mtp_modules")
-    )
+    sizes = RecipeSizes({}, model.settings)
+    spare = 0 if model.is_gguf else sizes.optional("num_nextn_predict_layers or num_mtp_modules")
     if absent is not None or len(layers) > count + (spare or 0):
         seen = f"{len(layers)} layers" + ("" if absent is None else f", without layer {absent}")
         checks.add(key, fault(Relation.SHAPE, _DISAGREES, f"it is {count}, and there are {seen}"), count, len(layers))
