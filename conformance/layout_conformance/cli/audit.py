@@ -11,11 +11,12 @@ from contract_fixtures import ContractError
 from contract_fixtures.formats.layout import ROW_MAJOR
 from contract_fixtures.spec.contract import Contract
 
-from ..models.checkpoints.audit import STATUSES, Finding, audit
+from ..models.checkpoints.audit import STATUSES, AuditFinding, audit
 from ..models.checkpoints.gguf_flaws import refuse_flaws
 from ..models.checkpoints.opening import open_checkpoint, open_model
-from ..models.checkpoints.placement import Rules, check_patterns, match, place, renamed
+from ..models.checkpoints.placement import Rules, check_patterns, place, renamed
 from ..models.checkpoints.tensors import Tensor
+from ..models.checkpoints.wildcards import matches
 from ._checkpoints import EXIT_CODES, echo_line, layout_option, override_option, progress_bar, split_rules
 from ._options import contract_option
 
@@ -60,13 +61,14 @@ def command(
     refuse_flaws(output, model)
     placements, names = place(model, contract, layout, overrides), renamed(model, renames)
     check_patterns("--skip", skips, model)
-    checked = [each for each in placements if all(match(skip, each.tensor.name) is None for skip in skips)]
+    checked = [each for each in placements if not matches(skips, each.tensor.name)]
     if not checked:
         raise ContractError("--skip leaves no tensor to check")
     with progress_bar(checked) as bar:
         findings = {each.tensor.name: found for each, found in audit(checked, output, names, contract, bar.update)}
     rows = [
-        _row(each.tensor, each.layout.name, findings.get(each.tensor.name, Finding("skipped"))) for each in placements
+        _row(each.tensor, each.layout.name, findings.get(each.tensor.name, AuditFinding("skipped")))
+        for each in placements
     ]
     accounted = set(names.values())
     rows += [_row(tensor, None, _extra(tensor)) for tensor in output.tensors if tensor.name not in accounted]
@@ -93,13 +95,13 @@ def command(
     raise SystemExit(EXIT_CODES[str(report["outcome"])])
 
 
-def _extra(tensor: Tensor) -> Finding:
+def _extra(tensor: Tensor) -> AuditFinding:
     if tensor.unreadable:
-        return Finding("unchecked", f"the source has no such tensor, and {tensor.unreadable}")
-    return Finding("extra", "the source has no such tensor")
+        return AuditFinding("unchecked", f"the source has no such tensor, and {tensor.unreadable}")
+    return AuditFinding("extra", "the source has no such tensor")
 
 
-def _row(tensor: Tensor, layout: str | None, finding: Finding) -> dict[str, Any]:
+def _row(tensor: Tensor, layout: str | None, finding: AuditFinding) -> dict[str, Any]:
     about = {"name": tensor.name, "type": tensor.type, "shape": list(tensor.shape), "layout": layout}
     return {**about, "status": finding.status, "message": finding.message, **finding.details}
 

@@ -13,16 +13,13 @@ from contract_fixtures.arrays import Array, dtype_named
 from . import limits
 from .likeness import SKETCH, Index, sketched, unit
 from .noise import noise_of
-from .parts import Part
+from .parts import TensorPart
 from .stored import BAND_ELEMENTS, DTYPES
 from .views import bands, spread_rows
 
 ROWS = 0
 COLUMNS = 1
-_SHORTEST_LINE = 16  # a shorter one has a like anywhere
 _PROBED_LINES = 32
-_SKETCH_ERROR = 0.05  # a cosine of sketches in half precision is right to 0.001
-_UNSEEN = 1.5  # a line with so much error, over its size, is no more like its source than others are
 # What converters do to each value of a small tensor, on the way out or back.
 _FUNCTIONS: list[Callable[[Array], Array]] = [np.positive, lambda x: x + 1, lambda x: x - 1]
 _FUNCTIONS += [lambda x: -np.exp(x), lambda x: np.log(-x)]
@@ -32,8 +29,8 @@ _FUNCTIONS += [lambda x: -np.exp(x), lambda x: np.log(-x)]
 class Pool:
     """What is left of one layer on both sides, expert by expert."""
 
-    sources: list[Part]
-    converted: list[Part]
+    sources: list[TensorPart]
+    converted: list[TensorPart]
 
 
 @dataclass(frozen=True)
@@ -62,14 +59,14 @@ class _Lines:
     may_drown: bool  # in the errors of larger neighbours, as a quantized matrix's columns do
 
 
-def _lines_of(part: Part) -> dict[int, _Lines]:
+def _lines_of(part: TensorPart) -> dict[int, _Lines]:
     """Returns its rows and its columns, each if they are long enough to be told apart."""
     rows, columns = part.shape
     of_rows = []
-    of_columns = np.zeros((columns if rows >= _SHORTEST_LINE else 0, SKETCH), np.float32)
+    of_columns = np.zeros((columns if rows >= limits.SHORTEST_LINE else 0, SKETCH), np.float32)
     for band in bands(range(rows), max(columns, SKETCH)):
         values = part.floats(band)
-        if columns >= _SHORTEST_LINE:
+        if columns >= limits.SHORTEST_LINE:
             of_rows.append(_sized(sketched(values)))
         if len(of_columns):
             of_columns += sketched(values.T, int(band[0]))
@@ -87,7 +84,7 @@ def _sized(sketches: Array) -> tuple[Array, Array]:
     return unit(sketches), np.sqrt(np.einsum("ij,ij->i", sketches, sketches, dtype=float))
 
 
-class _Side:
+class _SearchedLines:
     """The lines of one side, among which the other's are sought."""
 
     def __init__(self, lines: Sequence[_Lines]) -> None:
@@ -99,8 +96,8 @@ class _Side:
         for axis, lines in by_axis.items() if self._index else ():  # rows first: one wrong row hardly changes a column
             assert self._index is not None
             # A small line has the error of its larger neighbours, and a line that is next to nothing is not sought.
-            error = (limits.FOUND_LINE * noise + _SKETCH_ERROR) / np.clip(lines.sizes, 1e-9, 1)
-            seen = np.flatnonzero(error < max(_UNSEEN, 2 * limits.FOUND_LINE * noise))
+            error = (limits.FOUND_LINE * noise + limits.SKETCH_ERROR) / np.clip(lines.sizes, 1e-9, 1)
+            seen = np.flatnonzero(error < max(limits.UNSEEN_LINE, 2 * limits.FOUND_LINE * noise))
             needed = 1 / np.hypot(1, error[seen])
             probed = spread_rows(len(seen), _PROBED_LINES)
             likes, cosines = self._index.nearest(lines.sketches[seen[probed]], needed[probed], _PROBED_LINES)
@@ -114,7 +111,7 @@ class _Side:
         return ROWS, Loss()
 
 
-def _all_values(part: Part) -> Array | None:
+def _all_values(part: TensorPart) -> Array | None:
     is_held = part.size <= BAND_ELEMENTS and not part.is_quantized
     return part.floats(np.arange(part.shape[0])).reshape(-1) if is_held else None
 
@@ -166,7 +163,7 @@ def conserve(pool: Pool) -> Losses:
     with np.errstate(all="ignore"):
         sources = [_lines_of(part) for part in pool.sources]
         converted = [_lines_of(part) for part in pool.converted]
-        among_sources = _Side([lines for by_axis in sources for lines in by_axis.values()])
+        among_sources = _SearchedLines([lines for by_axis in sources for lines in by_axis.values()])
         found: list[_Lines] = []
         for at, part in enumerate(pool.converted):
             axis, loss = among_sources.search(converted[at], noise_of(part).relative)
@@ -174,7 +171,7 @@ def conserve(pool: Pool) -> Losses:
             found += converted[at].values() if loss == Loss() else [converted[at][axis]]
             if loss:
                 losses.converted[at] = loss
-        among_converted = _Side(found)
+        among_converted = _SearchedLines(found)
         noise = max((noise_of(part).relative for part in pool.converted), default=0)
         for at, by_axis in enumerate(sources):
             if loss := among_converted.search(by_axis, noise)[1]:

@@ -10,10 +10,10 @@ from contract_fixtures import ContractError
 from contract_fixtures.spec.contract import Contract
 
 from . import limits
-from .explaining import Lookalikes, Mismatch, explain, right_as
+from .explaining import Lookalikes, WrongPair, explain, right_as
 from .findings import Finding, Relation, Status, fault, note, unjudged, worst
 from .folding import Layer, unfold
-from .guessing import Probe, guess_steps
+from .guessing import RowSample, guess_steps
 from .inferring import seen_rules
 from .intent import Intent
 from .leftovers import IS_IGNORED, unpaired, without_padding
@@ -30,7 +30,6 @@ from .views import spread_rows
 from .workers import Workers
 
 _PROBED_PAIRS = 24
-_RELATED = 0.6  # the least correlation of two tensors that are one
 _OF_ANY_VALUES = (Relation.NOT_FINITE, Relation.ZEROS, Relation.DIALECT, Relation.MALFORMED)  # rotated or not
 _FOLDED = note(Relation.FOLDED, "it holds the source with factors that a neighbour cancels")
 _FOLDED_SOMEHOW = unjudged(Relation.FOLDED, "a neighbour cancels its factors, but what else they reach is not known")
@@ -159,7 +158,7 @@ class Judge:
         elif pair.problem or not (pair.source.view and pair.converted.view):
             finding = worst(problem, pair.problem, _of_source(pair.source.problem))
         else:
-            explained = explain(Mismatch(pair, reading, self._standard, lookalikes, self._contract))
+            explained = explain(WrongPair(pair, reading, self._standard, lookalikes, self._contract))
             finding = worst(self._in_context(explained, pair), problem, self._paddings[at])
         return Outcome(
             pair.name, pair.source, pair.converted, worst(finding, _of_source(pair.source.problem)), pair, reading
@@ -249,11 +248,11 @@ def _refuse_unrelated(pairing: Pairing) -> None:
     probed = [each[at] for each in (vectors, matrices) for at in spread_rows(len(each), _PROBED_PAIRS)]
     has_doubt = not pairing.pairs
     for pair in probed:
-        probe = Probe.of(pair.converted)
+        probe = RowSample.of(pair.converted)
         wanted = probe.read(pair.wanted)
         if wanted is not None and (np.ptp(wanted) == 0 or np.ptp(probe.found) == 0):
             continue
-        if wanted is not None and abs(np.corrcoef(wanted.reshape(-1), probe.found.reshape(-1))[0, 1]) > _RELATED:
+        if wanted is not None and abs(np.corrcoef(wanted.reshape(-1), probe.found.reshape(-1))[0, 1]) > limits.RELATED:
             return
         if guess_steps(pair.source, pair.converted, is_thorough=True) is not None:
             return

@@ -8,12 +8,12 @@ import numpy as np
 
 from contract_fixtures.arrays import Array
 
-from .parts import Part
+from .limits import LIKE_SKETCHES
+from .parts import TensorPart
 from .views import Dims, bands, spread_rows
 
 SKETCH = 128  # the numbers that stand for a tensor or a line
 _PRINT_ROWS = 4
-_LIKE = 0.6  # the least cosine of the sketches of a pair. Unrelated ones have 0.09, and the best of a million 0.45.
 _TABLES = 24  # of hashes. At four bits each finds half of the pairs, and at two bits a tenth.
 _SEARCHED = 64  # sketches that are compared with all others at once
 _COMPARED = 1 << 20  # products that are held at once
@@ -33,7 +33,7 @@ def sketched(lines: Array, start: int = 0) -> Array:
     return np.asarray(padded.reshape(len(lines), -1, SKETCH).sum(axis=1))
 
 
-def fingerprint(part: Part) -> Array:
+def fingerprint(part: TensorPart) -> Array:
     """Returns a sketch of a few rows, the same for every part of its shape. Without their means norms differ."""
     values = part.floats(spread_rows(part.shape[0], _PRINT_ROWS)).reshape(1, -1)
     return sketched(values - values.mean() if np.ptp(values) else values).reshape(-1)
@@ -97,18 +97,18 @@ class Index:
             cosines[band[is_better]] = products.max(axis=1)[is_better]
 
 
-def by_dims(parts: Sequence[Part]) -> dict[Dims, list[int]]:
+def by_dims(parts: Sequence[TensorPart]) -> dict[Dims, list[int]]:
     numbers = defaultdict(list)
     for at, part in enumerate(parts):
         numbers[part.dims].append(at)
     return numbers
 
 
-def fingerprints(parts: Sequence[Part], numbers: Sequence[int]) -> Array:
+def fingerprints(parts: Sequence[TensorPart], numbers: Sequence[int]) -> Array:
     return unit(np.array([fingerprint(parts[at]) for at in numbers]))
 
 
-def pair_by_value(sources: Sequence[Part], converted: Sequence[Part]) -> dict[int, int]:
+def pair_by_value(sources: Sequence[TensorPart], converted: Sequence[TensorPart]) -> dict[int, int]:
     """Returns, by the number of a converted part, that of the source's which is most like it. None is used twice."""
     pairs: dict[int, int] = {}
     known = by_dims(sources)
@@ -116,7 +116,7 @@ def pair_by_value(sources: Sequence[Part], converted: Sequence[Part]) -> dict[in
         if dims not in known:
             continue
         index = Index(fingerprints(sources, known[dims]))
-        numbers, cosines = index.nearest(fingerprints(converted, sought), _LIKE, most_misses=4 * _SEARCHED)
-        nearest = {numbers[at]: at for at in cosines.argsort() if cosines[at] >= _LIKE}
+        numbers, cosines = index.nearest(fingerprints(converted, sought), LIKE_SKETCHES, most_misses=4 * _SEARCHED)
+        nearest = {numbers[at]: at for at in cosines.argsort() if cosines[at] >= LIKE_SKETCHES}
         pairs |= {sought[at]: known[dims][number] for number, at in nearest.items()}
     return pairs

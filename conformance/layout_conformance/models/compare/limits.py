@@ -89,10 +89,22 @@ FOLD_ROUNDING = 2.0**-6  # a norm and the weights that it feeds are each rounded
 FOUND_LINE = 3.5
 # Beside a column of outliers the other columns of its groups are drowned. So many may not be found.
 DROWNED_COLUMNS = 0.1
+SHORTEST_LINE = 16  # a shorter row or column has a like anywhere
+SKETCH_ERROR = 0.05  # a cosine of sketches in half precision is right to 0.001
+UNSEEN_LINE = 1.5  # a line with so much error, over its size, is no more like its source than others are
+STRAY_ROWS = 1 / 16  # no converter changes so few rows on purpose. With more, it may be one piece of a fused tensor.
+KEPT_SHARE = 0.9  # of a tensor that keeps its name, such as a table of positions without its first rows
+
+# Whether two tensors are one, going by a few rows.
+RELATED = 0.6  # their least correlation
+LIKE_SKETCHES = 0.6  # the least cosine of their sketches. Unrelated ones have 0.09, and the best of a million 0.45.
+TWICE_ROUNDED = 3  # their greatest error, in multiples of the noise
+BF16_ERROR = 2.0**-7  # or this, where a float may have passed through BF16
+UNRELATED_ERROR = 0.93  # an error that no format has. Ternary codes have 0.8, zeros 1, and unrelated values 1.4.
 
 
 @dataclass(frozen=True)
-class Fit:
+class FitLimits:
     """The nearest code is near only if the scale fits the range. This is the most error that fitting scales leave."""
 
     tensor: float
@@ -103,24 +115,24 @@ LOST_UNSEEN = 0.5  # where a run may have this share of its size in error, lost 
 UNLIKE_CODEBOOK = 2  # times the noise, for sparse or ternary weights: a codebook is made for bell-shaped ones
 FITS = {
     # Half a step is 1.73. A scale may be a seventh too large, to serve both signs, or clip a little to lower the error.
-    "even codes": Fit(1.35, 3.2),
+    "even codes": FitLimits(1.35, 3.2),
     # The error of uneven codes depends on how the values are spread. So it does where the source has few distinct
     # values, which all round one way.
-    "uneven codes": Fit(2.1, 3.5),
+    "uneven codes": FitLimits(2.1, 3.5),
     # Rounded up, such a scale doubles the step. Rounded down, as the MX standard has it, it clips by a quarter.
-    "powers of two": Fit(3, 4),
-    "codebook": Fit(2.5, None),
-    Method.WEIGHTED: Fit(2.5, None),
-    Method.CLIPPED: Fit(2.5, None),
+    "powers of two": FitLimits(3, 4),
+    "codebook": FitLimits(2.5, None),
+    Method.WEIGHTED: FitLimits(2.5, None),
+    Method.CLIPPED: FitLimits(2.5, None),
     # Columns whose inputs are small take up the errors of the others. The most that was seen is 1.8.
-    Method.COMPENSATED: Fit(4, None),
+    Method.COMPENSATED: FitLimits(4, None),
 }
 
 
-def fit_of(noise: Noise, method: Method, has_few_values: bool) -> Fit:
+def fit_of(noise: Noise, method: Method, has_few_values: bool) -> FitLimits:
     if noise.is_codebook:
         return FITS["codebook"]
     plain = "powers of two" if noise.may_clip else "even codes" if noise.step and not has_few_values else "uneven codes"
     if method == Method.NEAREST:
         return FITS[plain]
-    return Fit(max(FITS[plain].tensor, FITS[method].tensor), FITS[method].run)
+    return FitLimits(max(FITS[plain].tensor, FITS[method].tensor), FITS[method].run)

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..checkpoints.wildcards import matches
 from ..metadata.schemes import Scales
-from .checks import Checks
+from .checks import KeyChecks
 from .findings import Finding, Relation, Status, fault
 from .model import Model
-from .names import matches
 from .stored import DTYPES, read_array
 
 _SCALES = ("*.input_scale", "*.input_global_scale", "*.activation_scale", "*.k_scale", "*.v_scale", "*.kv_scale")
@@ -31,7 +31,7 @@ def _needed(model: Model) -> Iterator[tuple[Scales, list[str]]]:
                 yield rule, [f"{keys['block']}.{place.format(name[0])}" for place in _IN_BLOCK]
 
 
-def check_scales(model: Model, checks: Checks) -> None:
+def check_scales(model: Model, checks: KeyChecks) -> None:
     scales = {
         each.name: each for each in model.checkpoint.tensors if model.quantizations and matches(_SCALES, each.name)
     }

@@ -40,12 +40,21 @@ def parse_size(text: str) -> ast.expr:
     raise ContractError(f"{text!r} is no number; write numbers and keys of config.json with + - * / // == < >= or")
 
 
+def check_size(text: str, where: str) -> str:
+    """Returns the text, if it is an expression."""
+    try:
+        parse_size(text)
+    except ContractError as error:
+        raise ContractError(f"{where}: {error}") from None
+    return text
+
+
 @dataclass(frozen=True)
-class Sizes:
+class RecipeSizes:
     named: Mapping[str, str]  # a recipe's own names, each for an expression
     settings: Mapping[str, Any]
 
-    def given(self, **numbers: int | None) -> "Sizes":
+    def given(self, **numbers: int | None) -> "RecipeSizes":
         return replace(self, settings={**self.settings, **numbers})
 
     def number(self, text: str) -> float:
