@@ -269,7 +269,7 @@ def engine(folder, **promise):
 
 def test_an_interface_promises_its_activations_and_the_gate_guards_them(tmp_path):
     path = engine(tmp_path, **TRANSPOSED)
-    top = {"contract": str(path)}
+    top = {"engine": {"path": str(path)}}
     with configured(top, it={"implements": "gemm", "python": "operand_subjects:kernel"}) as suite:
         assert names(suite) == set()
     with configured(top, it=kernel(implements="gemm", activation_layout="CHECKPOINT")) as suite:
@@ -282,7 +282,8 @@ def test_an_interface_promises_its_activations_and_the_gate_guards_them(tmp_path
 
 
 def test_a_bundle_carries_cases_with_operands(tmp_path):
-    assert bundle("build", tmp_path / "b", "--contract", engine(tmp_path, **TRANSPOSED, bias=True))[0] == 0
+    status, output = bundle("build", tmp_path / "b", "--contract", engine(tmp_path, **TRANSPOSED, bias=True))
+    assert status == 0, output
     assert bundle("verify", tmp_path / "b")[0] == 0
     entry = json.loads((tmp_path / "b/manifest.json").read_bytes())["operation_cases"][0]
     call = entry["calls"][0]

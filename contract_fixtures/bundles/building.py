@@ -33,9 +33,13 @@ def generate(
         listed = catalogue(contract, contract.format(name), revision)
         cases += [_stored_case(probe, contract, revision, files) for probe, stored in listed.items() if stored]
         large |= generated_digests([probe for probe, stored in listed.items() if not stored], contract)
-    manifest = new_document("manifest", contract, revision, names)
+    operations = operation_entries(contract, names, revision, files)
+    calls = [call for entry in operations for call in entry["calls"]]
+    x_formats = [call["activation_format"] for call in calls if "activation_format" in call]
+    x_layouts = [layout for call in calls if "activations" in call for layout in call["activations"]["layouts"]]
+    manifest = new_document("manifest", contract, revision, [*names, *x_formats], x_layouts)
     manifest |= {"tolerances": tolerances(revision), "cases": cases, "large_cases": large}
-    if operations := operation_entries(contract, names, revision, files):
+    if operations:
         manifest["operation_cases"] = operations
     if gguf_files:
         manifest["loader_files"] = [

@@ -32,6 +32,7 @@ _STORED = {
 def covered_layouts(contract: Contract) -> list[Layout]:
     """An engine answers for what it defines or uses, so that additions to the built-in contract leave it alone."""
     used = {name for interface in contract.interfaces.values() for name in (interface.layout, interface.source)}
+    used |= {str(interface.operands.get("activation_layout")) for interface in contract.interfaces.values()}
     names = {ROW_MAJOR, INPUT_BLOCK_MAJOR, CHECKPOINT} | own_layouts(contract) | used
     return [layout for name, layout in contract.all_layouts.items() if name in names]
 

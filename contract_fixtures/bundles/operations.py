@@ -77,7 +77,7 @@ def _operand_entries(
     contract: Contract, format: AnyFormat, promise: Interface, revision: int, files: Files
 ) -> Iterator[Json]:
     keys = promise.operands
-    x_format = contract.format(str(keys.get("activations", "F32")))
+    x_format = contract.format(str(keys.get("activations", format.name)))
     accuracy = Accuracy(revision=revision, x_format=x_format.name if "activations" in keys else None)
     operands = Operands(accuracy, contract, "activation_layout" in keys, "input_scale" in keys, "bias" in keys)
     limits = Limits(in_multiple=x_format.unit).within(contract.layout(promise.layout))

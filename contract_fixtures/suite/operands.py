@@ -60,8 +60,8 @@ class Operands:
     @cached_property
     def x_format(self) -> XFormat | None:
         """None for plain floats, in which every row of `x` is exact already."""
-        format = self.contract.format(self.accuracy.x_format or "F32")
-        return None if format.is_float else XFormat(format, self.has_input_scale)
+        format = self.contract.format(self.accuracy.x_format) if self.accuracy.x_format else None
+        return None if format is None or format.is_float else XFormat(format, self.has_input_scale)
 
     def complete(self, call: Call) -> Call:
         """The call with rows that suit the format, and the further arrays. A complete call comes back the same."""

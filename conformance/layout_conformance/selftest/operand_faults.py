@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 
 from contract_fixtures.arrays import Array
+from contract_fixtures.suite.accuracy import Accuracy
+from contract_fixtures.suite.scope import Limits
 
 from .rounded_x import X_FORMATS, Kernel, to_nearest
+from .specimen import HONEST, Specimen, calling
 
 
 def _rounded_up(peaks: Array, top: float) -> Array:
@@ -49,16 +52,16 @@ def _remembering() -> Callable[[Array], Array]:
     return stale
 
 
-def kernels() -> Iterator[tuple[str | None, str, Kernel, dict[str, Any]]]:
-    """The fault if there is one, the variant, the kernel, and the keys that it declares besides `activations`."""
+def _kernels() -> Iterator[tuple[str, str, Kernel, dict[str, Any]]]:
+    """The fault, the variant, the kernel, and the keys that it declares besides `activations`."""
     fp8 = Kernel("FP8_G128_F32")
     calibrated = {"input_scale": True}
     biased = {"bias": True}
     for format in X_FORMATS:
-        yield None, f"activations in {format}", Kernel(format), {}
-    yield None, "MXFP4 with exponents rounded up", Kernel("CT_MXFP4", _rounded_up), {}
+        yield HONEST, f"activations in {format}", Kernel(format), {}
+    yield HONEST, "MXFP4 with exponents rounded up", Kernel("CT_MXFP4", _rounded_up), {}
     for format in ("FP8_TENSOR_F32", "INT8_TENSOR_F32", "MODELOPT_NVFP4"):
-        yield None, f"{format} with a calibrated scale and a bias", Kernel(format), calibrated | biased
+        yield HONEST, f"{format} with a calibrated scale and a bias", Kernel(format), calibrated | biased
     changes: dict[str, Callable[[Array], Array]] = {
         "scales transposed": _transposed,
         "scales indexed within a tile": _of_the_tile,
@@ -85,3 +88,9 @@ def kernels() -> Iterator[tuple[str | None, str, Kernel, dict[str, Any]]]:
         "only for the first token": lambda y, bias: y + bias * (np.arange(len(y)) == 0)[:, None],
     }.items():
         yield "wrong-bias", variant, replace(fp8, add=add), biased
+
+
+def specimens() -> Iterator[Specimen]:
+    for fault, variant, kernel, keys in _kernels():
+        declares = {"accuracy": Accuracy(x_format=kernel.format), "limits": Limits(in_multiple=128), **keys}
+        yield Specimen(fault, variant, "matmul", calling(kernel), ("Q4_0",), declares, level="quick")

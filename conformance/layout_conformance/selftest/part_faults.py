@@ -105,6 +105,11 @@ def _last_rows_left_empty(weight: Weight, axis: str, rank: int, world: int) -> P
     return part
 
 
+def _nans_cleaned(weight: Weight, axis: str, rank: int, world: int) -> PackedResult:
+    words = np.array(shard(weight, axis, rank, world)).reshape(-1).view(np.float16)
+    return np.where(np.isnan(words), np.float16(0), words).view(np.uint8)
+
+
 def _specimen(
     role: str,
     fault: str,
@@ -147,6 +152,7 @@ def _shards() -> Iterator[Specimen]:
     yield specimen(
         "unwritten-rows", "the last rank's last row is empty", _last_rows_left_empty, ("F16", "Q4_0", "Q5_K")
     )
+    yield specimen("changed-bytes", "cleans NaNs out of fp16 words", _nans_cleaned, ("Q4_0", "Q5_K"))
     yield specimen("flat-buffer", "cuts the flat buffer", _flat_shard, (*_BLOCKS, V2, AWQ, MLX, *NVFP4))
     yield specimen("mismatched-tensors", "scales are left whole", _scales_left_whole, (V2, AWQ, MLX))
     yield specimen(

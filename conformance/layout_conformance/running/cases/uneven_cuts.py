@@ -33,6 +33,10 @@ def check_uneven_cut(bench: Bench, calls: list[Call]) -> Verdict:
     for rank, part in enumerate(parts):
         readings = (_lines(values, axis) for values in _readings(bench, part, whole.shape, axis))
         lengths = [len(lines) for lines in readings if np.array_equal(lines, left[: len(lines)])]
+        if not lengths and rank and np.array_equal(joined(part), joined(parts[0])):
+            return Verdict(
+                "failed", diagnosis=Diagnosis("wrong-part", f"{cut}, and gives rank {rank} the part of rank 0")
+            )
         if not lengths:
             message = f"{cut}, and the part of rank {rank} is not the weight from {total - len(left)} on"
             return Verdict("failed", diagnosis=Diagnosis("uneven-cut", message))
