@@ -17,7 +17,7 @@ _LEAST_RUNS = 8  # of a row, for most of them to mean anything
 
 
 @dataclass(frozen=True, eq=False)
-class Sums:
+class Moments:
     """Over each of some sets of values, such as groups, rows or columns."""
 
     source: Array  # of its squares
@@ -26,15 +26,15 @@ class Sums:
     noise: Array  # the squared error that rounding would give
     count: int
 
-    def __add__(self, other: "Sums") -> "Sums":
+    def __add__(self, other: "Moments") -> "Moments":
         arrays = (self.source + other.source, self.shared + other.shared, self.error + other.error)
-        return Sums(*arrays, self.noise + other.noise, self.count + other.count)
+        return Moments(*arrays, self.noise + other.noise, self.count + other.count)
 
-    def joined(self, count: int) -> "Sums":
+    def joined(self, count: int) -> "Moments":
         """Returns the sums over each `count` neighbours of a row."""
         arrays = (self.source, self.shared, self.error, self.noise)
         source, shared, error, noise = (each.reshape(len(each), -1, count).sum(axis=2, dtype=float) for each in arrays)
-        return Sums(source, shared, error, noise, self.count * count)
+        return Moments(source, shared, error, noise, self.count * count)
 
     @property
     def slopes(self) -> Array:
@@ -77,13 +77,13 @@ class Statistics:
         )
         self._runs_in_group = math.gcd(columns, max(group, run)) // run
         self._chance = limits.CHANCE if noise.relative < limits.COARSE else limits.COARSE_CHANCE
-        self._columns: Sums | None = None
+        self._columns: Moments | None = None
         self._total_error = 0.0
         self._common = np.zeros(4)  # over groups: their count, their slopes, their common parts and those squared
 
     def read(self, wanted: Array, errors: Array, error: Array, noise: Array) -> Array:
         """Returns which runs of a band are in a group or row that has lost the source."""
-        runs = Sums(_by_run(wanted, wanted, self._run), _by_run(wanted, errors, self._run), error, noise, self._run)
+        runs = Moments(_by_run(wanted, wanted, self._run), _by_run(wanted, errors, self._run), error, noise, self._run)
         groups = runs.joined(self._runs_in_group)
         rows = runs.joined(error.shape[1])
         if self._is_compensated:
@@ -106,11 +106,11 @@ class Statistics:
         if self._is_compensated or self._noise.is_codebook:
             factors = ((wanted, wanted), (wanted, errors), (errors, errors))
             source, shared, error = (np.einsum("ij,ij->j", *each).astype(float) for each in factors)
-            columns = Sums(source, shared, error, np.repeat(noise.sum(axis=0) / self._run, self._run), len(wanted))
+            columns = Moments(source, shared, error, np.repeat(noise.sum(axis=0) / self._run, self._run), len(wanted))
             self._columns = self._columns + columns if self._columns else columns
         return np.repeat(is_wrong, self._runs_in_group, axis=1)
 
-    def _has_other_signs(self, wanted: Array, errors: Array, groups: Sums) -> Array:
+    def _has_other_signs(self, wanted: Array, errors: Array, groups: Moments) -> Array:
         """Returns which blocks have signs that no codebook gives. A scale that came out negative turns all."""
         products = np.where(np.abs(wanted) > limits.FLOORS * self._noise.floor, wanted * (wanted + errors), 0)
         by_run = (*groups.source.shape, -1, _SIGNED_RUN)
@@ -121,7 +121,7 @@ class Statistics:
         is_wrong = groups.is_loud() & (opposed.sum(axis=2) > allowed)
         return np.asarray(is_wrong | (self._noise.has_signs & (np.minimum(opposed, agreeing) > 1).any(axis=2)))
 
-    def _add_common_slopes(self, wanted: Array, errors: Array, groups: Sums) -> None:
+    def _add_common_slopes(self, wanted: Array, errors: Array, groups: Moments) -> None:
         """The mean product of the slopes of two different values is the square of what they have in common."""
         own, weights = (_by_run(each, each, groups.count).astype(float) for each in (wanted * errors, wanted * wanted))
         common = (groups.shared**2 - own) / (groups.source**2 - weights)
