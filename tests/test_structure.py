@@ -2,12 +2,15 @@
 
 import ast
 import re
+from collections import Counter
 from graphlib import CycleError, TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
 
+from layout_conformance.diagnosis.checks import CHECKS
+from layout_conformance.diagnosis.faults import FAULTS
 from layout_conformance.roles import ROLES
 
 ROOT = Path(__file__).parents[1]
@@ -24,7 +27,7 @@ def part_of(module):
     return module if module.count(".") == 1 else module.rpartition(".")[0]
 
 
-def imports_by_part(packages):
+def imports_by_part(packages, part_of=part_of):
     """Imports inside functions, and those only for types, count too."""
     known, graph = modules(packages), {}
     for module, path in known.items():
@@ -48,6 +51,10 @@ def test_no_folder_imports_one_that_imports_it_back():
     assert "layout_conformance.running.trial" in GRAPH["layout_conformance.diagnosis"]
 
 
+def test_no_files_import_each_other_in_a_circle():
+    TopologicalSorter(imports_by_part(PACKAGES, part_of=str)).prepare()
+
+
 def test_a_cycle_would_be_seen(tmp_path):
     for name, text in {"a/one.py": "from ..b import two", "b/two.py": "def f():\n    from kit.a.one import x"}.items():
         (tmp_path / "kit" / name).parent.mkdir(parents=True)
@@ -61,9 +68,11 @@ def test_what_an_engine_publishes_needs_nothing_of_the_plugin():
     assert [target for target in used if not target.startswith("contract_fixtures")] == []
 
 
-@pytest.mark.parametrize("folder", ["subjects", "trial", "diagnosis", "cases", "config"])
+@pytest.mark.parametrize("folder", ["subjects", "running", "diagnosis", "config"])
 def test_shared_code_names_no_role(folder):
-    for path in (PACKAGES[1] / folder).glob("*.py"):
+    paths = list((PACKAGES[1] / folder).rglob("*.py"))
+    assert paths
+    for path in paths:
         strings = {node.value for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.Constant)}
         assert not strings & set(ROLES), path
 
@@ -77,3 +86,14 @@ def test_the_map_has_every_part_and_no_other(package):
     folders = {f"{path.parent.relative_to(package).as_posix()}/" for path in package.glob("*/**/__init__.py")}
     assert files | folders <= named
     assert [name for name in named if not (package / name).exists()] == []
+
+
+def test_each_class_name_has_one_meaning():
+    trees = (ast.parse(path.read_bytes()) for path in modules(PACKAGES).values())
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []
+
+
+def test_each_fault_that_a_check_lists_has_a_meaning():
+    assert {fault for check in CHECKS for fault in check.faults} <= set(FAULTS)
+    assert len({check.name for check in CHECKS}) == len(CHECKS)

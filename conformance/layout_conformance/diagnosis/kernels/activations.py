@@ -27,7 +27,7 @@ _HALF_STEP = 0.6  # and room for the measurement's own noise
 
 
 @dataclass(frozen=True, eq=False)
-class _Meter:
+class _Gauge:
     bench: Bench
     weights: list[PackedWeight]
     sizes: Array  # of each row of the weights
@@ -53,11 +53,11 @@ class _Meter:
         return np.zeros_like(x) if used is None else (used - x) / np.abs(x).max(axis=1, keepdims=True) * 127
 
 
-def _meter(bench: Bench, out: int, in_: int) -> _Meter | None:
+def _gauge(bench: Bench, out: int, in_: int) -> _Gauge | None:
     count = math.ceil((1.5 * in_ + 16) / out)
     if in_ > _LONGEST_ROW or in_ % _RUN or count > _MOST_WEIGHTS or out > _LONGEST_ROW:
         return None
-    return _Meter(bench, *_many_weights(bench.format.name, (out, in_), count, bench.contract))
+    return _Gauge(bench, *_many_weights(bench.format.name, (out, in_), count, bench.contract))
 
 
 @lru_cache(maxsize=2)  # a kernel that changes x is examined for each kind of x, mostly at one shape
@@ -80,8 +80,8 @@ def other_activations(failure: Failure) -> Diagnosis | None:
     bench = failure.bench
     trial = failure.trial
     x = trial.first_wrong()[1].x
-    meter = None if x is None else _meter(bench, *trial.call.weight.shape)
-    if x is None or meter is None or (used := meter.used(x)) is None:
+    gauge = None if x is None else _gauge(bench, *trial.call.weight.shape)
+    if x is None or gauge is None or (used := gauge.used(x)) is None:
         return None
     at = np.unravel_index(np.abs(used - x).argmax(), x.shape)
     is_lost = abs(used[at]) < np.abs(x).max() / 100_000
@@ -90,9 +90,9 @@ def other_activations(failure: Failure) -> Diagnosis | None:
     codes = Stream("fractions").below(2000, x.size).reshape(x.shape) / 8 - 125
     codes[:, 0::_RUN], codes[:, 1::_RUN] = 127, -127
     step = 2.0 ** np.floor(np.log2(np.abs(x).max() / 127))
-    moved = meter.steps_off(codes * step)
+    moved = gauge.steps_off(codes * step)
     if np.abs(moved).max() <= _HALF_STEP:
-        return _under_other_peaks(meter, x, used, example)
+        return _under_other_peaks(gauge, x, used, example)
     if np.abs(moved).max() <= 1.2 or _is_coarser(codes, moved):
         return Diagnosis("activation-rounding", f"rounds activations {_direction(codes, moved)}: {example}")
     gains = _gains(codes, codes + moved)
@@ -134,7 +134,7 @@ def _gains(x: Array, used: Array) -> Array | None:
     return gains if np.linalg.norm(used - gains[:, None] * x) < np.linalg.norm(used - x) / 4 else None
 
 
-def _under_other_peaks(meter: _Meter, x: Array, used: Array, example: str) -> Diagnosis:
+def _under_other_peaks(gauge: _Gauge, x: Array, used: Array, example: str) -> Diagnosis:
     """Activations are right while all peaks are alike. Either the peaks matter, or some test skips a part of `x`."""
     gains = _gains(x, used)
     if gains is not None and np.abs(gains - 1).max() < 2.0**-6:
@@ -147,7 +147,7 @@ def _under_other_peaks(meter: _Meter, x: Array, used: Array, example: str) -> Di
         uneven = levels * signs * np.abs(x).max()
         by_block = np.where(np.arange(x.shape[1]) // 32 % 3 == 1, uneven / 4, uneven)
         by_block[:, 256:512] /= 2
-        if np.abs(meter.steps_off(by_block)).max() <= 2 * _HALF_STEP:
+        if np.abs(gauge.steps_off(by_block)).max() <= 2 * _HALF_STEP:
             row = int(np.any(changed, axis=1).argmax())
             return Diagnosis(
                 "activation-values", f"skips some activations, such as column{listing(changed[row])}: {example}"

@@ -10,7 +10,7 @@ from ...subjects.base import EVERY_ARRAY, Crashed
 from ..trial.bench import Bench
 from ..trial.case import Case, Diagnosis, Verdict
 
-Check = Callable[[], Verdict]
+Checking = Callable[[], Verdict]
 
 _FIX = (
     "Mask or bound each load, and not only the use of its value. The last tensor of a mapped file ends at such a page."
@@ -22,7 +22,7 @@ def fenced(bench: Bench, case: Case) -> Case:
     return replace(case, check=partial(_check, bench, case.check)) if bench.spec.in_child else case
 
 
-def _behind_fences(bench: Bench, names: Collection[str], check: Check) -> Verdict:
+def _behind_fences(bench: Bench, names: Collection[str], check: Checking) -> Verdict:
     bench.subject.fence(names)
     try:
         return check()
@@ -30,7 +30,7 @@ def _behind_fences(bench: Bench, names: Collection[str], check: Check) -> Verdic
         bench.subject.fence(())
 
 
-def _check(bench: Bench, check: Check) -> Verdict:
+def _check(bench: Bench, check: Checking) -> Verdict:
     try:
         return _behind_fences(bench, [EVERY_ARRAY], check)
     except Crashed as crash:
@@ -41,7 +41,7 @@ def _check(bench: Bench, check: Check) -> Verdict:
     return Verdict("failed", message, examine=partial(_examine, bench, check), is_crash=True)
 
 
-def _examine(bench: Bench, check: Check) -> Diagnosis:
+def _examine(bench: Bench, check: Checking) -> Diagnosis:
     for name, words in _inputs(bench).items():
         try:
             _behind_fences(bench, [name], check)
