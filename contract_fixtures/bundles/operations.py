@@ -33,7 +33,8 @@ _EXAMPLES: tuple[dict[str, str | bool], ...] = (
     {"activations": "CT_NVFP4", "activation_layout": "SWIZZLED_128X4"},
 )
 # A built-in bundle of many formats has these cases for small blocks alone, which keeps the whole one under 20 MB.
-_MANY_FORMATS, _SMALL_BLOCK = 12, 64
+_MANY_FORMATS = 12
+_SMALL_BLOCK = 64
 
 
 def operation_entries(contract: Contract, formats: Sequence[str], revision: int, files: Files) -> list[Json]:

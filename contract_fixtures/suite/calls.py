@@ -147,7 +147,9 @@ def _weight(format: str, shape: Shape, content: str, seed: int, contract: Contra
 
 
 def make_call(probe: Probe, contract: Contract, weight: Callable[..., PackedWeight] = _weight) -> Call:
-    (out, in_), format, content = probe.shape, contract.format(probe.format), KINDS[probe.kind].content
+    out, in_ = probe.shape
+    format = contract.format(probe.format)
+    content = KINDS[probe.kind].content
     if not _repeats(probe, format):
         return call_for(probe, weight(probe.format, probe.shape, content, probe.seed, contract))
     period = weight(probe.format, (_period_rows(format, in_), in_), content, probe.seed, contract)
@@ -156,7 +158,8 @@ def make_call(probe: Probe, contract: Contract, weight: Callable[..., PackedWeig
 
 def remembering_maker() -> CallMaker:
     """`make_call` that keeps the latest weights, since a converter and a kernel are given the same ones."""
-    small, large = lru_cache(128)(_weight), lru_cache(2)(_weight)
+    small = lru_cache(128)(_weight)
+    large = lru_cache(2)(_weight)
 
     def make(probe: Probe, contract: Contract) -> Call:
         is_small = _repeats(probe, contract.format(probe.format)) or math.prod(probe.shape) <= _SMALL_ELEMENTS
@@ -171,8 +174,10 @@ def grade_for(format: Format, grade: str) -> str:
 
 def call_for(probe: Probe, weight: PackedWeight) -> Call:
     """The probe's activations, with its weight from anywhere."""
-    kind, format = KINDS[probe.kind], weight.contract.format(weight.format)
-    make, grade = _RepeatedCall if _repeats(probe, format) else Call, grade_for(format, kind.grade)
+    kind = KINDS[probe.kind]
+    format = weight.contract.format(weight.format)
+    make = _RepeatedCall if _repeats(probe, format) else Call
+    grade = grade_for(format, kind.grade)
     if probe.batch is None:
         return make((weight,), grade="narrow" if grade == "narrow" else "wide", probe=probe)
     shared = Stream(f"{probe.kind}/{probe.shape[1]}/b{probe.batch}/seed{probe.seed}")

@@ -12,7 +12,7 @@ from .scope import case_name
 class Kind:
     content: str
     grade: str  # a row of tolerance.EXPONENTS
-    activations: rows.Rows
+    activations: rows.RowMaker
     purpose: str
     repeats_rows: bool = False  # of a tall weight, which makes it and its reference cheap
     is_fenced: bool = False  # in a child process, an unmapped page follows each input

@@ -44,7 +44,7 @@ class Wanted:
 
 
 Calls = tuple[Array, tuple[int, ...]]  # `x`, and how many of its rows go into each call
-Rows = Callable[[Wanted], Calls]
+RowMaker = Callable[[Wanted], Calls]
 
 
 def _in_batches(wanted: Wanted, x: Array) -> Calls:
@@ -150,6 +150,6 @@ def saturating(wanted: Wanted) -> Calls:
     return _in_batches(wanted, x)
 
 
-def of(make: Callable[[int, int, Stream], Array], least: int) -> Rows:
+def of(make: Callable[[int, int, Stream], Array], least: int) -> RowMaker:
     """At least so many rows of one pattern."""
     return lambda wanted: _in_batches(wanted, make(round_up(least, wanted.batch), wanted.in_, wanted.shared_stream))

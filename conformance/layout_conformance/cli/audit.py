@@ -15,7 +15,7 @@ from ..models.checkpoints.audit import STATUSES, AuditFinding, audit
 from ..models.checkpoints.gguf_flaws import refuse_flaws
 from ..models.checkpoints.opening import open_checkpoint, open_model
 from ..models.checkpoints.placement import Rules, check_patterns, place, renamed
-from ..models.checkpoints.tensors import Tensor
+from ..models.checkpoints.tensors import FileEntry
 from ..models.checkpoints.wildcards import matches
 from ._checkpoints import EXIT_CODES, echo_line, layout_option, override_option, progress_bar, split_rules
 from ._options import contract_option
@@ -95,13 +95,13 @@ def command(
     raise SystemExit(EXIT_CODES[str(report["outcome"])])
 
 
-def _extra(tensor: Tensor) -> AuditFinding:
+def _extra(tensor: FileEntry) -> AuditFinding:
     if tensor.unreadable:
         return AuditFinding("unchecked", f"the source has no such tensor, and {tensor.unreadable}")
     return AuditFinding("extra", "the source has no such tensor")
 
 
-def _row(tensor: Tensor, layout: str | None, finding: AuditFinding) -> dict[str, Any]:
+def _row(tensor: FileEntry, layout: str | None, finding: AuditFinding) -> dict[str, Any]:
     about = {"name": tensor.name, "type": tensor.type, "shape": list(tensor.shape), "layout": layout}
     return {**about, "status": finding.status, "message": finding.message, **finding.details}
 

@@ -80,7 +80,8 @@ def _with_variants(subjects: Table, where: str) -> dict[str, tuple[Table, str]]:
     """Each subject's table and its place in the file. One with variants is replaced by them, as `SUBJECT.VARIANT`."""
     tables: dict[str, tuple[Table, str]] = {}
     for name, table in subjects.items():
-        common, place = {key: value for key, value in table.items() if key != "variants"}, f"{where}: subjects.{name}"
+        common = {key: value for key, value in table.items() if key != "variants"}
+        place = f"{where}: subjects.{name}"
         if "variants" not in table:
             tables[name] = common, place
         for variant, own in table.get("variants", {}).items():

@@ -36,7 +36,8 @@ def find_records(contract: Contract) -> Path:
 
 def engine_released_by(config: Config) -> Json | None:
     """The newest contract of an engine whose records this config's project keeps: above it, or by its contract."""
-    home, file = config.path.parent, config.contract.path
+    home = config.path.parent
+    file = config.contract.path
     starts = [file.resolve().parent] if file and file.resolve().is_relative_to(home.resolve()) else []
     for start in (*starts, home):
         for folder in _within_repository(start):

@@ -38,7 +38,8 @@ _ONLY_WITH = {
     "arguments": "library",
     "setup": "library",
 }
-_LEAST_PEAK, _GREATEST_PEAK = 1e-30, 1e30  # so that every product is a normal float32
+_LEAST_PEAK = 1e-30  # so that every product is a normal float32
+_GREATEST_PEAK = 1e30
 _NEED_A_CHILD = ("cwd", "env", "timeout")
 # The keys that a specification holds as they are written.
 _AS_GIVEN = (
@@ -159,7 +160,8 @@ def _layouts(
     keys: Table, formats: list[AnyFormat], to: AnyFormat | None, is_opaque: bool, contract: Contract, where: str
 ) -> dict[str, Layout]:
     """Those of `layout`, unless it is private, and `source`."""
-    role, written = ROLES[keys["role"]], [to] if to else formats
+    role = ROLES[keys["role"]]
+    written = [to] if to else formats
     if "layout" not in role.keys:
         canonical = formats[0].canonical_layout
         if keys.get("layout", canonical).upper() != canonical:
@@ -180,7 +182,8 @@ def _layouts(
         raise ConfigError(
             f"{where}.formats: no layout holds both blocks and several tensors; give each kind a subject of its own"
         )
-    layouts, held_by = {}, {"source": formats} if is_opaque else {"layout": written, "source": formats}
+    layouts = {}
+    held_by = {"source": formats} if is_opaque else {"layout": written, "source": formats}
     for key, held in held_by.items():
         with at(f"{where}.{key}"):
             layouts[key] = contract.layout(keys.get(key, held[0].canonical_layout))

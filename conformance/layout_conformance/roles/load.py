@@ -30,7 +30,7 @@ from ..diagnosis.files.file_parts import failing_part
 from ..diagnosis.files.loading import Loading, other_tensor, wrong_shape
 from ..errors import ConfigError
 from ..models.checkpoints.matrices import expert_of
-from ..models.checkpoints.tensors import Checkpoint, Tensor
+from ..models.checkpoints.tensors import Checkpoint, FileEntry
 from ..running.cases.model import DECODED_SLAB, slabs
 from ..running.cases.probes import judge
 from ..running.trial.bench import Bench
@@ -157,7 +157,7 @@ def _check_file(bench: Bench, file: LoaderFile, tensors: list[FileTensor]) -> Ve
     return replace(judge(bench, trial, partial(examine_loading, bench, trial, loading)), evidence=evidence)
 
 
-def _check_tensor(bench: Bench, model: Checkpoint, tensor: Tensor, every_expert: bool) -> Verdict:
+def _check_tensor(bench: Bench, model: Checkpoint, tensor: FileEntry, every_expert: bool) -> Verdict:
     if _loads_in_place(bench, model, tensor):
         return first_failure(_load_in_place(bench, tensor))
     parts = slabs(bench, tensor, every_expert, decoded=True, least_rows=2)  # to ggml a matrix of one row is a vector
@@ -167,7 +167,7 @@ def _check_tensor(bench: Bench, model: Checkpoint, tensor: Tensor, every_expert:
     )
 
 
-def _loads_in_place(bench: Bench, model: Checkpoint, tensor: Tensor) -> bool:
+def _loads_in_place(bench: Bench, model: Checkpoint, tensor: FileEntry) -> bool:
     """A right loader may refuse a split model, or a whole file over one tensor that it does not declare."""
     is_ordinary = model.container == "gguf" and len(model.paths) == 1 and model.record is None
     is_declared = all(each.type in bench.spec.formats for each in model.tensors)
@@ -175,13 +175,15 @@ def _loads_in_place(bench: Bench, model: Checkpoint, tensor: Tensor) -> bool:
     return is_ordinary and is_declared and fits and math.prod(tensor.shape) <= MAX_LOADED
 
 
-def _load_in_place(bench: Bench, tensor: Tensor) -> Iterator[tuple[str, Verdict]]:
-    format, (_, in_) = bench.block_format, tensor.matrix_shape
+def _load_in_place(bench: Bench, tensor: FileEntry) -> Iterator[tuple[str, Verdict]]:
+    format = bench.block_format
+    _, in_ = tensor.matrix_shape
     found = _load(bench, tensor.path, tensor.name)
     if _without_ones(found.shape) != _without_ones(tensor.shape):
         yield "the whole tensor", Verdict("failed", "has the wrong shape", wrong_shape(found.shape, tensor.shape))
         return
-    found, step = found.reshape(-1, in_), max(1, DECODED_SLAB // in_)
+    found = found.reshape(-1, in_)
+    step = max(1, DECODED_SLAB // in_)
 
     loading = Loading(tensor.name, tensor.shape if len(found) <= step else ())
     with tensor.path.open("rb", buffering=0) as file:

@@ -68,7 +68,8 @@ def load(bench: Bench, files: Mapping[str, bytes]) -> Array:
 
 def _check(bench: Bench, format: TensorFormat, folder: LoaderFolder) -> Verdict:
     weights = folder.weights(format.name, bench.contract)
-    weight, found = weights[MODULE], load(bench, folder_contents(format, weights, folder.shards))
+    weight = weights[MODULE]
+    found = load(bench, folder_contents(format, weights, folder.shards))
     if found.shape != weight.shape:
         seen = f"returns shape {list(found.shape)} for a weight of {list(weight.shape)}; return it as [out, in]"
         fault = "orientation" if found.shape == weight.shape[::-1] else "unknown"

@@ -29,7 +29,8 @@ def released_interfaces_without_subject(config: Config) -> list[str]:
     released = engine_released_by(config)
     if released is None:
         return []
-    promised, implemented = list(released.get("interfaces", ())), set()
+    promised = list(released.get("interfaces", ()))
+    implemented = set()
     if released["name"] == config.contract.name:
         promised = list(config.contract.interfaces)
         implemented = {spec.implements for spec in config.subjects.values()}
@@ -49,7 +50,8 @@ def rule_on_code(config: Config) -> list[Ruling]:
 
 def _rule_on_interface(suite: Suite, interface: Interface) -> Ruling:
     specs = [spec for spec in suite.config.subjects.values() if spec.implements == interface.name]
-    refusals, ran = [], 0
+    refusals = []
+    ran = 0
     for format in interface.formats:
         runs = [
             [case for case in suite.cases if (case.subject, case.format) == (spec.name, format)]

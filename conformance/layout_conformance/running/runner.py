@@ -61,7 +61,8 @@ class Suite:
         self, config: Config, options: Options | None = None, subjects: Mapping[str, Subject] | None = None
     ) -> None:
         """Raises ConfigError. `subjects` stands in for those that the config would open."""
-        self.config, self.options = config, options or Options()
+        self.config = config
+        self.options = options or Options()
         self.level = self.options.level or config.level
         if self.options.fuzz and not any(spec.takes_any_probe for spec in config.subjects.values()):
             raise ConfigError(f"--layout-fuzz: no subject of {config.path} is handed a weight, so none can be fuzzed")
@@ -87,7 +88,8 @@ class Suite:
 
     def _pin(self) -> tuple[int | None, CallMaker]:
         """The suite revision that the run is pinned to, if any, and where its probes' inputs come from."""
-        revision, path = self.config.revision, self.options.bundle or self.config.bundle
+        revision = self.config.revision
+        path = self.options.bundle or self.config.bundle
         if path is None:
             return revision, remembering_maker()
         from .pinning import pin_bundle  # slow to import
@@ -101,16 +103,19 @@ class Suite:
         return pin.bundle.revision, pin.inputs
 
     def _open_subjects(self) -> dict[str, Subject]:
-        opener, subjects = Opener(self.config.contract, self.options.shared), {}
+        opener = Opener(self.config.contract, self.options.shared)
+        subjects = {}
         for name, spec in self.config.subjects.items():
             pinned = replace(spec, accuracy=replace(spec.accuracy, revision=self.revision))
             subjects[name] = opener.open(pinned, SIGNATURES[spec.role])
         return subjects
 
     def _benches(self, level: str, revision: int, make_call: CallMaker) -> Benches:
-        contract, benches = self.config.contract, {}
+        contract = self.config.contract
+        benches = {}
         for name, spec in self.config.subjects.items():
-            role, accuracy = role_of(spec), replace(spec.accuracy, revision=revision)
+            role = role_of(spec)
+            accuracy = replace(spec.accuracy, revision=revision)
             formats = [contract.format(format) for format in spec.formats]
             if spec.operand_keys and revision < OPERANDS_SINCE:
                 key = next(iter(spec.operand_keys))
@@ -159,7 +164,8 @@ class Suite:
 
         for spec in specs.values():
             check_kinds(spec, planned, every_case)
-        kept, left_out = [], []
+        kept = []
+        left_out = []
         for case in planned:
             called = [case.subject, *(self._consumers(specs[case.subject].feeds) if case.group == "pair" else ())]
             if why := next(filter(None, (reason_to_leave_out(case, specs[name]) for name in called)), None):

@@ -65,7 +65,8 @@ class Stack(Weight, Sequence[Weight]):
 
     @staticmethod
     def of_all(weights: Sequence[Weight]) -> "Stack":
-        first, arrays = weights[0], {}
+        first = weights[0]
+        arrays = {}
         for name in first.arrays:
             parts = [weight.arrays[name] for weight in weights]
             is_even = name != DATA and len({part.shape for part in parts}) == 1
@@ -76,7 +77,8 @@ class Stack(Weight, Sequence[Weight]):
 
     @cached_property
     def _weights(self) -> tuple[Weight, ...]:
-        weights, starts = [], dict.fromkeys(self.arrays, 0)
+        weights = []
+        starts = dict.fromkeys(self.arrays, 0)
         for shape, array_shapes in self.shapes:
             arrays = {}
             for name, sizes in array_shapes.items():
@@ -178,7 +180,8 @@ class Subject(ABC):
     """Every method may raise SubjectError or Violation. Results are the caller's own arrays."""
 
     def __init__(self, spec: SubjectSpec, signature: Signature) -> None:
-        self.spec, self.signature = spec, signature
+        self.spec = spec
+        self.signature = signature
 
     @abstractmethod
     def hold(self, weight: Weight | None, *, recycle: bool = False) -> AbstractContextManager[Ask]:

@@ -27,7 +27,7 @@ def build_key(spec: SubjectSpec) -> str:
 
 
 @dataclass
-class Record:
+class BuildRecord:
     """The builds of one folder, by the digests of their keys."""
 
     last: str = ""
@@ -43,7 +43,7 @@ class Builder:
 
     def __init__(self, shared: Path | None = None) -> None:
         self._shared = shared
-        self._records: dict[str, Record] = {}  # by working folder, if no other process takes part
+        self._records: dict[str, BuildRecord] = {}  # by working folder, if no other process takes part
 
     @contextmanager
     def built(self, spec: SubjectSpec) -> Iterator[None]:
@@ -66,14 +66,14 @@ class Builder:
             yield
 
     @contextmanager
-    def _record_of(self, folder: Path) -> Iterator[Record]:
+    def _record_of(self, folder: Path) -> Iterator[BuildRecord]:
         name = f"layout-build-{_digest(str(folder))}"
         if self._shared is None:
-            yield self._records.setdefault(name, Record())
+            yield self._records.setdefault(name, BuildRecord())
             return
         path = self._shared / name
         with FileLock(path.with_suffix(".lock")):
-            record = Record(**json.loads(path.read_bytes())) if path.exists() else Record()
+            record = BuildRecord(**json.loads(path.read_bytes())) if path.exists() else BuildRecord()
             try:
                 yield record
             finally:

@@ -36,7 +36,9 @@ class _Log:
     """The end of what was written, however much that is."""
 
     def __init__(self) -> None:
-        self._lock, self._tail, self._dropped = threading.Lock(), b"", 0
+        self._lock = threading.Lock()
+        self._tail = b""
+        self._dropped = 0
 
     def add(self, data: bytes | bytearray) -> None:
         with self._lock:
@@ -45,7 +47,10 @@ class _Log:
 
     def take(self) -> str:
         with self._lock:
-            tail, dropped, self._tail, self._dropped = self._tail, self._dropped, b"", 0
+            tail = self._tail
+            dropped = self._dropped
+            self._tail = b""
+            self._dropped = 0
         text = tail.decode(errors="backslashreplace").replace("\r\n", "\n")
         return f"[{dropped:,} earlier bytes are not shown]\n{text}" if dropped else text
 
@@ -60,8 +65,11 @@ class Child:
             os.close(stderr)
             os.close(self._marks)
             raise
-        self._sequence, self._limit, self._replying = 0, _CHUNK, False
-        self._log, self._marked = _Log(), threading.Event()
+        self._sequence = 0
+        self._limit = _CHUNK
+        self._replying = False
+        self._log = _Log()
+        self._marked = threading.Event()
         self._requests: SimpleQueue[bytes | None] = SimpleQueue()
         self._replies: SimpleQueue[bytes | BadFrame | None] = SimpleQueue()  # None is the end of stdout
         popen = self._process.popen
@@ -157,7 +165,8 @@ class Child:
                 del pending[:logged]
                 if start < 0:
                     return
-                self._replying, searched = True, 0
+                self._replying = True
+                searched = 0
             end = pending.find(b"\n", searched)
             if end < 0:
                 if len(pending) > self._limit:
@@ -165,6 +174,7 @@ class Child:
                 return
             if self._replies.qsize() > 1:
                 raise BadFrame("sent replies that no request asked for")
-            line, self._replying = bytes(memoryview(pending)[len(TAG) : end]), False
+            line = bytes(memoryview(pending)[len(TAG) : end])
+            self._replying = False
             del pending[: end + 1]
             self._replies.put(line)

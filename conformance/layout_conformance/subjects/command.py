@@ -28,7 +28,8 @@ _BYTES_PER_FILE_BYTE = 32  # of numbers from a file: a weight can take as little
 class CommandSubject(Subject):
     def __init__(self, spec: SubjectSpec, signature: Signature, connection: Connection) -> None:
         super().__init__(spec, signature)
-        self._connection, self._hangs = connection, HangCounter()
+        self._connection = connection
+        self._hangs = HangCounter()
         self._was_asked = False  # in the case under way
         self._fences = Fences()
 
@@ -37,7 +38,8 @@ class CommandSubject(Subject):
         if weight is None:
             yield self._call
             return
-        sent, handle = self._connection.weights, next(self._connection.handles)
+        sent = self._connection.weights
+        handle = next(self._connection.handles)
         naming = self._naming(handle, recycle)
 
         def send() -> None:

@@ -14,7 +14,8 @@ from .spec import DEFAULT_TIMEOUT, SubjectSpec
 from .wire import TAG, VERSION, BadFrame, Reply, Request, excerpt
 
 STARTUP_ALLOWANCE = 20.0  # seconds that the handshake gets on top of `timeout`
-_LOG_LINES, _LINE_WIDTH = 20, 300
+_LOG_LINES = 20
+_LINE_WIDTH = 300
 
 
 class TimedOut(SubjectError):
@@ -25,10 +26,14 @@ class Connection:
     """`greeting` is the payload of `hello`."""
 
     def __init__(self, command: Sequence[str], spec: SubjectSpec, builder: Builder, greeting: bytes = b"") -> None:
-        self._command, self._spec, self._builder, self._greeting = command, spec, builder, greeting
+        self._command = command
+        self._spec = spec
+        self._builder = builder
+        self._greeting = greeting
         self._timeout = spec.timeout or DEFAULT_TIMEOUT
         self._child: Child | None = None
-        self._cannot_start, self._is_skipped = "", False
+        self._cannot_start = ""
+        self._is_skipped = False
         self.handles = itertools.count(1)
         self.weights: set[int] = set()  # the handles of those that the running process has
 
@@ -53,7 +58,8 @@ class Connection:
             self._child = Child(self._command, self._spec)
             self._greet(self._child)
         except Skipped as error:
-            self._cannot_start, self._is_skipped = str(error), True
+            self._cannot_start = str(error)
+            self._is_skipped = True
             self.end()
         except (CannotRun, SubjectError) as error:
             self._cannot_start = f"cannot start: {error}{self.end()}"
@@ -81,7 +87,8 @@ class Connection:
 
     def end(self, *, gently: bool = False) -> str:
         """End the process, if there is one. Returns the last lines of its log, to follow a message."""
-        child, self._child = self._child, None
+        child = self._child
+        self._child = None
         self.weights.clear()
         lines = child.end(gently=gently).splitlines()[-_LOG_LINES:] if child else []
         return "".join(f"\n  | {line[-_LINE_WIDTH:]}" for line in lines)

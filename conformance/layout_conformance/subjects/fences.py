@@ -38,9 +38,11 @@ def fenced_copy(array: Array) -> Array:
 
 
 def _forbid(address: int, size: int) -> None:
-    start, length = ctypes.c_void_p(address), ctypes.c_size_t(size)
+    start = ctypes.c_void_p(address)
+    length = ctypes.c_size_t(size)
     if sys.platform == "win32":
-        no_access, before = 1, ctypes.c_ulong()
+        no_access = 1
+        before = ctypes.c_ulong()
         if not ctypes.windll.kernel32.VirtualProtect(start, length, no_access, ctypes.byref(before)):
             raise ctypes.WinError()
     elif ctypes.CDLL(None, use_errno=True).mprotect(start, length, 0):

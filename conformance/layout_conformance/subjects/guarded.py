@@ -61,6 +61,7 @@ class Guarded:
             if guard.tobytes() == _intact(self.fill):
                 continue
             touched = np.flatnonzero((guard if side == "past the end" else guard[::-1]) != self.fill)
-            reach, overrun = int(touched[-1]) + 1, touched[-1] >= GUARD - _EDGE
+            reach = int(touched[-1]) + 1
+            overrun = touched[-1] >= GUARD - _EDGE
             message = f"writes {'at least' if overrun else 'up to'} {reach} bytes {side} of `{self.name}`"
             raise (Overrun if overrun else Violation)("out-of-bounds", f"{message}, which has {self.data.size}")

@@ -55,7 +55,8 @@ class _Host:
         return given
 
     def _weight(self, request: Request) -> bytes:
-        weight, stack = self._unpacked(request), ExitStack()
+        weight = self._unpacked(request)
+        stack = ExitStack()
         ask = stack.enter_context(self.subject.hold(weight, recycle=request.extras["recycle"] == "1"))
         self._held[request.extras["handle"]] = stack, ask
         return b""
@@ -70,7 +71,8 @@ class _Host:
         results = ask(self._unpacked(request))
         if results.keys() != {signature.result}:
             return b"%s %s" % (PICKLED.encode(), binascii.b2a_hex(pickle.dumps(results)))
-        result, words = results[signature.result], []
+        result = results[signature.result]
+        words = []
         if not signature.returns_bytes and not signature.axes:
             if not result.size:
                 raise SubjectError(f"returned an empty array, of shape {list(result.shape)}")

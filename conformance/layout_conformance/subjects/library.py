@@ -68,8 +68,10 @@ class LibrarySubject(Subject):
         """Raises ConfigError. `library` stands in for the file: ctypes functions by symbol."""
         super().__init__(spec, signature)
         self._fences = fences
-        self._blocks, self._c_signature = blocks, parse_c_signature(spec, signature, blocks)
-        self._arena, self._place_x = Arena(spec.gets_poison), argument_copier(spec.gets_poison)
+        self._blocks = blocks
+        self._c_signature = parse_c_signature(spec, signature, blocks)
+        self._arena = Arena(spec.gets_poison)
+        self._place_x = argument_copier(spec.gets_poison)
         self._around_inputs = POISON if spec.gets_poison else FINITE
         self._gives_floats = not signature.returns_bytes
         self._is_misread: dict[tuple[str | None, str], bool] = {}  # by format and argument
@@ -83,7 +85,8 @@ class LibrarySubject(Subject):
         for format in blocks:
             with suppress(AttributeError):
                 self._functions[format] = function = library[symbol_for(spec, format)]
-                function.argtypes, function.restype = self._c_signature.types, ctypes.c_int if spec.guards else None
+                function.argtypes = self._c_signature.types
+                function.restype = ctypes.c_int if spec.guards else None
         if not self._functions and not spec.skips_unsupported:
             raise ConfigError(self._not_exported("symbol", symbol_for(spec, next(iter(blocks)))))
         if spec.setup:
@@ -224,7 +227,8 @@ class LibrarySubject(Subject):
 
     def _numbers(self, job: _Job) -> dict[str, object]:
         """The arguments that belong to no buffer."""
-        format, (out, in_) = str(job.question.format), job.question.shape
+        format = str(job.question.format)
+        out, in_ = job.question.shape
         block = self._blocks[format]
         values: dict[str, object] = {"out": out, "in": in_, "batch": job.question.batch, "elements": out * in_}
         values |= {"blocks": in_ // block.elements, "format": format.encode(), "type": block.gguf_type}
@@ -253,7 +257,8 @@ class LibrarySubject(Subject):
     def _call(self, job: _Job) -> Array:
         outputs, rows_of_y = self._outputs(job)
         data, rows = self._inputs(job)
-        rows["y"], placed = rows_of_y, job.placed
+        rows["y"] = rows_of_y
+        placed = job.placed
         if job.weight:
             rows["w"] = self._rows_of_weight(job.weight, job.trivial)
             if job.trivial == self._c_signature.argument("w", "stride"):
@@ -264,9 +269,11 @@ class LibrarySubject(Subject):
             inputs.append(
                 self._placed(pointer, self.signature.pointers.get(pointer, pointer), array, job.around_inputs, place)
             )
-        buffers, values = [*outputs, *inputs, *placed], self._numbers(job)
+        buffers = [*outputs, *inputs, *placed]
+        values = self._numbers(job)
         for buffer in buffers:
-            name, lie = buffer.name, rows.get(buffer.name, Rows(0))
+            name = buffer.name
+            lie = rows.get(buffer.name, Rows(0))
             offset = 0 if self._c_signature.argument(name, "offset") in (None, job.trivial) else _OFFSETS[name]
             values |= {name: buffer.address - offset, f"{name}_bytes": buffer.data.size}
             values |= {f"{name}_offset": offset // lie.unit, f"{name}_byte_offset": offset}
@@ -288,7 +295,8 @@ class LibrarySubject(Subject):
 
     def _invoke(self, job: _Job, arguments: list[Any], rows: Mapping[str, Rows]) -> int:
         """Question the function, once or for each row of the weight, and return its status."""
-        function, names = self._functions[str(job.question.format)], self._c_signature.names
+        function = self._functions[str(job.question.format)]
+        names = self._c_signature.names
         status = 0
         if not self._c_signature.takes_one_row:
             return int(function(*arguments) or 0)

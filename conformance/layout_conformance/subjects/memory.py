@@ -39,7 +39,8 @@ class ReusedBuffer:
             self._memory = aligned_copy(np.broadcast_to(np.uint8(POISON), max(array.nbytes, _FIRST_SIZE) + _SLACK))
             self._last = self._memory
         self._memory[array.nbytes : self._used] = POISON
-        self._used, last = array.nbytes, self._last
+        self._used = array.nbytes
+        last = self._last
         # Where it can be, it is even the same object, since a Python cache may be keyed by that.
         if last.shape != array.shape or last.dtype != array.dtype or not last.flags.writeable:
             self._last = np.ndarray(array.shape, array.dtype, self._memory)

@@ -22,7 +22,8 @@ class Opener:
     """Opens the subjects of one run, which share their builds and, where their commands are the same, a process."""
 
     def __init__(self, contract: Contract, shared: Path | None = None) -> None:
-        self.contract, self.builder = contract, Builder(shared)
+        self.contract = contract
+        self.builder = Builder(shared)
         self._connections: dict[object, Connection] = {}
 
     def open(self, spec: SubjectSpec, signature: Signature) -> Subject:

@@ -21,7 +21,8 @@ class Prepacked(Subject):
     def __init__(self, converter: Subject, consumer: Subject) -> None:
         limits = consumer.spec.limits & converter.spec.limits
         super().__init__(replace(consumer.spec, layout=converter.spec.source_layout, limits=limits), consumer.signature)
-        self.converter, self._consumer = converter, consumer
+        self.converter = converter
+        self._consumer = consumer
 
     @contextmanager
     def hold(self, weight: Weight | None, *, recycle: bool = False) -> Iterator[Ask]:

@@ -63,7 +63,8 @@ class Process:
     """Runs in the subject's `cwd` and `env`."""
 
     def __init__(self, command: Sequence[str], spec: SubjectSpec, stdin: Pipe, stdout: Pipe, stderr: Pipe):
-        folder, environment = working_folder(spec), {**os.environ, **spec.env}
+        folder = working_folder(spec)
+        environment = {**os.environ, **spec.env}
         program = _locate(command[0], folder, environment.get("PATH"))
         self._warden = None
         if os.name == "posix":
@@ -103,7 +104,8 @@ class Process:
         self.popen.wait()
 
     def _end_group(self) -> None:
-        warden, self._warden = self._warden, None
+        warden = self._warden
+        self._warden = None
         if warden:
             with suppress(ProcessLookupError, PermissionError):  # the group is already gone
                 os.killpg(warden.pid, signal.SIGKILL)

@@ -42,7 +42,9 @@ class PythonSubject(Subject):
     ) -> None:
         super().__init__(spec, signature)
         self._fences = fences
-        self._function, self._prepare, self._arena = function, prepare, Arena(spec.gets_poison)
+        self._function = function
+        self._prepare = prepare
+        self._arena = Arena(spec.gets_poison)
         self._copiers: dict[str, Callable[[Array], Array]] = defaultdict(partial(argument_copier, spec.gets_poison))
 
     @classmethod
@@ -79,7 +81,8 @@ class PythonSubject(Subject):
         try:
             yield ask
         finally:
-            held, copies = None, {}  # the caller may keep `ask`, but the kit must let go
+            held = None  # the caller may keep `ask`, but the kit must let go
+            copies = {}
 
     def _call(self, held: Any, question: Question, among_zeros: bool) -> Any:
         copiers = dict.fromkeys(question.arrays, copy_among_zeros) if among_zeros else self._copiers
@@ -114,7 +117,8 @@ def check_unchanged(copy: Array, original: Array, name: str, tensor: str = DATA)
     """Raise Violation if the subject wrote to its input `name`: the weight, or an array of numbers."""
     if copy.tobytes() == original.tobytes():
         return
-    after, before = copy.reshape(-1), original.reshape(-1)
+    after = copy.reshape(-1)
+    before = original.reshape(-1)
     changed = np.flatnonzero(after.view(np.uint8) != np.ascontiguousarray(before).view(np.uint8))
     where = f"{len(changed)} of {after.nbytes} bytes changed, the first at offset {changed[0]}"
     if tensor != DATA:
@@ -136,7 +140,8 @@ def _invoke(spec: SubjectSpec, function: Function, *arguments: Any) -> Any:
 
 def _raise_if_skip(error: BaseException) -> None:
     """Only an adapter that has imported pytest or unittest can skip, so neither is imported here."""
-    pytest, unittest = sys.modules.get("pytest"), sys.modules.get("unittest")
+    pytest = sys.modules.get("pytest")
+    unittest = sys.modules.get("unittest")
     if (pytest and isinstance(error, pytest.skip.Exception)) or (unittest and isinstance(error, unittest.SkipTest)):
         raise Skipped(f"asked to be skipped: {error}") from None
 
@@ -151,7 +156,8 @@ def _describe(error: BaseException) -> str:
 
 
 def _resolve(spec: SubjectSpec, key: str) -> Function:
-    where, reference = f"{spec.where}.{key}", getattr(spec, key)
+    where = f"{spec.where}.{key}"
+    reference = getattr(spec, key)
     module_name, _, attribute = reference.partition(":")
     if not all(part.isidentifier() for part in (*module_name.split("."), *attribute.split("."))):
         raise ConfigError(f"{where}: {reference!r} is not of the form 'module:function'")
@@ -184,7 +190,8 @@ def _prefer_folder(folder: Path, top_module: str) -> None:
     if sys.path[:1] != [str(folder)]:
         sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
-    here, loaded = PathFinder.find_spec(top_module, [str(folder)]), sys.modules.get(top_module)
+    here = PathFinder.find_spec(top_module, [str(folder)])
+    loaded = sys.modules.get(top_module)
     if here and here.origin and loaded and getattr(loaded, "__file__", None) != here.origin:
         for name in [name for name in sys.modules if name.split(".")[0] == top_module]:
             del sys.modules[name]

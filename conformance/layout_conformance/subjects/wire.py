@@ -9,7 +9,8 @@ VERSION = 1
 TAG = b"@layout-reply "
 ABSENT = "-"  # in place of a format or layout
 PICKLED = "pickled"  # before the hex of a result, from the kit's own host alone
-_SHOWN, _TEXT_BYTES = 60, 2000
+_SHOWN = 60
+_TEXT_BYTES = 2000
 
 
 class BadFrame(Exception):
@@ -64,11 +65,13 @@ def request_lines(sequence: int, request: Request) -> bytes:
 
 def read_request(stream: BinaryIO) -> tuple[int, Request] | None:
     """None at the end of the input."""
-    header, digits = stream.readline(), stream.readline()
+    header = stream.readline()
+    digits = stream.readline()
     if not digits.endswith(b"\n"):
         return None
     sequence, operation, format, layout, out, in_, batch, _, *extras = header.decode().split()
-    payload, named = binascii.a2b_hex(memoryview(digits)[:-1]), dict(word.split("=") for word in extras)
+    payload = binascii.a2b_hex(memoryview(digits)[:-1])
+    named = dict(word.split("=") for word in extras)
     return int(sequence), Request(operation, format, layout, (int(out), int(in_)), int(batch), payload, named)
 
 

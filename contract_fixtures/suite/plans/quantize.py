@@ -102,7 +102,8 @@ def weight_of_floats(values: Array, format: str, contract: Contract) -> PackedWe
 
 def _of_tensors(format: TensorFormat, scope: Scope) -> list[tuple[str, Shape, int]]:
     """The kind, the shape and the first revision of each case."""
-    unit, limits = format.unit, scope.limits
+    unit = format.unit
+    limits = scope.limits
     usual = limits.telling_shape(format)
     larger = limits.shape(format, (max(24, usual[0]), round_up(AVERAGED_COLUMNS, unit)))
     shapes = [usual, (1, unit), (33, 5 * unit)]
@@ -118,7 +119,8 @@ def _of_tensors(format: TensorFormat, scope: Scope) -> list[tuple[str, Shape, in
 
 
 def _of_blocks(format: BlockFormat, scope: Scope) -> list[tuple[str, Shape, int]]:
-    unit, limits = format.unit, scope.limits
+    unit = format.unit
+    limits = scope.limits
     shapes = [(1, unit), (33, 5 * unit)]
     if scope.level != "quick":
         shapes += [(7, 9 * unit), (64, 8 * unit), (96, 7 * unit), (515, 2 * unit), (3, round_up(11008, unit))]

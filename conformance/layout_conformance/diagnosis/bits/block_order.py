@@ -25,19 +25,24 @@ _VARIED_ELEMENTS = 1 << 16  # the most that variations of a tile are tried on
 
 def real_layout(read: BlockObservation) -> RealLayout | None:
     """The layout that a wrong answer is right for: the one that the subject reads or, for a converter, writes."""
-    bench, format, weight = read.bench, read.format, read.weight
+    bench = read.bench
+    format = read.format
+    weight = read.weight
 
     def fits(layout: Layout) -> bool:
         if bench.writes_layout:
             return np.array_equal(read.trial.found, arranging.arrange(format, layout, weight.shape, weight.data))
         return read.is_weight(read.weight_of(arranging.restore(format, layout, weight.shape, read.trial.given.data)))
 
-    declared, is_small = bench.contract.layout(bench.layout), math.prod(weight.shape) <= _VARIED_ELEMENTS
+    declared = bench.contract.layout(bench.layout)
+    is_small = math.prod(weight.shape) <= _VARIED_ELEMENTS
     return find_layout(bench.contract, format, weight.shape[0], declared, fits, variations=is_small)
 
 
 def wrong_layout(read: BlockObservation) -> Diagnosis | None:
-    bench, spec, real = read.bench, read.bench.spec, real_layout(read)
+    bench = read.bench
+    spec = read.bench.spec
+    real = real_layout(read)
     if real is None:
         return None
     declared = declared_text(bench.contract.layout(bench.layout), read.format, real)
@@ -75,7 +80,9 @@ def _moving_layout(read: BlockObservation, *names: str) -> Layout:
 
 
 def _converter_guesses(read: BlockObservation) -> Iterator[tuple[str, str, Bytes]]:
-    format, spec, shape = read.format, read.bench.spec, read.weight.shape
+    format = read.format
+    spec = read.bench.spec
+    shape = read.weight.shape
     before, target = (read.bench.contract.layout(name) for name in (spec.source_layout, spec.layout))
     layout = _moving_layout(read, spec.layout, spec.source_layout)
     for how, swapped in swapped_shapes(format, layout, shape):
@@ -95,7 +102,9 @@ def _converter_guesses(read: BlockObservation) -> Iterator[tuple[str, str, Bytes
 
 
 def _reader_guesses(read: BlockObservation) -> Iterator[tuple[str, str, Bytes]]:
-    format, shape, given = read.format, read.weight.shape, read.trial.given.data
+    format = read.format
+    shape = read.weight.shape
+    given = read.trial.given.data
     layout = _moving_layout(read, read.bench.layout)
     for how, swapped in swapped_shapes(format, layout, shape):
         yield "swapped-grid", f"reads {layout.name} with {how}", arranging.restore(format, layout, swapped, given)

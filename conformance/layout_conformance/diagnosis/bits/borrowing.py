@@ -21,6 +21,7 @@ _BORROWED = (
     ("high bits", "high-bits", (Part.HIGH,)),
     ("codes", "misplaced-blocks", (Part.CODE, Part.HIGH)),
 )
+_MOST_LENDERS = 1 << 12  # blocks that are tried, each with a decoding
 
 
 def borrowed_part(read: BlockObservation) -> Diagnosis | None:
@@ -38,9 +39,10 @@ def borrowed_part(read: BlockObservation) -> Diagnosis | None:
 
 
 def _lender(read: BlockObservation, chosen: Array) -> str:
-    if not read.is_complete or len(read.bits) > 1 << 12:
+    if not read.is_complete or len(read.bits) > _MOST_LENDERS:
         return ""
-    at, width = int(np.any(read.by_block(read.wrong), axis=1).argmax()), len(read.bits) // read.weight.shape[0]
+    at = int(np.any(read.by_block(read.wrong), axis=1).argmax())
+    width = len(read.bits) // read.weight.shape[0]
     mixed = np.where(chosen, read.bits, read.bits[at])
     guesses = read.bench.weight_of_bits(mixed, (len(mixed), read.format.elements))
     source = source_of(read.by_block(read.found)[at], guesses.decode(), read.bounds(guesses), at)

@@ -14,6 +14,9 @@ from .samples import FEWEST_BLOCKS, Sample
 from .wiring import drawing
 
 _MOST_BLOCKS = 64  # more only cost time
+_MOVES_SHOWN = 6
+_FEW_ENTRIES = 1 / 8  # of a codebook, or of the values. More wrong ones are no slips in retyping it.
+_OFTEN_WRONG = 0.3  # of an entry's occurrences: a slip may be in one of its values, which a scale of zero hides
 
 
 def _values_used(sample: Sample) -> tuple[Array, Array]:
@@ -48,10 +51,10 @@ def element_sources(sample: Sample) -> Diagnosis | None:
         sources = np.where(matches.diagonal(), np.arange(len(matches)), matches.argmax(axis=1))
         moved = np.flatnonzero(~matches.diagonal())
         if len(moved) and np.any(matches, axis=1).all() and is_permutation(sources):
-            these, those = (", ".join(map(str, each[:6])) for each in (moved, sources[moved]))
+            these, those = (", ".join(map(str, each[:_MOVES_SHOWN])) for each in (moved, sources[moved]))
             message = f"gives elements {these} of {sample.format.name}'s block the codes of elements {those}"
             details = {"element_sources": sources.tolist(), **drawing(sample)}
-            return Diagnosis("code-order", f"{message}, and so on" if len(moved) > 6 else message, details)
+            return Diagnosis("code-order", f"{message}, and so on" if len(moved) > _MOVES_SHOWN else message, details)
     return None
 
 
@@ -62,11 +65,14 @@ def value_map(sample: Sample) -> Diagnosis | None:
         return None
     # An entry of a large codebook holds several values, out of a few.
     codes, noun = (terms.values.round(3), "value") if terms.codes is None else (terms.codes, "code")
-    (values, slack), shows = _values_used(sample), terms.multipliers != 0
-    changes, factors = [], []
+    values, slack = _values_used(sample)
+    shows = terms.multipliers != 0
+    changes = []
+    factors = []
     for code in np.unique(codes[shows]):
         here = (codes == code) & shows
-        used, meant = np.median(values[here]), terms.values[here][0]
+        used = np.median(values[here])
+        meant = terms.values[here][0]
         factors += [used / meant] if meant else []
         if not sample.wrong[here].any():
             continue
@@ -82,8 +88,9 @@ def value_map(sample: Sample) -> Diagnosis | None:
 
 def codebook_entries(read: BlockObservation) -> Diagnosis | None:
     """A few patterns of magnitudes account for everything wrong, wherever in a block they occur."""
-    bench, format = read.bench, read.format
-    if not format.has_codebook or read.wrong.mean() > 1 / 8 or not read.is_complete or read.terms.entry == 1:
+    bench = read.bench
+    format = read.format
+    if not format.has_codebook or read.wrong.mean() > _FEW_ENTRIES or not read.is_complete or read.terms.entry == 1:
         return None
     shape = bench.limits.shape(format, (CODEBOOK_ROWS, format.elements))  # in which every entry occurs often
     sample = read if read.weight.shape == shape else read.of_fixture(shape)
@@ -93,8 +100,10 @@ def codebook_entries(read: BlockObservation) -> Diagnosis | None:
     entries = np.abs(np.nan_to_num(sample.terms.values)).reshape(-1, size)
     bad = np.any(sample.wrong.reshape(-1, size), axis=1)
     _, first, ids = np.unique(entries.view(f"V{entries.itemsize * size}")[:, 0], return_index=True, return_inverse=True)
-    bad_ids, places = np.unique(ids[bad]), np.unique(np.flatnonzero(bad) % (sample.format.elements // size))
-    if len(bad_ids) > min(len(first) / 8, bad.sum() / 2) or len(places) < 2 or bad[np.isin(ids, bad_ids)].mean() < 0.3:
+    bad_ids = np.unique(ids[bad])
+    places = np.unique(np.flatnonzero(bad) % (sample.format.elements // size))
+    are_few = len(bad_ids) <= min(_FEW_ENTRIES * len(first), bad.sum() / 2)
+    if not are_few or len(places) < 2 or bad[np.isin(ids, bad_ids)].mean() < _OFTEN_WRONG:
         return None
     example = ", ".join(f"{value:g}" for value in entries[first[bad_ids[0]]])
     return Diagnosis("codebook", f"is wrong only at a few {sample.format.name} codebook entries, such as ±({example})")

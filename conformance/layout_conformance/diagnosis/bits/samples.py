@@ -22,11 +22,13 @@ from ...running.trial.trial import Trial
 from ...subjects.base import SubjectError, Weight
 from ..observe.failure import Failure, read_blocks, wrong_matrix
 from ..observe.linearity import ignores_size_of_x, is_the_matrix
+from ..observe.margins import NEARLY_ALL
 from ..observe.observation import BlockObservation, Observation, observe, once_for_each
 
 FEWEST_BLOCKS = 24  # that do not agree with a guess by chance
 
-_BLOCKS, _ELEMENTS = 128, 1 << 14  # the most in a sample
+_BLOCKS = 128  # the most in a sample
+_ELEMENTS = 1 << 14
 _COLUMNS_OF_BLOCKS = 4
 _WORK = 1 << 24  # the elements that the subject may have to decode for one sample
 _OWN_PASSES = 24  # what it costs the kit to make and judge a weight, in calls of the subject
@@ -67,10 +69,13 @@ class Site:
         return len(self.rows) * (_WORK // ((self.calls + _OWN_PASSES) * (math.prod(self.shape) + _CALL)))
 
     def read(self, weight: PackedWeight, grade: str) -> "Sample":
-        bench, columns, parts = self.bench, np.unique(self._columns), []
+        bench = self.bench
+        columns = np.unique(self._columns)
+        parts = []
         bits = bench.block_format.bits(weight.arrays, weight.shape)[:, 0]
         for start in range(0, len(bits), len(self.rows)):
-            some, grid = bits[start : start + len(self.rows)], self._neighbours.copy()
+            some = bits[start : start + len(self.rows)]
+            grid = self._neighbours.copy()
             rows = self.rows[: len(some)]
             grid[rows, self.blocks[: len(some)]] = some
             found = observe(
@@ -104,7 +109,9 @@ def samples(read: BlockObservation) -> list[Sample]:
     read = read.in_whole_blocks
     if not read.is_complete and not is_the_matrix(read):
         return []  # with one column of each block, a fault that needs several activations looked like a weight's
-    bench, format, (out, in_) = read.bench, read.format, read.weight.shape
+    bench = read.bench
+    format = read.format
+    out, in_ = read.weight.shape
     wrong = np.any(read.wrong.reshape(out, -1, format.elements), axis=2)
     blocks = read.columns[:: format.elements] // format.elements
     rows, places = np.nonzero(wrong)
@@ -145,7 +152,8 @@ def _most_blocks(read: BlockObservation) -> int:
 
 def _sites(read: BlockObservation, rows: Array, blocks: Array) -> Iterator[Site]:
     """The cheapest first."""
-    bench, elements = read.bench, read.format.elements
+    bench = read.bench
+    elements = read.format.elements
     short = bench.limits.shape(read.format, (_most_blocks(read), read.format.unit))
     tall = bench.limits.shape(read.format, (_most_blocks(read), read.weight.shape[1]))
     most_wrong = np.bincount(blocks).argmax()
@@ -158,12 +166,14 @@ def _sites(read: BlockObservation, rows: Array, blocks: Array) -> Iterator[Site]
 
 def _repeats(sample: Sample, before: Array) -> bool:
     count = len(before)
-    now, allowed, finite = sample.found[:count], sample.allowed[:count], np.isfinite(before).all(axis=1)
+    now = sample.found[:count]
+    allowed = sample.allowed[:count]
+    finite = np.isfinite(before).all(axis=1)
     if not finite.any():
         return not np.isfinite(now).all()
     slack = 2 * allowed + sample.rounding * np.abs(before).max(axis=1, keepdims=True)
     same = (np.abs(now - before) <= slack).all(axis=1) & sample.wrong_blocks[:count]
-    return bool(same[finite].mean() >= 0.9)
+    return bool(same[finite].mean() >= NEARLY_ALL)
 
 
 def _reads_alike_everywhere(sample: Sample) -> bool:

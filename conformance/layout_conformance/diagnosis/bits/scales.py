@@ -8,15 +8,19 @@ from contract_fixtures.suite import tolerance
 
 from ...running.trial.case import Diagnosis
 from ..observe.location import listing, of_part
+from ..observe.margins import CLOSELY, HARDLY_ANY, is_small_beside
 from .samples import Sample
 
 # Two sets of blocks are the same by more than chance when each has this many members and as many outside it.
 _CONVINCING = 4
+_LEAST_BIAS = 0.25  # of a step, or of a min. Anything less is noise.
 
 
 def scale_sign(read: Sample) -> Diagnosis | None:
     """Exactly the sub-blocks with a negative factor are wrong."""
-    format, blocks, terms = read.format, read.blocks, read.terms
+    format = read.format
+    blocks = read.blocks
+    terms = read.terms
     negative = {name: scale.read(blocks) < 0 for name, scale in zip(("scale", "min"), format.scales, strict=False)}
     if format.min:
         negative["scale or min"] = negative["scale"] | negative["min"]
@@ -42,7 +46,8 @@ def _by_run(sample: Sample, values: Array) -> Array:
 
 def wrong_bias(sample: Sample) -> Diagnosis | None:
     """Within each sub-block, every value is off by the same amount."""
-    terms, name = sample.terms, sample.format.name
+    terms = sample.terms
+    name = sample.format.name
     if terms.run < _CONVINCING:
         return None
     if _fit(sample, sample.found - sample.expected, [np.ones_like(terms.values)]) is None:
@@ -54,7 +59,7 @@ def wrong_bias(sample: Sample) -> Diagnosis | None:
     )
     for term in (offsets, multipliers):
         factor = np.median((errors / term)[wrong])
-        if np.linalg.norm(errors - factor * term) < np.linalg.norm(errors) / 16:
+        if is_small_beside(errors - factor * term, errors, CLOSELY):
             if term is offsets:
                 return Diagnosis("wrong-offset", f"adds {round(1 + factor, 4) + 0:g} times {name}'s min, not once")
             return Diagnosis("wrong-offset", f"takes every {name} code for {factor:+.4g} more than it stands for")
@@ -73,12 +78,13 @@ def _bias_of_some_elements(sample: Sample) -> Diagnosis | None:
     errors = sample.found - sample.expected
     for what, term in (("scale", sample.terms.multipliers), ("min", sample.terms.offsets)):
         factors = np.nan_to_num((errors * term).sum(axis=0) / (term * term).sum(axis=0))
-        chosen, bias = np.abs(factors) > 0.25, factors * term
+        chosen = np.abs(factors) > _LEAST_BIAS
+        bias = factors * term
         slack = 2 * sample.allowed + sample.rounding * np.abs(errors)
         if not chosen.any() or tolerance.outside(errors, bias, slack).any():
             continue
         # A low precision's bounds may be wider than a step, and then any error of a step is within them.
-        if tolerance.outside(errors, bias, np.abs(bias) / 2 + sample.floor)[:, chosen].mean() < 0.1:
+        if tolerance.outside(errors, bias, np.abs(bias) / 2 + sample.floor)[:, chosen].mean() < HARDLY_ANY:
             factor = factors[np.abs(factors).argmax()]
             message = f"adds {factor:.4g} times the {what} to element{listing(chosen)} of {sample.format.name}'s block"
             return Diagnosis("wrong-offset", message)
@@ -99,14 +105,16 @@ def block_factors(sample: Sample) -> Diagnosis | None:
         return _cured_by_another_scale(sample)
     ratios = fit[sample.wrong_blocks, 0, 0]
     low, high = (f"{value + 0:.4g}" for value in (ratios.min().round(6), ratios.max().round(6)))
-    factor, some = low if low == high else f"{low} to {high}", "" if sample.wrong_blocks.all() else " in some blocks"
+    factor = low if low == high else f"{low} to {high}"
+    some = "" if sample.wrong_blocks.all() else " in some blocks"
     message = f"reads {sample.format.name}'s codes right, but{some} uses {factor} times the scale"
     return Diagnosis("wrong-scale", message + _scales_that_fail(sample))
 
 
 def _scales_that_fail(sample: Sample) -> str:
     sizes = np.abs(sample.format.scale.read(sample.blocks)).max(axis=1)
-    wrong, right = sizes[sample.wrong_blocks], sizes[~sample.wrong_blocks]
+    wrong = sizes[sample.wrong_blocks]
+    right = sizes[~sample.wrong_blocks]
     if len(right) < _CONVINCING or ((right >= wrong.min()) & (right <= wrong.max())).any():
         return ""
     return f"; those scales are from {wrong.min():.4g} to {wrong.max():.4g} in size"
@@ -114,7 +122,8 @@ def _scales_that_fail(sample: Sample) -> str:
 
 def _cured_by_another_scale(sample: Sample) -> Diagnosis | None:
     """Nothing can be fitted to NaN. But the fault may go with the scale, from one block to another."""
-    wrong, is_scale = sample.wrong_blocks, of_part(sample.format, Part.SCALE)
+    wrong = sample.wrong_blocks
+    is_scale = of_part(sample.format, Part.SCALE)
     if wrong.all() or np.isfinite(sample.found[wrong]).all(axis=1).any():
         return None
     if not sample.with_bits(np.where(is_scale, sample.bits[wrong.argmin()], sample.bits)).trial.holds:

@@ -24,7 +24,8 @@ _MAX_REORDERED_FIELDS = 6
 
 
 def float_codec(read: BlockObservation) -> Diagnosis | None:
-    format, kind = read.format, read.format.scale.type
+    format = read.format
+    kind = read.format.scale.type
     if kind.name not in _OTHER_CODEC:
         return None
     other = FLOAT_TYPES[_OTHER_CODEC[kind.name]]
@@ -53,19 +54,23 @@ def _ignores_min(read: BlockObservation) -> bool:
 
 
 def _is_format(read: BlockObservation, variant: BlockFormat) -> bool:
-    blocks, shape = read.blocks, read.weight.shape
+    blocks = read.blocks
+    shape = read.weight.shape
     with np.errstate(all="ignore"):
         if variant.codebook:  # `gguf` decodes these, so apply the other scale afterwards
             values = codec.decode(read.format, blocks) / read.format.scale.read(blocks) * variant.scale.read(blocks)
             sizes = np.abs(values).max(axis=1, keepdims=True)
         else:
-            values, sizes = codec.decode(variant, blocks), codec.envelope(variant, blocks)
+            values = codec.decode(variant, blocks)
+            sizes = codec.envelope(variant, blocks)
         allowed = spread(sizes.astype(np.float64), variant.elements) * read.rounding + read.floor
     return read.is_matrix(values.reshape(shape), allowed.reshape(shape))
 
 
 def other_format(read: BlockObservation) -> Diagnosis | None:
-    bench, own, shape = read.bench, read.format, read.weight.shape
+    bench = read.bench
+    own = read.format
+    shape = read.weight.shape
     if bench.writes_layout:
         return None
     layout = bench.contract.layout(bench.layout)
@@ -89,7 +94,8 @@ def _resized(rows: Bytes, size: int, filler: int) -> Bytes:
 
 def block_stride(read: BlockObservation) -> Diagnosis | None:
     """Each block is read right, but from where it would be if blocks were another size."""
-    format, given = read.format, read.trial.given
+    format = read.format
+    given = read.trial.given
     if format.is_float or read.bench.writes_layout:
         return None
     count = len(read.blocks)
@@ -111,7 +117,8 @@ def field_offset(read: BlockObservation) -> Diagnosis | None:
     moves = list(_moves(format))
     sources = np.array([_source_bytes(format, offsets) for offsets in moves]) + _REACH
     # One wrong block rules out nearly all of the thousand or so guesses.
-    found, wrong = read.by_block(read.found), read.by_block(read.wrong)
+    found = read.by_block(read.found)
+    wrong = read.by_block(read.wrong)
     at = int((wrong & np.isfinite(found)).sum(axis=1).argmax())
     values, twins = (codec.decode(format, each[at][sources]) for each in _padded(read))
     with np.errstate(all="ignore"):

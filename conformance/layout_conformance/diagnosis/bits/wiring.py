@@ -16,6 +16,7 @@ from contract_fixtures.suite import tolerance
 
 from ...running.trial.case import Diagnosis
 from ..observe.location import listing, of_part
+from ..observe.margins import CLEAR_OF_NOISE
 from ..observe.observation import once_for_each
 from .samples import Sample
 
@@ -31,6 +32,9 @@ _FAULT_OF_PARTS = {
     frozenset({Part.MIN}): "wrong-offset",
     frozenset({Part.MIN, Part.SUB_SCALE}): "wrong-offset",
 }
+_FACTOR_FIT = 1 / 64  # of the largest value, that a factor for the whole block may leave
+_GROSS = 1 / 4  # how far a step or a factor is off, as a share of itself, if no rounding can be the cause
+_WIDESPREAD = 0.05  # of the values: a wrong high plane spoils far more
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,10 +58,13 @@ class Trace:
 
 @once_for_each
 def trace(sample: Sample) -> Trace:
-    format, chosen, places = sample.format, _block_to_trace(sample), _traced_places(sample)
+    format = sample.format
+    chosen = _block_to_trace(sample)
+    places = _traced_places(sample)
     base = sample.bits[chosen]
     read = sample.site.read_bits(np.vstack([base, _flipped(base, places)]), sample.grade)
-    step, measured = read.expected[1:] - read.expected[0], read.found[1:] - read.found[0]
+    step = read.expected[1:] - read.expected[0]
+    measured = read.found[1:] - read.found[0]
     sizes = np.abs(read.expected).max(axis=1)
     usable = ~format.disputed(read.weight.arrays, read.weight.shape)[1:, 0] & np.isfinite(measured).all(axis=1)
     usable &= sizes[1:] <= _LARGEST_GAIN * sizes[0]
@@ -66,8 +73,9 @@ def trace(sample: Sample) -> Trace:
     is_code = of_part(format, Part.CODE, Part.HIGH)[places]
     if sample.grade == "narrow":  # and stays so with any code, so a low precision hides no step
         noise[is_code] = 2 * sample.allowed[chosen]
-    moves, may_move = np.abs(measured) > noise, _reach(sample, places) | (step != 0)
-    ignored = np.any(np.abs(step) > 4 * noise, axis=1) & ~np.any(measured != 0, axis=1) & usable
+    moves = np.abs(measured) > noise
+    may_move = _reach(sample, places) | (step != 0)
+    ignored = np.any(np.abs(step) > CLEAR_OF_NOISE * noise, axis=1) & ~np.any(measured != 0, axis=1) & usable
     return Trace(
         [format.block_bits[place] for place in places[usable]],
         may_move[usable],
@@ -86,8 +94,8 @@ def _common_factor(found: Array, expected: Array) -> float | None:
     if not found.any() or not expected.any():
         return None
     factor = float((found * expected).sum() / (expected * expected).sum())
-    fits = np.abs(found - factor * expected).max() <= np.abs(found).max() / 64
-    return factor if fits and abs(factor - 1) > 1 / 4 else None
+    fits = np.abs(found - factor * expected).max() <= _FACTOR_FIT * np.abs(found).max()
+    return factor if fits and abs(factor - 1) > _GROSS else None
 
 
 def _block_to_trace(sample: Sample) -> int:
@@ -123,7 +131,8 @@ def _flipped(block: Array, places: Array) -> Array:
 
 def _reach(sample: Sample, places: Array) -> Array:
     """A bit of a scale may move every element under that scale, even one whose code is now zero."""
-    bench, format = sample.bench, sample.format
+    bench = sample.bench
+    format = sample.format
     bases = fixture(format.name, (_BASES, format.elements), contract=bench.contract).canonical
     reach = np.zeros((len(places), format.elements), bool)
     for base in format.bits(bases.arrays, bases.shape)[:, 0]:
@@ -180,7 +189,8 @@ def wrong_reach(sample: Sample) -> Diagnosis | None:
 
 
 def _extent_text(sample: Sample) -> str:
-    traced, total = len(_traced_places(sample)), len(sample.format.block_bits)
+    traced = len(_traced_places(sample))
+    total = len(sample.format.block_bits)
     return f"; only {traced} of the block's {total} bits were traced" if traced < total else ""
 
 
@@ -205,7 +215,8 @@ def _ignored_text(sample: Sample, traced: Trace) -> str:
 
 def _bits_text(traced: Trace, chosen: Array) -> str:
     """As a rule for each field: "bit 3 of bytes 0–15 of `qs`"."""
-    bits, texts = [bit for bit, each in zip(traced.bits, chosen, strict=True) if each], []
+    bits = [bit for bit, each in zip(traced.bits, chosen, strict=True) if each]
+    texts = []
     for field in dict.fromkeys(bit.field for bit in bits):
         own, known = ([(bit.byte, bit.bit) for bit in each if bit.field == field] for each in (bits, traced.bits))
         bytes_, places = (np.bincount(each) > 0 for each in zip(*own, strict=True))
@@ -250,7 +261,7 @@ def _step_text(sample: Sample, traced: Trace, chosen: Array) -> str:
 def wrong_high_steps(sample: Sample) -> Diagnosis | None:
     """The low bits have the right effect and the high bits have not, or all is right while the high bits are clear."""
     is_high = of_part(sample.format, Part.HIGH)
-    if not is_high.any() or sample.wrong.mean() < 0.05:
+    if not is_high.any() or sample.wrong.mean() < _WIDESPREAD:
         return None
     traced = trace(sample)
     high = traced.wrong_step & traced.of_part(Part.HIGH)
@@ -264,7 +275,7 @@ def wrong_steps(sample: Sample) -> Diagnosis | None:
     """Each bit moves the elements that it should, but some by an amount that is no rounding of the right one."""
     traced = trace(sample)
     wrong = traced.wrong_step & (
-        np.abs(traced.measured - traced.step).max(axis=1) > np.abs(traced.step).max(axis=1) / 4
+        np.abs(traced.measured - traced.step).max(axis=1) > _GROSS * np.abs(traced.step).max(axis=1)
     )
     if (codes := wrong & traced.of_part(Part.CODE, Part.HIGH)).any():
         wrong = codes  # a wrong code also makes every step of its scale wrong

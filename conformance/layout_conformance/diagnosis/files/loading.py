@@ -106,8 +106,10 @@ def other_place(failure: LoadFailure) -> Diagnosis | None:
     alignment = failure.loading.alignment
     if contents is None or not trial.found.any():
         return None  # every run of padding would fit
-    weight, experts = trial.call.weight, shape[0] if len(shape) == 3 else 1
-    format, stride = weight.contract.block_format(weight.format), weight.data.size // experts
+    weight = trial.call.weight
+    experts = shape[0] if len(shape) == 3 else 1
+    format = weight.contract.block_format(weight.format)
+    stride = weight.data.size // experts
     # A read may run past the end of the file, and what it gets there is not known.
     stop = min(start + weight.data.size + _REACH, start + _SEARCHED_BYTES, contents.size)
     unit_bytes = format.size((1, min(format.unit, shape[-1])))

@@ -18,12 +18,19 @@ from ...running.trial.bench import Bench
 from ...running.trial.case import Diagnosis
 from ..observe.failure import Failure, kernel
 from ..observe.location import listing
+from ..observe.margins import ROUGHLY, WELL, is_small_beside
 
 _LONGEST_ROW = 1280
 _MOST_WEIGHTS = 160
 _RUN = 16  # the shortest that a kernel gives an int8 scale of its own
 _FIT = 24  # weights with a min are much alike, so another x explains a good part of any error
 _HALF_STEP = 0.6  # and room for the measurement's own noise
+_ONE_STEP = 1.2  # the same for a rounding in the wrong direction
+_SEVERAL_STEPS = 1.6
+_FOUR_BIT_STEP = 18  # in steps of int8
+_SAME_GAIN = 2.0**-6  # two gains that differ by less differ only by a scale's rounding to bf16
+_NO_GAIN = 2.0**-12
+_LOST = 1e-5  # of the peak: what is measured of an activation that was not used at all
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +53,8 @@ class _Gauge:
 
     def steps_off(self, x: Array) -> Array:
         """How far each activation was moved, in int8 steps of its row's peak."""
-        known, key = self.bench.learnt.activations, (self.weights[0].shape, self.bench.among_zeros, x.tobytes())
+        known = self.bench.learnt.activations
+        key = (self.weights[0].shape, self.bench.among_zeros, x.tobytes())
         if key not in known:
             known[key] = self.used(x)
         used = known[key]
@@ -84,22 +92,23 @@ def other_activations(failure: Failure) -> Diagnosis | None:
     if x is None or gauge is None or (used := gauge.used(x)) is None:
         return None
     at = np.unravel_index(np.abs(used - x).argmax(), x.shape)
-    is_lost = abs(used[at]) < np.abs(x).max() / 100_000
+    is_lost = abs(used[at]) < _LOST * np.abs(x).max()
     example = f"x[{at[0]}, {at[1]}] is {x[at]:.5g}, and it used {0 if is_lost else used[at]:.4g}"
     # Every run has the same peak in both signs, so that every way to find a scale finds the right one.
     codes = Stream("fractions").below(2000, x.size).reshape(x.shape) / 8 - 125
-    codes[:, 0::_RUN], codes[:, 1::_RUN] = 127, -127
+    codes[:, 0::_RUN] = 127
+    codes[:, 1::_RUN] = -127
     step = 2.0 ** np.floor(np.log2(np.abs(x).max() / 127))
     moved = gauge.steps_off(codes * step)
     if np.abs(moved).max() <= _HALF_STEP:
         return _under_other_peaks(gauge, x, used, example)
-    if np.abs(moved).max() <= 1.2 or _is_coarser(codes, moved):
+    if np.abs(moved).max() <= _ONE_STEP or _is_coarser(codes, moved):
         return Diagnosis("activation-rounding", f"rounds activations {_direction(codes, moved)}: {example}")
     gains = _gains(codes, codes + moved)
-    if gains is not None and (np.minimum(np.abs(gains), np.abs(gains - 1)) < 2.0**-6).all():
+    if gains is not None and (np.minimum(np.abs(gains), np.abs(gains - 1)) < _SAME_GAIN).all():
         lost = listing(np.any(np.abs(moved) > 2 * _HALF_STEP, axis=0))
         return Diagnosis("activation-values", f"takes column{lost} of x for zeros: {example}")
-    if gains is not None and (gains > -(2.0**-12)).all():
+    if gains is not None and (gains > -_NO_GAIN).all():
         return Diagnosis(
             "activation-scale", f"gives activations a wrong scale, even when all peaks are alike: {example}"
         )
@@ -109,11 +118,11 @@ def other_activations(failure: Failure) -> Diagnosis | None:
 def _is_coarser(codes: Array, moved: Array) -> bool:
     """Small and large values are moved alike, each by no more than a step of four bits."""
     small = np.abs(codes) < 64
-    return bool(np.abs(moved).max() <= 18 and np.abs(moved[small]).max() > 0.75 * np.abs(moved).max())
+    return bool(np.abs(moved).max() <= _FOUR_BIT_STEP and np.abs(moved[small]).max() > 0.75 * np.abs(moved).max())
 
 
 def _direction(codes: Array, moved: Array) -> str:
-    if np.abs(moved).max() > 1.6:
+    if np.abs(moved).max() > _SEVERAL_STEPS:
         return f"more coarsely than to int8, by up to {np.abs(moved).max():.0f} steps"
     of_positive, of_negative = (np.sign(np.round(3 * moved[side].mean())) for side in (codes > 0, codes < 0))
     return {
@@ -128,20 +137,21 @@ def _direction(codes: Array, moved: Array) -> str:
 
 def _gains(x: Array, used: Array) -> Array | None:
     """For each run that is not all zeros, the one factor that it was multiplied by, if every run has one."""
-    x, used = x.reshape(-1, _RUN), used.reshape(-1, _RUN)
+    x = x.reshape(-1, _RUN)
+    used = used.reshape(-1, _RUN)
     x, used = x[np.any(x != 0, axis=1)], used[np.any(x != 0, axis=1)]
     gains = (x * used).sum(axis=1) / (x * x).sum(axis=1)
-    return gains if np.linalg.norm(used - gains[:, None] * x) < np.linalg.norm(used - x) / 4 else None
+    return gains if is_small_beside(used - gains[:, None] * x, used - x, ROUGHLY) else None
 
 
 def _under_other_peaks(gauge: _Gauge, x: Array, used: Array, example: str) -> Diagnosis:
     """Activations are right while all peaks are alike. Either the peaks matter, or some test skips a part of `x`."""
     gains = _gains(x, used)
-    if gains is not None and np.abs(gains - 1).max() < 2.0**-6:
+    if gains is not None and np.abs(gains - 1).max() < _SAME_GAIN:
         return Diagnosis("activation-scale", f"keeps the scale of a block of activations with too few bits: {example}")
     errors = np.abs(used - x)
-    changed = errors > errors.max() / 8
-    if np.abs(used[changed]).max() < errors.max() / 64:  # lost, as under the scale of a block of zeros
+    changed = errors > WELL * errors.max()
+    if np.abs(used[changed]).max() < _SAME_GAIN * errors.max():  # lost, as under the scale of a block of zeros
         levels = Stream("levels").choice(np.array([0.25, 0.5, 1]), x.size // _RUN).repeat(_RUN).reshape(x.shape)
         signs = Stream("signs").choice(np.array([-1, 1]), x.size).reshape(x.shape)
         uneven = levels * signs * np.abs(x).max()
@@ -154,7 +164,7 @@ def _under_other_peaks(gauge: _Gauge, x: Array, used: Array, example: str) -> Di
             )
     how = (
         "another block's scale"
-        if gains is not None and gains.min() > 2.0**-12
+        if gains is not None and gains.min() > _NO_GAIN
         else "a scale that does not fit its peak"
     )
     message = f"gives a block of activations {how}, and is right when all have the same peak in both signs: {example}"

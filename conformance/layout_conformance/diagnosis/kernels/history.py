@@ -19,10 +19,12 @@ from ...running.trial.trial import Trial
 from ...subjects.base import SubjectError
 from ..observe.failure import Failure, reader
 from ..observe.location import listing, locate_trial
+from ..observe.margins import NEARLY_ALL, WELL
 
 _EARLIER_BATCHES = 3  # that are repeated before a wrong one
 _LEAST_GROWTH = 1 / 1024  # of a result, from call to call, that is no rounding
 _OUTSIDE = "gives a result that depends on the bytes after the weight or x"
+_MOSTLY_RIGHT = 3 / 4  # of the numbers, which no other weight's answer would have
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +104,7 @@ def stale_weight(failure: Failure) -> Diagnosis | None:
     bench = failure.bench
     trial = failure.trial
     if np.array_equal(failure.rerun.found, trial.found, equal_nan=True):
-        if (trial.answer.wrong | (trial.found == 0)).mean() < 1 / 4:
+        if (~trial.answer.wrong & (trial.found != 0)).mean() > _MOSTLY_RIGHT:
             return None  # only this weight gives so many right numbers
         other = fixture(bench.format.name, trial.given.shape, seed=1, contract=bench.contract).canonical
         if not np.array_equal(bench.trial(trial.call, bench.give(other)).found, trial.found):
@@ -148,7 +150,7 @@ def accumulates(sequel: Sequel) -> Diagnosis | None:
     """The same call, again and again, gives more each time by the same amount."""
     first, second, third = (each.astype(np.float64) for each in sequel.answers(*[sequel.call] * 3))
     growth = np.linalg.norm(second - first)
-    is_even = np.linalg.norm(third - 2 * second + first) < growth / 8
+    is_even = np.linalg.norm(third - 2 * second + first) < WELL * growth
     if growth > _LEAST_GROWTH * np.linalg.norm(sequel.call.expected) and is_even:
         return Diagnosis("accumulates", "adds to what an earlier call left: the same call gives more each time")
     return None
@@ -168,7 +170,7 @@ def leftovers(sequel: Sequel) -> Diagnosis | None:
     wrong = unset | bench.trial(call).answer.wrong
     rows = np.any(wrong, axis=across)
     seen = "its result for a weight of zeros is not zero, and depends on the call before"
-    if not rows.all() and wrong.mean(axis=across)[rows].mean() > 0.9:
+    if not rows.all() and wrong.mean(axis=across)[rows].mean() > NEARLY_ALL:
         sequel.of_zeros()
         if bench.trial(call).answer.wrong.compress(rows, axis=1 - across).all():  # it ignores the weight there
             out, in_ = call.weight.shape

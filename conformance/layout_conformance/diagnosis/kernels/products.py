@@ -11,16 +11,21 @@ from ...running.trial.case import Diagnosis
 from ...running.trial.trial import Trial
 from ..observe.failure import Failure
 from ..observe.location import telling_rows
+from ..observe.margins import WELL, is_small_beside
 
 _ENOUGH_RESULTS = 48
 _LARGEST_INT16 = 32767
+# Put in the order of the right results, errors that are a function of those go up and down this much less,
+_SMOOTHER = 6
+_LARGEST_SPIKE = 1 / 10  # and none stands out from its neighbours by more than this share of the largest.
 
 
 def added_constant(failure: Failure) -> Diagnosis | None:
     """The result is right once that for x = 0 is taken away."""
     bench = failure.bench
     trial = failure.trial
-    x, answer = trial.call.x, trial.answer
+    x = trial.call.x
+    answer = trial.answer
     if x is None:
         return None
     at_zero = bench.trial(trial.call.with_x(np.zeros_like(x))).found
@@ -39,14 +44,16 @@ def applied_function(failure: Failure) -> Diagnosis | None:
         return None
     if np.count_nonzero(trial.call.x, axis=1).max() < 2:
         return None  # each result is one weight, so it may as well be a function of that
-    answer, rows = trial.answer, telling_rows(trial.answer.wrong.T)
+    answer = trial.answer
+    rows = telling_rows(trial.answer.wrong.T)
     expected, found, wrong = (each[:, rows].reshape(-1) for each in (answer.expected, answer.found, answer.wrong))
     errors = found - expected
     curve = errors[np.argsort(expected)]
     spikes = np.abs(curve[1:-1] - np.median([curve[:-2], curve[1:-1], curve[2:]], axis=0))
-    if np.abs(np.diff(curve)).sum() > np.abs(np.diff(errors)).sum() / 6 or spikes.max() > np.abs(errors).max() / 10:
+    is_smooth = _SMOOTHER * np.abs(np.diff(curve)).sum() <= np.abs(np.diff(errors)).sum()
+    if not is_smooth or spikes.max() > _LARGEST_SPIKE * np.abs(errors).max():
         return None
-    if np.linalg.norm(errors - expected * (errors @ expected) / (expected @ expected)) < np.linalg.norm(errors) / 8:
+    if is_small_beside(errors - expected * (errors @ expected) / (expected @ expected), errors, WELL):
         return None
     limits = np.unique(np.abs(found[wrong]))
     if len(limits) <= 2 and limits.min() >= _LARGEST_INT16:

@@ -15,6 +15,7 @@ from ...running.trial.case import Diagnosis, Rounding
 from ...running.trial.trial import Trial
 from ..observe.failure import Failure
 from ..observe.location import telling_rows
+from ..observe.margins import WELL, is_small_beside
 from ..observe.observation import Observation, Written, observe_fixture
 
 LOW_FLOATS = ("bf16", "f16")  # the coarser first: most of its numbers are in both
@@ -25,11 +26,14 @@ _CANNOT_SEE = {
     "output": "a sum whose terms are off by a few steps of {}",
     "activations": "an error in the activations' scales or rounding of up to a sixteenth of a sum's terms",
 }
+_MOST_BIAS = 0.25  # of the errors' signs, besides two standard errors
+_WIDESPREAD = 1 / 4  # of the results, that are off by that share of their bound
 
 
 def declaration(rounding: Rounding) -> dict[str, Any]:
     """A diagnosis's `declaration`: the config's keys that allow for it, and what a pass under them no longer shows."""
-    accuracy, keys = rounding.accuracy, {}
+    accuracy = rounding.accuracy
+    keys = {}
     for stage, name in vars(accuracy.stages).items():
         if name != ("f32" if stage != "accumulator" else None):
             keys[f"precision.{stage}"] = name
@@ -65,7 +69,7 @@ def _is_unbiased(found: Array, expected: Array) -> bool:
     """Cutting bits off, or a factor near 1, moves every size the same way. Rounding to the nearest does not."""
     shown = (expected != 0) & (found != expected)
     shares = found[shown] / expected[shown] - 1
-    return bool(shown.sum() >= _ENOUGH and abs(np.sign(shares).mean()) < 0.25 + 2 / np.sqrt(shown.sum()))
+    return bool(shown.sum() >= _ENOUGH and abs(np.sign(shares).mean()) < _MOST_BIAS + 2 / np.sqrt(shown.sum()))
 
 
 def _low_float(found: Array, expected: Array) -> str | None:
@@ -103,8 +107,10 @@ def of_weights(failure: Failure) -> Diagnosis | None:
     read = failure.matrix
     if failure.trial.is_of_bytes:
         return None
-    rows, terms = telling_rows(read.wrong), read.terms
-    found, expected = read.found[rows], read.expected[rows]
+    rows = telling_rows(read.wrong)
+    terms = read.terms
+    found = read.found[rows]
+    expected = read.expected[rows]
     multipliers, values, offsets = (
         each[np.ix_(rows, read.columns)] for each in (terms.multipliers, terms.values, terms.offsets)
     )
@@ -125,7 +131,7 @@ def of_weights(failure: Failure) -> Diagnosis | None:
 def is_explained(found: Array, guess: Array, expected: Array) -> bool:
     """Each number is weighed by its own size, so that the largest do not decide alone."""
     sizes = np.maximum(np.abs(expected), np.abs(expected).mean(axis=-1, keepdims=True)) + np.finfo(np.float64).tiny
-    return bool(np.linalg.norm((found - guess) / sizes) < np.linalg.norm((found - expected) / sizes) / 8)
+    return is_small_beside((found - guess) / sizes, (found - expected) / sizes, WELL)
 
 
 def of_some_step_in_reading(read: Observation) -> Diagnosis | None:
@@ -141,10 +147,11 @@ def _of_some_step(bench: Bench, trial: Trial, batch: int | None) -> Diagnosis | 
 
     They are everywhere, go either way, stay within a low precision's bound, and vanish on weights of few bits.
     """
-    found, expected = trial.found, trial.answer.expected
+    found = trial.found
+    expected = trial.answer.expected
     if trial.is_of_bytes or not np.isfinite(found).all() or not _is_unbiased(found, expected):
         return None
-    if (np.abs(found - expected) > trial.answer.allowed / 4).mean() < 0.25:
+    if (np.abs(found - expected) > _WIDESPREAD * trial.answer.allowed).mean() < _WIDESPREAD:
         return None
     for name in reversed(LOW_FLOATS):
         is_within = holds_under(trial, replace(bench.accuracy, precision=Stages(name, name, name)))

@@ -155,7 +155,8 @@ def other_product(failure: Failure) -> Diagnosis | None:
     result = failure.trial.answer
     wrong = _wrong(failure)
     products = np.stack([x.astype(np.float64) @ weight.decode().T for weight in failure.call.weights])
-    experts, rows = np.where(wrong, -1, ids), np.where(wrong, -1, np.arange(len(x))[:, None])
+    experts = np.where(wrong, -1, ids)
+    rows = np.where(wrong, -1, np.arange(len(x))[:, None])
     for row, choice in np.argwhere(wrong)[:_MOST_MATCHED]:
         match = _source(result.found[row, choice], result.allowed[row, choice], products)
         if match is None:

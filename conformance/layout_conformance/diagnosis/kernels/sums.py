@@ -19,11 +19,13 @@ from ...running.trial.case import Diagnosis
 from ...running.trial.trial import Trial
 from ..observe.failure import Failure
 from ..observe.location import listing, of_part
+from ..observe.margins import EXACTLY, ROUGHLY, WELL, is_small_beside
 from .rounding import LOW_FLOATS
 
 _SHRINK = 2.0**-12
 _RUN = 16  # the shortest that a kernel gives an int8 scale, or a sum, of its own
-_GROSS = 2.0**-6  # of a sum's terms, which is more than any rounding
+_GROSS = 2.0**-8  # of a sum's terms, which is more than any rounding
+_MOST_BLOCKS_TRIED = 16  # in a row, each with a call of its own
 
 
 def _with_x(bench: Bench, trial: Trial, x: Array) -> Trial:
@@ -47,7 +49,8 @@ def float_overflow(failure: Failure) -> Diagnosis | None:
     """Results are not finite, and become so when x, or else the weights, are smaller."""
     bench = failure.bench
     trial = failure.trial
-    x, spoilt = trial.call.x, ~np.isfinite(trial.found)
+    x = trial.call.x
+    spoilt = ~np.isfinite(trial.found)
     if trial.is_of_bytes or not spoilt.any():
         return None
     if x is not None and np.isfinite(_with_x(bench, trial, x * _SHRINK).found).all():
@@ -72,14 +75,14 @@ def integer_overflow(failure: Failure) -> Diagnosis | None:
     largest = np.where(x < 0, -1, 1) * 127 * 2.0 ** np.floor(np.log2(np.abs(x).max() / 127))
     full = _with_x(bench, trial, largest)
     terms = np.abs(largest) @ np.abs(trial.call.weight.decode()).T
-    if not (full.answer.wrong & ~(np.abs(full.found - full.answer.expected) < _GROSS * terms / 4)).any():
+    if not (full.answer.wrong & ~(np.abs(full.found - full.answer.expected) < _GROSS * terms)).any():
         return None
     is_peak = np.arange(x.shape[1]) % _RUN == Stream("peaks").below(_RUN, len(x))[:, None]
     signs = Stream("signs").choice(np.array([-1, 1]), x.size).reshape(x.shape)
     for peaks in (largest, largest * signs):  # now and then, the peaks alone are too much
         if (
             _with_x(bench, trial, np.where(is_peak, peaks, largest / 127)).answer.wrong.sum()
-            > full.answer.wrong.sum() / 8
+            > WELL * full.answer.wrong.sum()
         ):
             return None
     at = np.unravel_index(full.answer.shares.argmax(), full.found.shape)
@@ -94,8 +97,10 @@ def offset_sums(failure: Failure) -> Diagnosis | None:
     """Other codes under the same scales leave the error as it is, so it is in the term that has no code."""
     bench = failure.bench
     trial = failure.trial
-    call, format = trial.call, bench.format
-    weight, errors = call.weight, trial.found - trial.answer.expected
+    call = trial.call
+    format = bench.format
+    weight = call.weight
+    errors = trial.found - trial.answer.expected
     if call.x is None or format.is_float or not np.isfinite(errors).all():
         return None
 
@@ -104,23 +109,26 @@ def offset_sums(failure: Failure) -> Diagnosis | None:
         return np.asarray(again.found - again.answer.expected)
 
     recoded, without_min = _with_other_codes(bench, weight)
-    if recoded == weight or not np.linalg.norm(errors_with(recoded) - errors) < np.linalg.norm(errors) / 32:
+    if recoded == weight or not is_small_beside(errors_with(recoded) - errors, errors, EXACTLY):
         return None
-    is_min = without_min != weight and np.linalg.norm(errors_with(without_min)) < np.linalg.norm(errors) / 4
+    is_min = without_min != weight and is_small_beside(errors_with(without_min), errors, ROUGHLY)
     terms = format.terms(weight.arrays, weight.shape)
     factors, what = (terms.offsets, "min") if is_min else (terms.multipliers, "bias")
     if isinstance(format, TensorFormat):
-        factors, what = terms.offsets, "bias" if BIAS in format.operands else "zero point"
+        factors = terms.offsets
+        what = "bias" if BIAS in format.operands else "zero point"
     message = f"gets the sum of x wrong that multiplies {format.name}'s {what}"
     return Diagnosis("wrong-offset", message + (_rounded_sums(call.x, factors, errors) or _blocks(bench, trial)))
 
 
 def _with_other_codes(bench: Bench, weight: PackedWeight) -> tuple[PackedWeight, PackedWeight]:
     """The weight with another's codes, since its own may be all alike, and the weight without its mins."""
-    format, shape = bench.format, weight.shape
+    format = bench.format
+    shape = weight.shape
     other = fixture(format.name, shape, seed=1, contract=bench.contract).canonical
     if isinstance(format, TensorFormat):
-        grids, codes = format.unpack(weight.arrays, shape), format.unpack(other.arrays, shape)[CODE]
+        grids = format.unpack(weight.arrays, shape)
+        codes = format.unpack(other.arrays, shape)[CODE]
         return bench.weight_of(format.pack(grids.with_patterns({CODE: codes})), shape), weight
     bits, others = (format.bits(each.arrays, shape).reshape(-1, len(format.block_bits)) for each in (weight, other))
     recoded = np.where(of_part(format, Part.CODE, Part.HIGH), others, bits)
@@ -132,20 +140,18 @@ def _rounded_sums(x: Array, factors: Array, errors: Array) -> str:
         sums = x.reshape(len(x), -1, run).sum(axis=2, dtype=np.float64)
         for name in LOW_FLOATS:
             guess = (rounded_to(sums, name) - sums) @ factors[:, ::run].T
-            if (
-                np.linalg.norm(errors - guess * (guess * errors).sum() / (guess * guess).sum())
-                < np.linalg.norm(errors) / 4
-            ):
+            if is_small_beside(errors - guess * (guess * errors).sum() / (guess * guess).sum(), errors, ROUGHLY):
                 return f": each sum of {run} is rounded to {name}"
     return ""
 
 
 def _blocks(bench: Bench, trial: Trial) -> str:
     """Where in a short row the error comes from, by giving one block of x at a time."""
-    x, unit = trial.call.x, bench.format.unit
+    x = trial.call.x
+    unit = bench.format.unit
     assert x is not None
     block = np.arange(x.shape[1]) // unit
-    if not 0 < block[-1] < 16:
+    if not 0 < block[-1] < _MOST_BLOCKS_TRIED:
         return ""
     wrong = np.array([not bench.trial(trial.call.with_x(x * (block == each))).holds for each in np.unique(block)])
     return f", in block{listing(wrong)} of a row of {len(wrong)}" if wrong.any() and not wrong.all() else ""

@@ -17,6 +17,7 @@ from ...running.trial.case import Diagnosis
 from ...running.trial.trial import Trial
 from ..observe.failure import Failure, kernel
 from ..observe.location import telling_rows
+from ..observe.margins import EXACTLY, WELL
 from .rounding import holds_under, is_explained, undeclared
 
 # The formats that activations are usually in. Of two that round alike, the first is named.
@@ -29,7 +30,6 @@ _TELLING_COLUMNS = 512  # several of any group
 _TELLING_TOKENS = 8
 _MOST_ERROR = 1 / 2  # of a result, that a rounding of x could explain
 _LEAST_ERROR = 2.0**-12  # and less than any rounding of it to eight bits leaves
-_MOST_LEFT = 1 / 8  # of an error, that the way which explains it may leave
 _VALUES_TRIED = 16  # within one binade
 _LEAST_GAIN = 2.0**-7  # from 1: more than a scale in fp16 or bf16 moves a row's peak
 
@@ -46,9 +46,11 @@ def _in_runs(run: int, convert: Callable[[Array], Array], x: Array) -> Array:
 
 
 def _asymmetric(runs: Array, with_zero_point: bool) -> Array:
-    low, high = runs.min(axis=1, keepdims=True), runs.max(axis=1, keepdims=True)
+    low = runs.min(axis=1, keepdims=True)
+    high = runs.max(axis=1, keepdims=True)
     if with_zero_point:
-        low, high = np.minimum(low, 0), np.maximum(high, 0)
+        low = np.minimum(low, 0)
+        high = np.maximum(high, 0)
     step = np.where(high > low, (high - low) / 255, 1)
     start = np.rint(low / step) * step if with_zero_point else low
     return np.asarray(np.clip(np.rint((runs - start) / step), 0, 255) * step + start)
@@ -83,13 +85,13 @@ def _explaining(trial: Trial, ways: Iterable[_Way]) -> list[_Way]:
     values = call.weight.decode()[rows].astype(np.float64)
     errors = (trial.found - trial.answer.expected)[:, rows]
     sizes = np.linalg.norm(errors, axis=1)
-    shows = sizes > sizes.max() / 64
+    shows = sizes > EXACTLY * sizes.max()
 
     def explains(way: _Way) -> bool:
         used = np.vstack([way.convert(x[batch]) for batch in call.slices()])
         left = np.linalg.norm(errors - (used - x) @ values.T, axis=1)
         # Quantizers break a tie in their own ways, so most tokens are enough.
-        return bool(np.median(left[shows] / sizes[shows]) < _MOST_LEFT)
+        return bool(np.median(left[shows] / sizes[shows]) < WELL)
 
     return list(filter(explains, ways)) if shows.any() else []
 

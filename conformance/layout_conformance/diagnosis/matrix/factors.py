@@ -9,13 +9,13 @@ from contract_fixtures.suite import tolerance
 
 from ...running.trial.case import Diagnosis
 from ..observe.location import locate
+from ..observe.margins import CLOSELY
 from ..observe.matching import TELLING
 from ..observe.observation import Observation, Written
 
 _LEAST_FACTOR_SEEN = 2.0**-16  # from 1
 _FLOAT32_ROUNDING = 2.0**-20  # of a few steps of work
 _SAME_FACTOR = 0.05
-_MOST_LEFT = 1 / 16  # of the values' size, that a factor may leave unexplained besides their bounds
 
 
 def constant_factor(read: Observation) -> Diagnosis | None:
@@ -30,7 +30,7 @@ def constant_factor(read: Observation) -> Diagnosis | None:
     if tolerance.outside(found, factor * expected, scaled + read.allowed).any():
         return None
     # Any output is within the bounds of a tiny factor, and any small error within a low precision's.
-    most_left = max(_MOST_LEFT * np.linalg.norm(found), np.linalg.norm(scaled) / 2 if isinstance(read, Written) else 0)
+    most_left = max(CLOSELY * np.linalg.norm(found), np.linalg.norm(scaled) / 2 if isinstance(read, Written) else 0)
     if np.linalg.norm(found - factor * expected) > min(most_left, np.linalg.norm(found - expected) / 2):
         return None
     if tolerance.outside(factor * expected, expected, read.allowed).sum() < read.wrong.sum() / 2:

@@ -21,7 +21,8 @@ def no_output(read: Observation) -> Diagnosis:
 
 
 def unwritten_rows(read: Observation) -> Diagnosis | None:
-    wrong, (out, in_) = np.any(read.wrong, axis=1), read.weight.shape
+    wrong = np.any(read.wrong, axis=1)
+    out, in_ = read.weight.shape
     blank = read.blank_rows & wrong
     if read.is_blank or wrong.all():
         return None
@@ -62,7 +63,8 @@ def dropped_blocks(read: Observation) -> Diagnosis | None:
 
 def _stops_early(read: Observation) -> Diagnosis | None:
     """Whole blocks are zeros, all the others are right, and which they are depends on the place alone."""
-    (out, in_), width = read.weight.shape, read.block_width
+    out, in_ = read.weight.shape
+    width = read.block_width
     if not read.is_complete or in_ % width or width < _TELLING_WIDTH:
         return None
 

@@ -10,12 +10,13 @@ from contract_fixtures.suite import tolerance
 from ...running.trial.case import Diagnosis
 from ..observe.block_map import map_of
 from ..observe.location import listing
+from ..observe.margins import NEARLY_ALL
 from ..observe.matching import MOST_MATCHED, TELLING, source_of
 from ..observe.observation import Observation, Written
 
-_NEARLY_ALL = 0.9
 _MOST_SOLVED_WORK = 1 << 27
 _LONGEST_SOLVED = 1024  # row
+_MOST_REPEATS = 8  # of one column: the parts of a split row
 
 
 def row_sources(read: Observation) -> Diagnosis | None:
@@ -42,10 +43,12 @@ def row_sources(read: Observation) -> Diagnosis | None:
 
 def carried_rows(read: Observation) -> Diagnosis | None:
     """What is too much in each wrong row is the result of an earlier row."""
-    errors, allowed = read.found - read.expected, read.allowed + read.rounding * np.abs(read.found)
+    errors = read.found - read.expected
+    allowed = read.allowed + read.rounding * np.abs(read.found)
     wrong = np.flatnonzero(np.any(read.wrong, axis=1))[:MOST_MATCHED]
     for back in range(1, min(wrong[0], MOST_MATCHED) + 1):
-        earlier, slack = read.found[wrong - back], allowed[wrong] + allowed[wrong - back]
+        earlier = read.found[wrong - back]
+        slack = allowed[wrong] + allowed[wrong - back]
         if np.count_nonzero(earlier) >= TELLING and not tolerance.outside(errors[wrong], earlier, slack).any():
             return Diagnosis("accumulates", f"adds the result of row r − {back} to that of row r, from row {wrong[0]}")
     return None
@@ -56,14 +59,16 @@ def column_counts(read: Observation) -> Diagnosis | None:
     if read.batch is None:
         return None
     rows = np.any(read.wrong, axis=1)
-    found, expected = read.found[rows], read.expected[rows]
+    found = read.found[rows]
+    expected = read.expected[rows]
     sizes = (expected * expected).sum(axis=0)
     counts = np.where(sizes > 0, np.rint((found * expected).sum(axis=0) / sizes), 1)
-    if not (counts.min() >= 0 and 2 <= counts.max() <= 8) or read.wrong.sum() < TELLING:
+    if not (counts.min() >= 0 and 2 <= counts.max() <= _MOST_REPEATS) or read.wrong.sum() < TELLING:
         return None
     if tolerance.outside(found, counts * expected, (counts + 1) * read.allowed[rows]).any():
         return None
-    in_, unit = read.weight.shape[1], read.bench.format.unit
+    in_ = read.weight.shape[1]
+    unit = read.bench.format.unit
     if read.is_complete and in_ > unit and in_ % unit == 0 and rows.all():
         by_block = counts.reshape(-1, unit)
         if (by_block == by_block[0]).all():
@@ -109,7 +114,7 @@ def block_sources(read: Observation) -> Diagnosis | None:
             own = row * in_ + read.columns[place * width]
             source = source_of(found[row, place], candidates, allowed, own // step)
             moves += [] if source is None or source * step == own else [(own, source * step)]
-    if not moves or len(moves) < _NEARLY_ALL * tried:
+    if not moves or len(moves) < NEARLY_ALL * tried:
         return None
     noun = read.block_noun
     own, other = (_place(read, start) for start in moves[0])
@@ -126,7 +131,8 @@ def _place(read: Observation, index: int) -> str:
 
 def column_sources(read: Observation) -> Diagnosis | None:
     """With more rows than columns, a read-back gives away which columns each activation really meets."""
-    bench, in_ = read.bench, read.weight.shape[1]
+    bench = read.bench
+    in_ = read.weight.shape[1]
     if read.batch is None or in_ > _LONGEST_SOLVED:
         return None
     shape = bench.limits.shape(read.format, (in_ + 64, in_))
@@ -153,10 +159,12 @@ def distant_columns(read: Observation) -> Diagnosis | None:
     if read.batch is None or in_ <= _LONGEST_SOLVED or not np.isfinite(read.found).all():
         return None
     used = np.any(read.wrong, axis=0) & np.any(read.found != 0, axis=0)
-    candidates, allowed = read.weight.decode().T, read.bounds(read.weight).T
+    candidates = read.weight.decode().T
+    allowed = read.bounds(read.weight).T
     met = []
     for place in np.flatnonzero(used)[:MOST_MATCHED]:
-        own, found = int(read.columns[place]), read.found[:, place]
+        own = int(read.columns[place])
+        found = read.found[:, place]
         slack = allowed + read.allowed[:, place]
         sources = (source_of(each, candidates, slack, own) for each in (found, found - read.expected[:, place]))
         column = next((each for each in sources if each is not None), own)

@@ -16,7 +16,8 @@ from ..observe.failure import Failure
 from ..observe.observation import Observation, sample_columns
 from . import gaps, places
 
-_FEWEST_RESULTS, _MOST_RESULTS = 8, 32  # of each row
+_FEWEST_RESULTS = 8  # of each row
+_MOST_RESULTS = 32
 
 
 def _by_row(trial: Trial, results: Array) -> Array:

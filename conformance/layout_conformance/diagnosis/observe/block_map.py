@@ -30,12 +30,14 @@ def blocks_used(read: BlockObservation) -> Array | None:
 def block_map(read: Observation, used: Array, shown: Shape | None = MAP_SHOWN) -> dict[str, Any]:
     out = read.weight.shape[0]
     blocks = len(used) // out
-    grids, width = [np.arange(len(used)), used], blocks
+    grids = [np.arange(len(used)), used]
+    width = blocks
     caption = "the block used at each place of the matrix, as row.block"
     layout = read.bench.contract.layout(read.bench.layout)
     if read.bench.writes_layout and layout.keeps_blocks_whole:
         grids = [grid[arranging.block_indices(layout, (out, blocks))] for grid in grids]
-        width, caption = blocks if layout.rows else out, "the blocks in the order that they were written, as row.block"
+        width = blocks if layout.rows else out
+        caption = "the blocks in the order that they were written, as row.block"
     rows, columns = shown or (len(used), len(used))
     expected_grid, found_grid = (grid.reshape(-1, width) for grid in grids)
     # The part that is shown starts just before the first wrong block.

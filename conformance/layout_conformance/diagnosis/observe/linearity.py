@@ -6,6 +6,7 @@ from contract_fixtures.stream import Stream
 from contract_fixtures.suite.activations import NEARLY_ONE
 from contract_fixtures.suite.calls import matrix_call
 
+from .margins import HARDLY_ANY, WELL
 from .observation import Observation
 
 
@@ -23,13 +24,14 @@ def is_the_matrix(read: Observation) -> bool:
     x = flat.call.arrays["x"]
     predicted = x[:, read.columns] @ read.found.T
     finite = np.isfinite(predicted)
-    if (finite != np.isfinite(flat.found)).mean() > 0.1:
+    if (finite != np.isfinite(flat.found)).mean() > HARDLY_ANY:
         return False
-    missed, error = np.abs(flat.found - predicted), np.abs(predicted - flat.answer.expected)
+    missed = np.abs(flat.found - predicted)
+    error = np.abs(predicted - flat.answer.expected)
     slack = flat.answer.allowed + read.rounding * np.abs(x[:, read.columns]) @ np.abs(read.found).T
     # Results near zero are near any prediction that is, whatever made them so.
     size = np.minimum(error.max(axis=0), np.abs(predicted).max(axis=0))
-    return bool((missed <= slack + size / 8)[finite & np.isfinite(flat.found)].all())
+    return bool((missed <= slack + WELL * size)[finite & np.isfinite(flat.found)].all())
 
 
 def ignores_size_of_x(read: Observation) -> bool:

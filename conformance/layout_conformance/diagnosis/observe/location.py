@@ -61,7 +61,8 @@ def locate(read: Observation) -> str:
 def locate_trial(trial: Trial) -> str:
     if trial.is_of_bytes:
         return f"the output is wrong in {_some('byte', trial.answer.wrong)}"
-    rows, columns = np.any(trial.answer.wrong, axis=1), np.any(trial.answer.wrong, axis=0)
+    rows = np.any(trial.answer.wrong, axis=1)
+    columns = np.any(trial.answer.wrong, axis=0)
     if trial.call.x is None:
         return f"the result is wrong in {_some('row', rows)} and {_some('column', columns)}"
     return f"the result is wrong for {_some('activation row', rows)}, in {_some('output', columns)}"

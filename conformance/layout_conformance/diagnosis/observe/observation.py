@@ -27,6 +27,7 @@ from ...running.trial.bench import Bench
 from ...running.trial.trial import Trial
 from ...subjects.base import Violation
 from ...subjects.memory import POISON
+from .margins import CLEAR_OF_NOISE, HARDLY_ANY, ROUGHLY
 
 _VALUES = 1 << 20  # kept of a decoder's or converter's result
 _PRODUCT_ROUNDING = 2.0**-22
@@ -40,6 +41,7 @@ _NARROWED_WORK = 1 << 24
 _MOST_COLUMNS = 1280
 _FEWEST_COLUMNS = 64
 _X_ELEMENTS = 1 << 22  # each column takes a whole row of x
+_FAR_STRAYS = 0.01  # of the values, that may be far from a right guess
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,8 +175,8 @@ class Observation:
         known = np.isfinite(values) if twin is None else values == twin.decode()
         with np.errstate(all="ignore"):  # most guesses are far off, which is cheap to see
             sizes = np.where(known, np.abs(values), 0).max(axis=1, keepdims=True)
-            far = np.abs(self.found - values[:, self.columns]) > sizes / 4 + 4 * tolerance.FP16_STEP
-        if (far & known[:, self.columns] & np.isfinite(self.found)).mean() > 0.01:
+            far = np.abs(self.found - values[:, self.columns]) > ROUGHLY * sizes + CLEAR_OF_NOISE * tolerance.FP16_STEP
+        if (far & known[:, self.columns] & np.isfinite(self.found)).mean() > _FAR_STRAYS:
             return False
         return self.is_matrix(values, self.bounds(guess), known)
 
@@ -186,14 +188,15 @@ class Observation:
             if known is not None:
                 usable &= known
             # In a kernel, one infinite weight makes its whole row NaN.
-            poisoned = ~usable.all(axis=1) & (np.isfinite(self.found).mean(axis=1) < 0.1)
-            values, allowed = values[:, self.columns], allowed[:, self.columns]
+            poisoned = ~usable.all(axis=1) & (np.isfinite(self.found).mean(axis=1) < HARDLY_ANY)
+            values = values[:, self.columns]
+            allowed = allowed[:, self.columns]
             usable = usable[:, self.columns] & ~poisoned[:, None]
             # Within a low precision's bounds a guess can fit without being any nearer than the reference is.
             wrong = usable & self.wrong
             nearer = wrong & (np.abs(self.found - values) < np.abs(self.found - self.expected) / 2)
             convinces = (
-                nearer & (np.abs(values) > 4 * allowed)
+                nearer & (np.abs(values) > CLEAR_OF_NOISE * allowed)
             ).sum() >= _CONVINCING and nearer.sum() >= wrong.sum() / 2
         return bool(convinces and not (tolerance.outside(self.found, values, allowed) & usable).any())
 
@@ -248,7 +251,8 @@ class Written(Observation):
         """Other values fall into other groups, so they have bounds of their own."""
         exact = self.answer.exact if self.answer.is_all_exact else None
         other = Approximates(self.answer.written, values, self.answer.revision, exact=exact)
-        return bool(np.isfinite(values).all()) and other.is_near and not self.answer.is_near
+        is_nearer = np.abs(self.found - values).mean() < np.abs(self.found - self.expected).mean() / 2
+        return bool(is_nearer) and other.is_near
 
     def is_repaired_by(self, values: Array, slack: float = 1) -> bool:
         """Whether the answer, if it is taken for these values, is within its bounds and much nearer than it was."""

@@ -138,7 +138,8 @@ def _adds_up(bench: Bench, trial: Trial, tile: Probe) -> bool | None:
     for first in {0, round_up(out + 1, rows) - 2 * rows}:
         band = slice(first, first + rows)
         place = (band,) if x is None else (slice(stop - len(x), stop), band)
-        found, expected = trial.found[place], trial.answer.expected[place]
+        found = trial.found[place]
+        expected = trial.answer.expected[place]
         of_tiles = _from_tiles(bench, trial, np.arange(first, first + rows), tile, x)
         if not np.isfinite(of_tiles).all():
             return None
@@ -150,7 +151,8 @@ def _adds_up(bench: Bench, trial: Trial, tile: Probe) -> bool | None:
 
 def _from_tiles(bench: Bench, trial: Trial, rows: Array, tile: Probe, x: Array | None) -> Array:
     """The results for some rows of the weight. The last tile overlaps the one before it."""
-    weight, width = trial.call.weight, tile.shape[1]
+    weight = trial.call.weight
+    width = tile.shape[1]
     in_ = weight.shape[1]
     band_shape: Shape = (len(rows), in_)
     band = weight.take_rows(rows).arrays

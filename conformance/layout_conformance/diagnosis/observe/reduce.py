@@ -123,7 +123,8 @@ def _step(bench: Bench, probe: Probe, axis: str) -> int:
 
 def _ladder(bench: Bench, probe: Probe, axis: str) -> list[Probe]:
     """The probe at each size of one axis, from the smallest."""
-    own, step = _value(probe, axis), _step(bench, probe, axis)
+    own = _value(probe, axis)
+    step = _step(bench, probe, axis)
     values = {own, 1 << own.bit_length() - 1, *(size * step for size in _SIZES[axis])}
     if axis == "in":
         values |= {count * bench.format.unit for count in (1, 2, 3)}
@@ -163,7 +164,8 @@ def reduced(bench: Bench, trial: Trial) -> Reduction | None:
 
 def needs_the_same(bench: Bench, trial: Trial, earlier: Reduction) -> bool:
     """Whether the failure goes when what an earlier one needed is made ordinary."""
-    probe, ordinary = trial.call.probe, bench.ordinary_probes[0]
+    probe = trial.call.probe
+    ordinary = bench.ordinary_probes[0]
     if probe is None or not earlier.kept or "kind" in earlier.kept:
         return False
     for axis in earlier.kept:
@@ -201,7 +203,8 @@ def _nearest_to(bench: Bench, probe: Probe, axis: str, usual: int) -> Probe:
 
 def with_conditions(bench: Bench, reduction: Reduction, trial: Trial, diagnosis: Diagnosis) -> Diagnosis:
     probe = reduction.probe
-    needs, passing = [], []
+    needs = []
+    passing = []
     is_brief = is_costly(probe) or bench.rounds or len(bench.learnt.causes) > EXAMINED_IN_FULL
     for axis in _axes(probe):
         ladder = _ladder(bench, probe, axis)
@@ -257,7 +260,8 @@ def _rule(axis: str, wrong: list[int], right: list[int], step: int, is_kept: boo
     """What all the sizes that failed have in common, and none that passed."""
     if not wrong or not right:
         return None
-    below, above = [value for value in right if value < wrong[0]], [value for value in right if value > wrong[-1]]
+    below = [value for value in right if value < wrong[0]]
+    above = [value for value in right if value > wrong[-1]]
     among = [value for value in right if value > wrong[0]]
     # Nearly every fault needs a second row or block, which is not worth saying.
     is_bounded = bool(below) and (is_kept or axis == "batch")

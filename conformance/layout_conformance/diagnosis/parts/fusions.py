@@ -48,7 +48,9 @@ def known_join(mismatch: Mismatch) -> Diagnosis | None:
 
 def _one_for_all(mismatch: Mismatch, starts: Array) -> Diagnosis | None:
     """The parts differ in a tensor that the result has once, and some part is decoded with what is not its own."""
-    format, parts, answer = mismatch.bench.format, mismatch.given, mismatch.answer
+    format = mismatch.bench.format
+    parts = mismatch.given
+    answer = mismatch.answer
     if not isinstance(format, TensorFormat):
         return None
     shared = [name for name, array in answer.arrays.items() if array.shape == parts[0].arrays[name].shape]
@@ -76,7 +78,8 @@ def _one_for_all(mismatch: Mismatch, starts: Array) -> Diagnosis | None:
 
 def inexact_fusion(mismatch: Mismatch) -> Diagnosis | None:
     """No exact answer exists, and what the subject made in its place is too far off."""
-    result, format = mismatch.result, mismatch.bench.format
+    result = mismatch.result
+    format = mismatch.bench.format
     starts = mismatch.starts
     if mismatch.call.exact is not None:
         return None
@@ -85,7 +88,8 @@ def inexact_fusion(mismatch: Mismatch) -> Diagnosis | None:
     if unchanged := _one_for_all(mismatch, starts):
         return unchanged
     for index, rows in enumerate(map(slice, starts, starts[1:])):
-        found, values = result.found[rows].astype(np.float64), result.expected[rows].astype(np.float64)
+        found = result.found[rows].astype(np.float64)
+        values = result.expected[rows].astype(np.float64)
         factor = (found * values).sum() / (values * values).sum()
         if result.wrong[rows].any() and np.linalg.norm(found - factor * values) < np.linalg.norm(found - values) / 2:
             return Diagnosis("global-scale", f"gives part {index} {factor:.3g} times its values", {"fix": _RESCALE})

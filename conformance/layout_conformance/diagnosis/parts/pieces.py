@@ -112,7 +112,8 @@ def _names(names: tuple[str, ...] | list[str]) -> str:
 
 def first_that_fits(mismatch: Mismatch, guesses: Iterator[Guess]) -> Diagnosis | None:
     """A guess may be true of the whole answer, or of just the tensors that are wrong."""
-    wrong, in_part = mismatch.wrong_arrays, None
+    wrong = mismatch.wrong_arrays
+    in_part = None
     for fault, words, arrays in guesses:
         if mismatch.is_answer(arrays):
             return Diagnosis(fault, words)
@@ -150,8 +151,11 @@ def _row_name(mismatch: Mismatch, row: int) -> str:
 
 def traced(mismatch: Mismatch) -> Diagnosis:
     """Look for the answer's wrong rows among those of the weights given, at any block's start."""
-    found, expected, wrong = mismatch.result.found, mismatch.result.expected, mismatch.result.wrong
-    rows, (out, in_) = np.any(wrong, axis=1), found.shape
+    found = mismatch.result.found
+    expected = mismatch.result.expected
+    wrong = mismatch.result.wrong
+    rows = np.any(wrong, axis=1)
+    out, in_ = found.shape
     where = f"row{listing(rows)} of {out}"
     if not rows.any():
         return Diagnosis("unknown", f"is further off than rounding explains: {mismatch.result.summary()}")

@@ -32,7 +32,9 @@ def inexact_part(mismatch: Mismatch) -> Diagnosis | None:
 def known_cut(mismatch: Mismatch) -> Diagnosis | None:
     whole = mismatch.given[0]
     settings = mismatch.call.settings
-    axis, rank, world = AXES[settings["axis"]], settings["rank"], settings["world"]
+    axis = AXES[settings["axis"]]
+    rank = settings["rank"]
+    world = settings["world"]
 
     def guesses() -> Iterator[Guess]:
         for other in range(world):
@@ -41,7 +43,8 @@ def known_cut(mismatch: Mismatch) -> Diagnosis | None:
         # Along `out`, a flat cut is the right one for rows that lie one after another.
         other_layouts = list(in_other_layouts(mismatch, lambda read: read[0].shard(axis, rank, world)))
         yield from other_layouts if axis == "out" else ()
-        flat, sizes = flat_arrays(whole.arrays), {name: array.nbytes for name, array in mismatch.answer.arrays.items()}
+        flat = flat_arrays(whole.arrays)
+        sizes = {name: array.nbytes for name, array in mismatch.answer.arrays.items()}
         cut = {
             name: flat[name][rank * size :][:size] if flat[name].size > size else flat[name]
             for name, size in sizes.items()

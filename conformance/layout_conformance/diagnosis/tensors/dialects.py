@@ -85,7 +85,8 @@ def _taken_for(own: TensorFormat, other: TensorFormat, arrays: Arrays, shape: Sh
         storage = other.storage(other.checked_shape(shape))
         taken = {**storage.known, **{name: arrays[name] for name in {own.group_index} & {other.group_index} if name}}
         for name, placement in storage.placements.items():
-            tensor, source = placement.tensor, arrays.get(tensors.get(name, ""))
+            tensor = placement.tensor
+            source = arrays.get(tensors.get(name, ""))
             if source is None or source.nbytes < tensor.bytes or other.operands[name].always is not None:
                 return None
             data = np.ascontiguousarray(source).reshape(-1).view(np.uint8)[: tensor.bytes]
@@ -96,7 +97,8 @@ def _taken_for(own: TensorFormat, other: TensorFormat, arrays: Arrays, shape: Sh
 
 def _difference(format: TensorFormat, other: TensorFormat) -> tuple[str, str]:
     """The fault, if the two differ in one respect, and the words for both."""
-    own_words, other_words = format.title.split(), other.title.split()
+    own_words = format.title.split()
+    other_words = other.title.split()
     if own_words == other_words:
         contrast = f"{other.name}, not {format.name}"
     else:
@@ -125,7 +127,8 @@ def find_dialect(candidates: Iterator[Dialect], fits: Callable[[Grids], bool]) -
 
 def dialect_read(read: Observation) -> Dialect | None:
     """The one that a reader's wrong answer is right for, or that a converter wrote."""
-    bench, shape = read.bench, read.weight.shape
+    bench = read.bench
+    shape = read.weight.shape
     assert isinstance(bench.format, TensorFormat)
     arrays = bench.target.weight(read.trial.found, shape).arrays if bench.writes_layout else read.trial.given.arrays
 

@@ -22,6 +22,8 @@ _OTHER_HALF = {"float16": ("bfloat16", FLOAT_TYPES["bf16"]), "bfloat16": ("float
 
 # Whether an operand's entries are wrong for their place alone. It gets the name, and which of them are wrong.
 IsMisplaced = Callable[[str, Array], bool]
+_BETTER = 1.5  # times nearer that fitted scales must come. Rounding alone leaves both about as far.
+_WHOLE_STEP = 0.25  # how far from a whole number a zero point may be measured
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ class GroupFit:
             for each in (fitted, self.grids.decode()[:, self.columns].reshape(-1))
         )
         noise = self.noise[self.telling]
-        is_better = np.linalg.norm(left / noise) < np.linalg.norm(np.nan_to_num(before / noise, nan=1e9)) / 1.5
+        is_better = np.linalg.norm(left / noise) < np.linalg.norm(np.nan_to_num(before / noise, nan=1e9)) / _BETTER
         return bool((left <= 2 * noise).all() and is_better)
 
     def scales_differ(self, guess: Array) -> Array:
@@ -151,15 +153,19 @@ def _source(fit: GroupFit, used: Array, stored: Array, at: int) -> str:
 
 def _scale_guesses(grids: Grids) -> Iterator[tuple[str, str, Array]]:
     """A fault, the words for the scales that it gives, and those."""
-    operands, right, plain = grids.format.operands, grids.scales.astype(np.float64), grids.numbers(SCALE)
-    scale, outer = operands[SCALE], [name for name in OUTER if name in operands]
+    operands = grids.format.operands
+    right = grids.scales.astype(np.float64)
+    plain = grids.numbers(SCALE)
+    scale = operands[SCALE]
+    outer = [name for name in OUTER if name in operands]
     yield "scale-sign", f"the size of {scale.label} without its sign", np.abs(right)
     for name in outer:
         if name == OUTER_OFFSET:
             yield "global-scale", f"scales without {operands[name].label}", right - grids.on_grid_of_scales(name)
             continue
         factor = grids.on_grid_of_scales(name).astype(np.float64)
-        label, is_divisor = operands[name].label, name != OUTER[0]
+        label = operands[name].label
+        is_divisor = name != OUTER[0]
         yield "global-scale", f"{scale.label} without {label}", plain
         ways = {f"multiplied by {label}, which divides": factor, f"divided by {label} twice": factor**-2}
         if not is_divisor:
@@ -171,7 +177,8 @@ def _scale_guesses(grids: Grids) -> Iterator[tuple[str, str, Array]]:
         for times in (2, 4):
             yield "group-index", f"groups of {times * scale.per[1]}, not {scale.per[1]}", right[:, columns // times]
     if scale.bits == 8:
-        patterns, words = grids[SCALE].astype(np.float64), f"the stored byte of {scale.label} as a plain integer"
+        patterns = grids[SCALE].astype(np.float64)
+        words = f"the stored byte of {scale.label} as a plain integer"
         yield "wrong-scale", f"{words}, still encoded", patterns
         yield "wrong-scale", words, grids.with_outer(patterns)
     if scale.kind in _OTHER_HALF:
@@ -216,7 +223,8 @@ def wrong_scales(fit: GroupFit) -> Diagnosis | None:
     at, example = _worst_scale(fit, wrong)
     for name in (each for each in (SCALE, *OUTER) if each in grids.format.operands):
         if grids[name].size > 1 and fit.is_misplaced(name, wrong):
-            label, fault = grids.format.operands[name].label, "scale-order" if name == SCALE else "global-scale"
+            label = grids.format.operands[name].label
+            fault = "scale-order" if name == SCALE else "global-scale"
             source = _source(fit, fit.scales, fit.stored, at)
             return Diagnosis(fault, f"{fit.side.verb} the entries of {label} in another order: {example}{source}")
     return Diagnosis(
@@ -225,15 +233,18 @@ def wrong_scales(fit: GroupFit) -> Diagnosis | None:
 
 
 def _wrong_zeros(fit: GroupFit, errors: Array, wrong: Array) -> Diagnosis:
-    zero, stored, at = fit.grids.format.operands[ZERO], fit.of_groups(ZERO), int(wrong.argmax())
-    used, slack = stored - errors / fit.stored, np.maximum(fit.noise / np.abs(fit.stored), 0.25)
+    zero = fit.grids.format.operands[ZERO]
+    stored = fit.of_groups(ZERO)
+    at = int(wrong.argmax())
+    used = stored - errors / fit.stored
+    slack = np.maximum(fit.noise / np.abs(fit.stored), _WHOLE_STEP)
     telling = fit.telling & (fit.stored != 0)
 
     def is_all(guess: Array | float) -> bool:
         return bool((np.abs(used - guess) <= slack)[telling].all())
 
     def shown(number: float) -> str:
-        is_whole = abs(number - np.round(number)) < 0.25 and abs(number) < 1e6
+        is_whole = abs(number - np.round(number)) < _WHOLE_STEP and abs(number) < 1e6
         return f"{np.round(number) + 0:.0f}" if is_whole else f"{number:.3g}"
 
     example = fit.side.says(_place(fit, at), shown(used[at]), stored[at])
@@ -253,7 +264,9 @@ def _wrong_zeros(fit: GroupFit, errors: Array, wrong: Array) -> Diagnosis:
 
 
 def _wrong_biases(fit: GroupFit, errors: Array, wrong: Array) -> Diagnosis:
-    label, stored, at = fit.grids.format.operands[BIAS].label, fit.of_groups(BIAS), int(wrong.argmax())
+    label = fit.grids.format.operands[BIAS].label
+    stored = fit.of_groups(BIAS)
+    at = int(wrong.argmax())
     example = fit.side.says(_place(fit, at), f"{stored[at] + errors[at]:.5g}", stored[at])
     for term in (stored, fit.stored):
         factor = np.median((errors / term)[wrong])

@@ -22,6 +22,7 @@ from ...running.trial.case import Diagnosis
 from ...subjects.base import SubjectError
 from ..observe.failure import Failure, read_tensors
 from ..observe.location import locate
+from ..observe.matching import TELLING
 from ..observe.observation import Observation, once_for_each
 from ..observe.reduce import fails
 from .group_fit import MOVER, READER, GroupFit
@@ -192,8 +193,11 @@ def code_values(seen: Observation) -> Diagnosis | None:
     flat = _Operands(read)
     terms = read.terms
     assert terms.codes is not None
-    codes, scale, offset = terms.codes[:, read.columns], terms.multipliers[0, 0], terms.offsets[0, 0]
-    changes, operand = [], flat.format.operands[CODE]
+    codes = terms.codes[:, read.columns]
+    scale = terms.multipliers[0, 0]
+    offset = terms.offsets[0, 0]
+    changes = []
+    operand = flat.format.operands[CODE]
     for code in np.unique(codes[read.wrong]):
         here = codes == code
         found = read.found[here]
@@ -201,7 +205,7 @@ def code_values(seen: Observation) -> Diagnosis | None:
         if not np.isfinite(found).all() or tolerance.outside(found, np.median(found), slack).any():
             return None
         changes.append(f"code {code} as {(np.median(found) - offset) / scale + 0:.5g}, not {operand.meanings[code]:g}")
-    if len(np.unique(read.found)) < 2 or np.bincount(codes.reshape(-1)).max() < 4:
+    if len(np.unique(read.found)) < 2 or np.bincount(codes.reshape(-1)).max() < TELLING:
         return None
     fault = "codebook" if operand.table else "code-values"
     return Diagnosis(fault, f"reads {flat.format.name} {'; '.join(first_few(changes, 3))}")
@@ -216,7 +220,8 @@ def code_places(seen: Observation) -> Diagnosis | None:
     flat = _Operands(read)
     operand = flat.format.operands[CODE]
     shape = flat.grids[CODE].shape
-    ends, count = operand.patterns(operand.ladder[[0, -1]]), math.prod(shape)
+    ends = operand.patterns(operand.ladder[[0, -1]])
+    count = math.prod(shape)
     if not all(flat.is_right({CODE: np.full(shape, code, np.uint8)}) for code in ends):
         return None
     where = f"{operand.label}: {locate(read)}"
@@ -224,14 +229,16 @@ def code_places(seen: Observation) -> Diagnosis | None:
     if count > _MOST_TRACED:
         return None
     own = np.arange(count).reshape(flat.grids.shape)[:, read.columns]
-    sources, middle = np.zeros_like(own), read.terms.multipliers[0, 0] * operand.ladder[[0, -1]].mean()
+    sources = np.zeros_like(own)
+    middle = read.terms.multipliers[0, 0] * operand.ladder[[0, -1]].mean()
     for digit in range((count - 1).bit_length()):
         found = flat.again({CODE: ends[np.arange(count).reshape(shape) >> digit & 1]}).found
         sources |= ((found - read.terms.offsets[0, 0] - middle) * read.terms.multipliers[0, 0] > 0).astype(int) << digit
     guess = read.weight.decode().reshape(-1).take(sources, mode="clip")
     if tolerance.outside(read.found, guess, 2 * read.allowed.max()).any():
         return miswired
-    moved, in_ = np.argwhere(sources != own), flat.grids.shape[1]
+    moved = np.argwhere(sources != own)
+    in_ = flat.grids.shape[1]
     if not len(moved):
         return miswired
     # The examples are from three rows if a whole row comes from others, and else from three columns.

@@ -14,6 +14,7 @@ from contract_fixtures.suite.steps import grouping
 from ...running.trial.case import Diagnosis
 from ..observe.failure import Failure, written
 from ..observe.location import listing
+from ..observe.margins import HARDLY_ANY
 from ..observe.observation import Written, once_for_each
 
 NEAREST = 0.62  # steps from the ideal: half, and room for a scale that was rounded after the codes were made
@@ -23,11 +24,16 @@ _FEWEST_PLACES = 4
 # By how far the codes of positive and of negative values are off.
 _WAYS_TO_ROUND = {(-0.5, -0.5): "down", (0.5, 0.5): "up", (-0.5, 0.5): "toward zero", (0.5, -0.5): "away from zero"}
 _STRAYS = 0.02  # the share of values that need not follow a rule
+_CLEAR = 0.35  # steps from a code, within which no rounding of the scale changes the nearest
+_REFITTED = 0.75  # as NEAREST, with room for a scale that is itself fitted
+_SAME_SHIFT = 0.2  # steps by which small and large values may be moved differently
+_SAME_SCALE = 0.1  # as a share of it
+_FEW_CODES = 4  # steps, with which every code is at or beside an end
 
 
 @dataclass(frozen=True)
 class Choices:
-    """Each array has a row for each sub-block that went wrong. Codes count as rungs of the ladder of their values."""
+    """Each array has a row for each sub-block that went wrong. A code counts as its rank among the format's values."""
 
     ladder: Array
     has_table: bool
@@ -40,12 +46,12 @@ class Choices:
 
     @cached_property
     def chosen(self) -> Array:
-        return self.rungs(self.values)
+        return self.ranks(self.values)
 
     @cached_property
     def ideal(self) -> Array:
-        """Between the rungs, and beyond them."""
-        return self.rungs((self.wanted - self.offsets) / self.multipliers)
+        """The rank that each value calls for, which may lie between two codes or beyond all."""
+        return self.ranks((self.wanted - self.offsets) / self.multipliers)
 
     @property
     def top(self) -> int:
@@ -58,23 +64,24 @@ class Choices:
     @cached_property
     def usual(self) -> dict[float, float]:
         """The code that is written in place of each nearest one. Empty unless that is always one and the same."""
-        is_clear = np.abs(self.ideal - np.rint(self.ideal)) < 0.35
-        nearest, chosen = np.rint(np.clip(self.ideal, 0, self.top))[is_clear], self.chosen[is_clear]
+        is_clear = np.abs(self.ideal - np.rint(self.ideal)) < _CLEAR
+        nearest = np.rint(np.clip(self.ideal, 0, self.top))[is_clear]
+        chosen = self.chosen[is_clear]
         if len(np.unique(chosen)) < min(3, self.top + 1):
             return {}  # one code for everything is no table
         usual = {}
-        for rung in np.unique(nearest):
-            written = chosen[nearest == rung]
-            if (written != np.median(written)).mean() > 5 * _STRAYS:
+        for code in np.unique(nearest):
+            written = chosen[nearest == code]
+            if (written != np.median(written)).mean() > HARDLY_ANY:
                 return {}
-            usual[rung] = np.median(written) if len(written) >= _FEWEST_PLACES else rung
+            usual[code] = np.median(written) if len(written) >= _FEWEST_PLACES else code
         return usual
 
     @property
     def moves(self) -> dict[float, float]:
-        return {rung: to for rung, to in self.usual.items() if to != rung}
+        return {code: to for code, to in self.usual.items() if to != code}
 
-    def rungs(self, values: Array) -> Array:
+    def ranks(self, values: Array) -> Array:
         below = np.clip(np.searchsorted(self.ladder, values) - 1, 0, self.top - 1)
         return np.asarray(below + (values - self.ladder[below]) / np.diff(self.ladder)[below])
 
@@ -119,12 +126,13 @@ def unfit_scale(choices: Choices) -> Diagnosis | None:
     has_no_scale = ~np.any(choices.multipliers != 0, axis=1)
     if has_no_scale.all():
         return Diagnosis("quantizer-scale", f"stores a scale of zero for values that are not: {choices.example()}")
-    ideal, errors = choices.ideal[~has_no_scale], choices.errors[~has_no_scale]
+    ideal = choices.ideal[~has_no_scale]
+    errors = choices.errors[~has_no_scale]
     beyond = np.maximum(-ideal, ideal - choices.top)
     is_far = beyond.max() > _BEYOND
     if (np.abs(errors[beyond <= 0] if is_far else errors) > NEAREST).any():
         return None
-    if (beyond <= 0).mean() < 0.1 and (np.abs(errors) > NEAREST).any():
+    if (beyond <= 0).mean() < HARDLY_ANY and (np.abs(errors) > NEAREST).any():
         return None
     how = "too small for its block's extremes" if beyond.max() > 0.5 else "too large, so that few codes are used"
     what = "scale or min" if choices.offsets.any() else "scale"
@@ -133,11 +141,12 @@ def unfit_scale(choices: Choices) -> Diagnosis | None:
 
 def clipping(choices: Choices) -> Diagnosis | None:
     """Values in the middle of the range get the nearest code, and those at an end do not."""
-    missed, ideal = np.abs(choices.errors) > NEAREST, choices.ideal
+    missed = np.abs(choices.errors) > NEAREST
+    ideal = choices.ideal
     right = ideal[~missed & np.isfinite(ideal)]
     if not missed.any() or (np.maximum(-ideal, ideal - choices.top) > _BEYOND).any():
         return None
-    is_outer = np.abs(ideal - choices.top / 2) > choices.top / 4 if choices.top > 3 else np.abs(ideal - 1.5) > 0
+    is_outer = (np.abs(ideal - choices.top / 2) > choices.top / 4) | (choices.top < _FEW_CODES)
     is_end = (ideal >= right.max(initial=0) - 1) | (ideal <= right.min(initial=choices.top) + 1)
     is_inward = choices.errors * (ideal - choices.top / 2) < 0
     if not (is_outer & is_end & is_inward)[missed].all():
@@ -149,14 +158,22 @@ def clipping(choices: Choices) -> Diagnosis | None:
 
 def _shifts(choices: Choices) -> tuple[float, float] | None:
     """How far the codes of positive and of negative values are off, to half a step, if nothing else matters."""
-    inner = (choices.ideal > 1) & (choices.ideal < choices.top - 1) if choices.top > 4 else np.isfinite(choices.ideal)
-    errors, sizes = choices.errors[inner], (choices.ideal - choices.rungs(np.zeros(1)))[inner]
+    inner = (
+        (choices.ideal > 1) & (choices.ideal < choices.top - 1)
+        if choices.top > _FEW_CODES
+        else np.isfinite(choices.ideal)
+    )
+    errors = choices.errors[inner]
+    sizes = (choices.ideal - choices.ranks(np.zeros(1)))[inner]
     sides = [side for side in (sizes > 0, sizes < 0) if side.any()]
     if not sides or any((np.abs(errors[side] - errors[side].mean()) > NEAREST).mean() > _STRAYS for side in sides):
         return None
     for side in sides:  # a slightly wrong scale also moves each code by little, but the large ones by more
         is_large = np.abs(sizes[side]) > np.median(np.abs(sizes[side]))
-        if choices.top > 4 and abs(errors[side][is_large].mean() - errors[side][~is_large].mean()) > 0.2:
+        if (
+            choices.top > _FEW_CODES
+            and abs(errors[side][is_large].mean() - errors[side][~is_large].mean()) > _SAME_SHIFT
+        ):
             return None
     positive, negative = (round(2 * float(errors[side].mean())) / 2 for side in (sides[0], sides[-1]))
     return positive, negative
@@ -182,17 +199,20 @@ def shifted_codes(choices: Choices) -> Diagnosis | None:
 
 def another_scale(choices: Choices) -> Diagnosis | None:
     """The codes are the nearest under some other scale and min."""
-    values, wanted = choices.values, choices.wanted
-    used = ((choices.chosen > 0) & (choices.chosen < choices.top)) | (choices.top < 4)  # the others may be clamped
+    values = choices.values
+    wanted = choices.wanted
+    is_inner = (choices.chosen > 0) & (choices.chosen < choices.top)  # the others may be clamped
+    used = is_inner | (choices.top < _FEW_CODES)
     basis = np.stack([values, np.full_like(values, choices.offsets.any() or choices.ladder[0] >= 0)], axis=2)
     fit = np.linalg.pinv(basis * used[..., None]) @ (wanted * used)[..., None]
-    scales, mins = fit[:, 0], fit[:, 1]
-    missed = ~(np.abs(choices.chosen - np.clip(choices.rungs((wanted - mins) / scales), 0, choices.top)) < 0.75)
+    scales = fit[:, 0]
+    mins = fit[:, 1]
+    missed = ~(np.abs(choices.chosen - np.clip(choices.ranks((wanted - mins) / scales), 0, choices.top)) < _REFITTED)
     is_telling = np.ptp(np.where(used, values, np.median(values, axis=1, keepdims=True)), axis=1) > 0
     if is_telling.mean() < 0.5 or missed[is_telling].mean() > _STRAYS:
         return None
     ratios = (choices.multipliers[:, :1] / scales)[is_telling]
-    if np.abs(ratios - 1).max() < 0.1 and choices.offsets.any():
+    if np.abs(ratios - 1).max() < _SAME_SCALE and choices.offsets.any():
         return Diagnosis("quantizer-scale", f"stores another min than it made the codes with: {choices.example()}")
     ratio = ratios.reshape(-1)[np.abs(ratios - 1).argmax()]
     message = f"stores another scale than it made the codes with, such as {ratio + 0:.3g} times that one"
@@ -202,7 +222,7 @@ def another_scale(choices: Choices) -> Diagnosis | None:
 def neighbours(choices: Choices) -> Diagnosis | None:
     """Most codes give way to the next one. This needs neither a long ladder nor an even one."""
     moves = choices.moves
-    if 2 * len(moves) <= len(choices.usual) or any(abs(to - rung) != 1 for rung, to in moves.items()):
+    if 2 * len(moves) <= len(choices.usual) or any(abs(to - code) != 1 for code, to in moves.items()):
         return None
     return Diagnosis("quantizer-rounding", f"takes a neighbour of the nearest code: it {_changes(choices)}")
 
@@ -212,8 +232,8 @@ def other_codes(choices: Choices) -> Diagnosis | None:
     moves = choices.moves
     if not moves:
         return None
-    kept = [rung for rung in choices.usual if rung not in moves]
-    if len(moves) > 1 and kept and all(to == np.clip(rung, kept[0], kept[-1]) for rung, to in moves.items()):
+    kept = [code for code in choices.usual if code not in moves]
+    if len(moves) > 1 and kept and all(to == np.clip(code, kept[0], kept[-1]) for code, to in moves.items()):
         return Diagnosis("clipping", f"clamps its codes before the format's last one: {choices.example()}")
     return Diagnosis("codebook" if choices.has_table else "code-values", _changes(choices))
 

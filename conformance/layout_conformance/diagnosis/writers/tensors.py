@@ -101,7 +101,8 @@ def _other_orders(grids: Grids) -> Iterator[tuple[str, str, Grids]]:
     """Some operands packed in a plainer order than the format's."""
     placements = grids.format.storage(grids.shape).placements
     for way in range(3):
-        changed, words = {}, {}
+        changed = {}
+        words = {}
         for name in (each for each in _FAULT_OF_ORDER if each in placements):
             own = placements[name]
             other = replace(own, order=_plainer(own)[way])

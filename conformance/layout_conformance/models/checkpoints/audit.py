@@ -12,7 +12,7 @@ from ...wrong_layout import declared_text, find_layout, swapped_shapes
 from .comparison import Comparison, Damage
 from .matrices import Progress, no_progress
 from .placement import Destination
-from .tensors import Checkpoint, Tensor
+from .tensors import Checkpoint, FileEntry
 
 # Each status, and what it makes of the audit.
 STATUSES = {
@@ -61,7 +61,7 @@ def audit(
 
 
 def _judge(
-    placement: Destination, converted: Tensor, container: str, contract: Contract, progress: Progress
+    placement: Destination, converted: FileEntry, container: str, contract: Contract, progress: Progress
 ) -> AuditFinding:
     source = placement.tensor
     mislabel = _mislabel(placement, converted, container)
@@ -79,7 +79,7 @@ def _judge(
     return replace(finding, message=f"{finding.message}; also, {mislabel}")
 
 
-def _mislabel(placement: Destination, converted: Tensor, container: str) -> str:
+def _mislabel(placement: Destination, converted: FileEntry, container: str) -> str:
     """Plain bytes may go under any label. One that names a format is a claim about them, and must be true."""
     source = placement.tensor
     is_ragged = converted.unreadable and converted.ggml_type == source.ggml_type
@@ -155,7 +155,7 @@ def _another_order(comparison: Comparison, declared: Layout, damage: Damage, con
     return None
 
 
-def _corrupt(source: Tensor, damage: Damage) -> AuditFinding:
+def _corrupt(source: FileEntry, damage: Damage) -> AuditFinding:
     assert source.format is not None
     expert, row, block, byte = damage.first
     name, total = source.format.field_at(DATA, byte).name, source.size // source.format.bytes

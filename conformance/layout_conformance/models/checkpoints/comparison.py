@@ -23,7 +23,7 @@ from .matrices import (
     pieces,
     windows,
 )
-from .tensors import Tensor
+from .tensors import FileEntry
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,10 @@ class Damage:
 class Comparison:
     """The converted bytes are taken to have the source's format and shape, whatever their own label says."""
 
-    source: Tensor
+    source: FileEntry
     source_file: File
     source_layout: Layout
-    converted: Tensor
+    converted: FileEntry
     converted_file: File
 
     def first_unequal_byte(self, progress: Progress = no_progress) -> int | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from contract_fixtures.arrays import round_up
 from contract_fixtures.gguf_writing import ALIGNMENT_KEY, UINT32
 
-from .tensors import Checkpoint, CheckpointError, Flaw, Tensor
+from .tensors import Checkpoint, CheckpointError, FileEntry, Flaw
 
 _GGML_NAME_BYTES, _GGML_DIMENSIONS = 63, 4
 
@@ -18,7 +18,7 @@ def key_flaws(path: Path, key: str, value_type: int) -> Iterator[Flaw]:
         yield Flaw(path, "alignment", f"{ALIGNMENT_KEY} is not a uint32")
 
 
-def tensor_flaws(tensors: Sequence[Tensor], data_start: int, alignment: int) -> Iterator[Flaw]:
+def tensor_flaws(tensors: Sequence[FileEntry], data_start: int, alignment: int) -> Iterator[Flaw]:
     """Each tensor must begin where the one before it in the header ends, padded to the alignment."""
     expected: int | None = 0
     for tensor in tensors:

@@ -26,7 +26,16 @@ from contract_fixtures.spec.contract import FIRST_FORMATS, Contract
 
 from .gguf_flaws import key_flaws, tensor_flaws
 from .record import RECORD_KEY, byte_shape, make_record
-from .tensors import MAX_DIMENSIONS, MAX_JSON_BYTES, MAX_TENSORS, PLAIN_TYPES, Checkpoint, CheckpointError, Flaw, Tensor
+from .tensors import (
+    MAX_DIMENSIONS,
+    MAX_JSON_BYTES,
+    MAX_TENSORS,
+    PLAIN_TYPES,
+    Checkpoint,
+    CheckpointError,
+    FileEntry,
+    Flaw,
+)
 
 MAX_HEADER_BYTES = 1 << 27
 MAX_KEYS = 1 << 14
@@ -187,7 +196,7 @@ def _read_keys(cursor: _Cursor, count: int) -> Checkpoint:
     return Checkpoint("gguf", (cursor.path,), (), record, keys, integers, flaws=tuple(flaws), architecture=architecture)
 
 
-def _read_tensors(cursor: _Cursor, count: int, contract: Contract) -> Iterator[Tensor]:
+def _read_tensors(cursor: _Cursor, count: int, contract: Contract) -> Iterator[FileEntry]:
     """With offsets that still count from the start of the data."""
     # An engine's format may share the id of one of the first built-in formats. In a file the id means the built-in one.
     formats = {format.ggml_type: format for format in reversed(list(contract.formats.values()))}
@@ -205,12 +214,12 @@ def _read_tensors(cursor: _Cursor, count: int, contract: Contract) -> Iterator[T
             type_name, size = _PLAIN_BY_ID[type_id][0], _PLAIN_BY_ID[type_id][1] * math.prod(ne)
         else:
             type_name, unreadable = f"type {type_id}", "its type is not in the contract"
-        yield Tensor(name, type_name, tuple(ne[::-1]), cursor.path, offset, size, type_id, format, None, unreadable)
+        yield FileEntry(name, type_name, tuple(ne[::-1]), cursor.path, offset, size, type_id, format, None, unreadable)
 
 
 def _placed(
-    tensors: list[Tensor], data: mmap.mmap, data_start: int, alignment: int, contract: Contract
-) -> Iterator[Tensor]:
+    tensors: list[FileEntry], data: mmap.mmap, data_start: int, alignment: int, contract: Contract
+) -> Iterator[FileEntry]:
     starts = sorted({data_start + tensor.offset for tensor in tensors})
     stops = dict(zip(starts, [*starts[1:], len(data)], strict=False))
     disputed = _disputed_types(contract)
@@ -242,7 +251,7 @@ def _disputed_types(contract: Contract) -> set[int | None]:
     return later | {type_id for type_id, count in counts.items() if count > 1}
 
 
-def gguf_header(source: Checkpoint, tensors: Sequence[Tensor], contract: Contract) -> Header:
+def gguf_header(source: Checkpoint, tensors: Sequence[FileEntry], contract: Contract) -> Header:
     """The header for `tensors`, with the source's metadata."""
     moved = [tensor for tensor in tensors if tensor.recorded_layout]
     left_out = {RECORD_KEY, *SPLIT_KEYS} if len(source.paths) > 1 else {RECORD_KEY}
@@ -260,7 +269,7 @@ def _pieces_of(path: Path, spans: Iterable[range]) -> Iterator[bytes]:
                 yield file.read(min(1 << 20, span.stop - start))
 
 
-def _entry(tensor: Tensor) -> TensorEntry:
+def _entry(tensor: FileEntry) -> TensorEntry:
     """A moved tensor is typed I8, so that no loader can decode it without reading the record."""
     if tensor.recorded_layout:
         return TensorEntry(tensor.name, byte_shape(tensor), PLAIN_TYPES["I8"][0], tensor.size)

@@ -16,7 +16,7 @@ from contract_fixtures.formats.blocks import arranging
 from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.formats.layout import Layout
 
-from .tensors import Tensor
+from .tensors import FileEntry
 
 BAND_BYTES = 1 << 18  # a few of these fit the CPU's cache
 WINDOW_BYTES = 1 << 20
@@ -61,7 +61,7 @@ class Matrix:
             data = data[size:]
 
 
-def expert_of(tensor: Tensor, file: File, layout: Layout, expert: int | None) -> Matrix:
+def expert_of(tensor: FileEntry, file: File, layout: Layout, expert: int | None) -> Matrix:
     """One of the tensor's matrices or, for None, all its rows as a single one."""
     assert tensor.format is not None
     out, in_ = tensor.matrix_shape

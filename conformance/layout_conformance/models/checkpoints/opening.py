@@ -12,7 +12,7 @@ from contract_fixtures.spec.contract import Contract
 from .gguf_header import SPLIT_KEYS, read_gguf
 from .record import RECORD_KEY, apply_record
 from .safetensors_header import read_index, read_safetensors
-from .tensors import LFS_POINTER, MAX_TENSORS, Checkpoint, CheckpointError, Tensor
+from .tensors import LFS_POINTER, MAX_TENSORS, Checkpoint, CheckpointError, FileEntry
 
 _SPLIT_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf", re.DOTALL)
 
@@ -88,7 +88,7 @@ def _open_index(index: Path, contract: Contract) -> Checkpoint:
     return replace(joined, paths=(*joined.paths, index), later_keys=(*joined.later_keys, *own_keys))
 
 
-def _check_extents(path: Path, tensors: Iterable[Tensor]) -> None:
+def _check_extents(path: Path, tensors: Iterable[FileEntry]) -> None:
     size, in_order = path.stat().st_size, sorted((each for each in tensors if each.size), key=lambda each: each.offset)
     for tensor in in_order:
         if tensor.offset + tensor.size > size:
@@ -117,7 +117,7 @@ def _splits(path: Path, count: int, contract: Contract) -> Iterator[Checkpoint]:
 def _joined(files: Iterable[Checkpoint], contract: Contract) -> Checkpoint:
     """A record may describe the tensors of any file: a tool that splits a model leaves the metadata in the first."""
     shards: list[Checkpoint] = []
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, FileEntry] = {}
     for shard in files:
         shards.append(shard)
         for tensor in shard.tensors:

@@ -7,7 +7,7 @@ from contract_fixtures import ContractError
 from contract_fixtures.formats.layout import ROW_MAJOR, Layout
 from contract_fixtures.spec.contract import Contract
 
-from .tensors import Checkpoint, Tensor
+from .tensors import Checkpoint, FileEntry
 from .wildcards import filled, matches, stars_of
 
 Rules = Sequence[tuple[str, str]]  # a pattern and what follows from it; the first match wins
@@ -15,7 +15,7 @@ Rules = Sequence[tuple[str, str]]  # a pattern and what follows from it; the fir
 
 @dataclass(frozen=True)
 class Destination:
-    tensor: Tensor
+    tensor: FileEntry
     layout: Layout
     why_not: str = ""  # why it stays in ROW_MAJOR although another layout was asked for
 

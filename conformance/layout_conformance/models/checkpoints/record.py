@@ -11,13 +11,13 @@ from contract_fixtures import ContractError
 from contract_fixtures.spec.contract import Contract
 from contract_fixtures.spec.schema import check_schema, parse_json
 
-from .tensors import CheckpointError, Tensor
+from .tensors import CheckpointError, FileEntry
 
 RECORD_KEY = "contract_fixtures.layouts"
 RECORD_VERSION = 1
 
 
-def make_record(tensors: Iterable[Tensor], contract: Contract) -> str:
+def make_record(tensors: Iterable[FileEntry], contract: Contract) -> str:
     """For tensors that are about to be stored as plain bytes."""
     entries = {each.name: {"format": each.type, "layout": each.layout, "shape": each.shape} for each in tensors}
     base = contract.base or contract
@@ -35,7 +35,7 @@ def _engines_names(entry: dict[str, Any], contract: Contract) -> list[str]:
     return [entry[key] for key in ("format", "layout") if entry[key].upper() in contract.own_names(f"{key}s")]
 
 
-def apply_record(data: bytes, path: Path, stored: Mapping[str, Tensor], contract: Contract) -> dict[str, Tensor]:
+def apply_record(data: bytes, path: Path, stored: Mapping[str, FileEntry], contract: Contract) -> dict[str, FileEntry]:
     """Give the tensors that are stored as plain bytes their real format, shape and layout."""
     record = parse_json(data, f"{path}: {RECORD_KEY}")
     stated = record.get("record_version") if isinstance(record, dict) else None
@@ -81,7 +81,7 @@ def _check_contracts(path: Path, versions: dict[str, str], contract: Contract) -
             )
 
 
-def _described(stored: Tensor, entry: dict[str, Any], contract: Contract) -> Tensor:
+def _described(stored: FileEntry, entry: dict[str, Any], contract: Contract) -> FileEntry:
     format, layout, shape = (
         contract.block_format(entry["format"]),
         contract.layout(entry["layout"]),
@@ -101,7 +101,7 @@ def _described(stored: Tensor, entry: dict[str, Any], contract: Contract) -> Ten
     return tensor
 
 
-def byte_shape(tensor: Tensor) -> tuple[int, ...]:
+def byte_shape(tensor: FileEntry) -> tuple[int, ...]:
     """The shape under which a tensor is stored as plain bytes."""
     assert tensor.format is not None
     return (*tensor.shape[:-1], tensor.format.size((1, tensor.shape[-1])))

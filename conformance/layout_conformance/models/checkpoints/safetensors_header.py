@@ -11,7 +11,7 @@ from contract_fixtures.spec.contract import Contract
 from contract_fixtures.spec.schema import parse_json
 
 from .record import RECORD_KEY, byte_shape, make_record
-from .tensors import MAX_DIMENSIONS, MAX_JSON_BYTES, PLAIN_TYPES, Checkpoint, CheckpointError, Tensor
+from .tensors import MAX_DIMENSIONS, MAX_JSON_BYTES, PLAIN_TYPES, Checkpoint, CheckpointError, FileEntry
 
 _METADATA = "__metadata__"
 
@@ -35,13 +35,13 @@ def read_safetensors(path: Path, contract: Contract) -> Checkpoint:
     return Checkpoint("safetensors", (path,), tensors, record, strings=metadata)
 
 
-def _tensor(path: Path, name: str, entry: Any, start: int, contract: Contract) -> Tensor:
+def _tensor(path: Path, name: str, entry: Any, start: int, contract: Contract) -> FileEntry:
     match entry:
         case {"dtype": str(dtype), "shape": shape, "data_offsets": [first, stop]} if len(shape) <= MAX_DIMENSIONS:
             type_id, format = None, None
             if dtype in PLAIN_TYPES:
                 type_id, format = PLAIN_TYPES[dtype][0], contract.formats.get(dtype)
-            return Tensor(name, dtype, tuple(shape), path, start + first, stop - first, type_id, format)
+            return FileEntry(name, dtype, tuple(shape), path, start + first, stop - first, type_id, format)
     raise CheckpointError(path, f"tensor {name!r} has no dtype, or no shape of at most {MAX_DIMENSIONS} dimensions")
 
 
@@ -59,7 +59,7 @@ def read_index(index: Path) -> tuple[dict[str, str], list[str]]:
     raise CheckpointError(index, "it is no safetensors index: there is no `weight_map` from tensors to files")
 
 
-def safetensors_header(source: Checkpoint, tensors: Sequence[Tensor], contract: Contract) -> Header:
+def safetensors_header(source: Checkpoint, tensors: Sequence[FileEntry], contract: Contract) -> Header:
     """The header for `tensors`. Blocks are stored as U8."""
     stored = {tensor.name: _stored_as(tensor) for tensor in tensors}
     record = make_record((tensor for tensor in tensors if tensor.format and stored[tensor.name][0] == "U8"), contract)
@@ -77,7 +77,7 @@ def safetensors_header(source: Checkpoint, tensors: Sequence[Tensor], contract: 
     return Header(header, offsets, len(header) + end)
 
 
-def _stored_as(tensor: Tensor) -> tuple[str, tuple[int, ...]]:
+def _stored_as(tensor: FileEntry) -> tuple[str, tuple[int, ...]]:
     if tensor.unreadable or tensor.name == _METADATA:
         why = tensor.unreadable or "that name is reserved"
         raise CheckpointError(tensor.path, f"{tensor.name!r} cannot go into safetensors: {why}. Write a .gguf file")

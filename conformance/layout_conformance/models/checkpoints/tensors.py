@@ -36,7 +36,7 @@ class CheckpointError(ContractError):
 
 
 @dataclass(frozen=True, slots=True)
-class Tensor:
+class FileEntry:
     name: str
     type: str  # a format's name, a plain type's, or "type 99"
     shape: tuple[int, ...]  # outermost axis first
@@ -91,7 +91,7 @@ class Flaw:
 class Checkpoint:
     container: str  # gguf or safetensors
     paths: tuple[Path, ...]
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[FileEntry, ...]
     record: bytes | None = None  # relayout's, as JSON
     # GGUF only, and of the first file: where each key lies with its value, and the values that are integers.
     keys: Mapping[str, range] = field(default_factory=dict)

@@ -17,10 +17,10 @@ from contract_fixtures.spec.checkpoints import key_of, state_of
 from contract_fixtures.spec.contract import Contract
 from contract_fixtures.spec.families import FLOAT_SUFFIXES, Choice, Family
 
-from ..checkpoints.tensors import Tensor
+from ..checkpoints.tensors import FileEntry
 from .stored import DTYPES, PackedModule, read_array
 
-Module = Mapping[str, Tensor]  # by what follows the module's name in each key
+Module = Mapping[str, FileEntry]  # by what follows the module's name in each key
 _LONGEST_STATE = 1 << 16
 
 
@@ -43,7 +43,7 @@ def code_rule(format: TensorFormat) -> TensorRule:
 
 
 def modules_of(
-    tensors: Mapping[str, Tensor], contract: Contract, other_keys: Mapping[str, list[str]]
+    tensors: Mapping[str, FileEntry], contract: Contract, other_keys: Mapping[str, list[str]]
 ) -> dict[str, Module]:
     """Those with a tensor of codes, under a name and a type that some family gives them.
 
@@ -105,7 +105,7 @@ def fit(module: Module, format: TensorFormat) -> PackedModule | str:
     return _wrong_contents(weight) or weight
 
 
-def _has_type(tensor: Tensor, rule: TensorRule, format: TensorFormat) -> bool:
+def _has_type(tensor: FileEntry, rule: TensorRule, format: TensorFormat) -> bool:
     """Codes that are one flat run of bytes may be labelled as anything, and loaders cast a shape or an index."""
     if rule.name in format.fixed_tensors and {tensor.type, rule.dtype} <= {"I32", "I64", "int32", "int64"}:
         return True

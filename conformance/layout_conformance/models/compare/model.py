@@ -9,7 +9,7 @@ from typing import Any
 from contract_fixtures.spec.contract import Contract
 
 from ..checkpoints.gguf_header import gguf_values
-from ..checkpoints.tensors import Checkpoint, CheckpointError, Tensor
+from ..checkpoints.tensors import Checkpoint, CheckpointError, FileEntry
 from ..metadata.files import CONFIG, read_config, section
 from ..metadata.quantization import Quantization, quantizations
 from ..metadata.settings import Settings, settings_of
@@ -125,7 +125,7 @@ def model_of(path: Path, checkpoint: Checkpoint, contract: Contract, is_source: 
     )
 
 
-def _plain_part(tensor: Tensor, contract: Contract) -> TensorPart:
+def _plain_part(tensor: FileEntry, contract: Contract) -> TensorPart:
     if tensor.unreadable or not (tensor.format or tensor.type in DTYPES):
         why = tensor.unreadable or "its type is not in the contract"
         return TensorPart(

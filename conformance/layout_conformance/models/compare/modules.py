@@ -10,7 +10,7 @@ from contract_fixtures.formats.tensors.format import TensorFormat
 from contract_fixtures.spec.checkpoints import key_of
 from contract_fixtures.spec.contract import Contract
 
-from ..checkpoints.tensors import Tensor
+from ..checkpoints.tensors import FileEntry
 from ..checkpoints.wildcards import matches
 from ..metadata.files import CONFIG
 from ..metadata.quantization import Quantization
@@ -133,7 +133,7 @@ def other_readings(part: TensorPart, contract: Contract) -> Iterator[TensorPart]
             yield replace(packed_part(part.name, found, part.module or {}), problem=part.problem)
 
 
-def packed_part(name: str, weight: PackedModule, module: Mapping[str, Tensor]) -> TensorPart:
+def packed_part(name: str, weight: PackedModule, module: Mapping[str, FileEntry]) -> TensorPart:
     format = weight.format
     order = None
     if format.group_index and not weight.stack:

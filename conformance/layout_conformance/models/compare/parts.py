@@ -9,7 +9,7 @@ import numpy as np
 from contract_fixtures.arrays import Array, Shape
 from contract_fixtures.spec.contract import AnyFormat
 
-from ..checkpoints.tensors import Tensor
+from ..checkpoints.tensors import FileEntry
 from .findings import Finding
 from .names import own_key
 from .views import Dims, View
@@ -27,7 +27,7 @@ class TensorPart:
     view: View | None  # None if its values cannot be read
     format: AnyFormat | None = None
     problem: Finding | None = None  # with the way that it is stored, whatever its values are
-    module: Mapping[str, Tensor] | None = None  # in a format of several tensors
+    module: Mapping[str, FileEntry] | None = None  # in a format of several tensors
     group_order: Array | None = None  # the columns, group by group, if groups are not runs of columns
     expert: int | None = None  # in a stack
     piece: str = ""

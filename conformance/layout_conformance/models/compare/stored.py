@@ -19,7 +19,7 @@ from contract_fixtures.formats.tensors.operands import BIAS, CODE, SCALE
 from contract_fixtures.suite.steps import code_ladder
 
 from ..checkpoints.matrices import expert_of
-from ..checkpoints.tensors import CheckpointError, Tensor
+from ..checkpoints.tensors import CheckpointError, FileEntry
 
 BAND_ELEMENTS = 1 << 20  # read at once
 CACHED_ELEMENTS = 1 << 17  # the arrays of so many stay in the CPU's cache
@@ -41,7 +41,7 @@ _GAP_ELEMENTS = 1 << 14  # reading over so many is quicker than starting again a
 _SKIPPED_ELEMENTS = 1 << 11  # in each row: from so many on, it is quicker to read only the columns that are wanted
 
 
-def read_array(tensor: Tensor, dtype: str, start: int, count: int, lines: int = 1, pitch: int = 0) -> Array:
+def read_array(tensor: FileEntry, dtype: str, start: int, count: int, lines: int = 1, pitch: int = 0) -> Array:
     """`[lines, count]` items. The first line begins at item `start`, and each other `pitch` items after the last."""
     array = np.empty((lines, count), dtype_named(dtype))
     with tensor.path.open("rb", buffering=0) as file:
@@ -125,7 +125,7 @@ class Stored(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Numbers(Stored):
-    tensor: Tensor
+    tensor: FileEntry
     shape: Shape
 
     def take(self, rows: Array) -> Array:
@@ -153,7 +153,7 @@ class Numbers(Stored):
 
 @dataclass(frozen=True, eq=False)
 class Blocks(Stored):
-    tensor: Tensor
+    tensor: FileEntry
     format: BlockFormat
     layout: Layout
     shape: Shape
@@ -215,7 +215,7 @@ class PackedModule(Stored):
     """A weight of several tensors, or a stack of them."""
 
     format: TensorFormat
-    tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, FileEntry]
     given: Arrays  # what no tensor of the file holds
     each_shape: Shape
     stack: int | None = None  # how many weights its tensors hold, if they have an axis for that

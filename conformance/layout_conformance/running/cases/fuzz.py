@@ -30,12 +30,18 @@ except ModuleNotFoundError:
 
 from contract_fixtures.strategies import SEEDS, shapes
 
-MAX_OUT, MAX_IN, MAX_ELEMENTS, MAX_BATCH = 1100, 12288, 1 << 18, 70
+MAX_OUT = 1100
+MAX_IN = 12288
+MAX_ELEMENTS = 1 << 18
+MAX_BATCH = 70
 # A kernel's read-back takes a row of x for each column.
 MAX_READ_BACK_IN = 512
 
 # A large weight's sides, in tiles, and its longest batch.
-_TILE, _LARGE_OUT, _LARGE_IN, _LARGE_BATCH = 128, (4, 20), (4, 32), 640
+_TILE = 128
+_LARGE_OUT = (4, 20)
+_LARGE_IN = (4, 32)
+_LARGE_BATCH = 640
 
 _ROW_COUNTS_TRIED = 64
 _PURPOSE = "shapes, batches, contents and activations that the fixed cases leave out are right too"
@@ -52,7 +58,8 @@ def _kinds(bench: Bench) -> list[str]:
 
 
 def _probes(bench: Bench) -> st.SearchStrategy[Probe]:
-    format, limits = bench.format, bench.limits
+    format = bench.format
+    limits = bench.limits
     multiplies = bench.multiplies
     rows, step = limits.multiples(format)
     if isinstance(format, BlockFormat):  # of which a float row may be refused unless it is whole units

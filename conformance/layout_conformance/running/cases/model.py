@@ -17,7 +17,7 @@ from contract_fixtures.suite.scope import case_name
 
 from ...models.checkpoints.matrices import expert_of
 from ...models.checkpoints.opening import open_model
-from ...models.checkpoints.tensors import Checkpoint, Tensor
+from ...models.checkpoints.tensors import Checkpoint, FileEntry
 from ..trial.bench import Bench
 from ..trial.case import Case, Verdict, first_failure
 from ..trial.role import Role
@@ -52,18 +52,20 @@ def model_cases(benches: Sequence[tuple[Role, Bench]], path: Path, every_tensor:
     return cases
 
 
-def _name(tensor: Tensor) -> str:
+def _name(tensor: FileEntry) -> str:
     return case_name(f"model-{quote(tensor.name, safe='')}", tensor.shape)
 
 
 def slabs(
-    bench: Bench, tensor: Tensor, every_expert: bool, *, decoded: bool = False, least_rows: int = 1
+    bench: Bench, tensor: FileEntry, every_expert: bool, *, decoded: bool = False, least_rows: int = 1
 ) -> Iterator[tuple[str, PackedWeight]]:
     """The real blocks of each expert, or of the first and the last, in smaller slabs if they come back `decoded`.
 
     Rows and blocks are repeated until the shape fits the subject's limits.
     """
-    format, limits, contract = bench.block_format, bench.limits, bench.contract
+    format = bench.block_format
+    limits = bench.limits
+    contract = bench.contract
     out, in_ = tensor.matrix_shape
     experts = range(tensor.experts) if every_expert else sorted({0, tensor.experts - 1})
     step = round_up(max(1, (DECODED_SLAB if decoded or format.is_float else PACKED_SLAB) // in_), limits.rows_multiple)
@@ -83,7 +85,7 @@ def slabs(
                 yield where, PackedWeight(format.name, ROW_MAJOR, shape, blocks, contract=contract)
 
 
-def check_slabs(bench: Bench, _model: Checkpoint, tensor: Tensor, every_expert: bool) -> Verdict:
+def check_slabs(bench: Bench, _model: Checkpoint, tensor: FileEntry, every_expert: bool) -> Verdict:
     """Judge a real tensor by one call for each slab of it."""
     is_decoded = not bench.multiplies and not bench.writes_layout
     parts = slabs(bench, tensor, every_expert, decoded=is_decoded)

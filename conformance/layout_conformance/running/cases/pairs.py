@@ -42,7 +42,8 @@ def feeds_case(bench: Bench, fed: str, reads: str) -> Case:
 
 
 def implements_case(bench: Bench, interface: Interface) -> Case:
-    spec, contract = bench.spec, bench.contract
+    spec = bench.spec
+    contract = bench.contract
     layouts = {"layout": (spec.layout, interface.layout), "source": (spec.source_layout, interface.source)}
     promises = layouts | {key: (spec.operand_keys.get(key), interface.operands.get(key)) for key in OPERAND_KEYS}
     conflicts = [
@@ -107,7 +108,8 @@ def through_consumer(
 def _examine(converter: Bench, converted: Trial | None, consumer: Bench, trial: Trial) -> Diagnosis:
     if converted and not converted.holds:
         return examine_trial(converter, converted)
-    alone, before = examine_trial(consumer, trial), converter.spec.source_layout
+    alone = examine_trial(consumer, trial)
+    before = converter.spec.source_layout
     if converted and alone.fault == "wrong-layout" and alone.details.get("layout") == before:
         message = (
             f"moves the blocks to {converter.spec.layout}, but {consumer.spec.name!r} takes {before} and orders them "

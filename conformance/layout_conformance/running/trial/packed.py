@@ -22,7 +22,8 @@ class Target:
     is_another_format: bool = False
 
     def packed(self, shape: Shape) -> Packed:
-        format, name = self.format, self.format.name if self.is_another_format else None
+        format = self.format
+        name = self.format.name if self.is_another_format else None
         if isinstance(format, BlockFormat):
             return Packed(format.size(shape), format=name)
         stored = format.in_layout(self.layout)
@@ -42,7 +43,8 @@ class Target:
         """With the fixtures' padding, since a writer may leave anything there."""
         if isinstance(self.format, BlockFormat):
             return data
-        stored, arrays = self.format.in_layout(self.layout), self.weight(data, shape).arrays
+        stored = self.format.in_layout(self.layout)
+        arrays = self.weight(data, shape).arrays
         if not any(placement.has_padding for placement in stored.storage(shape).placements.values()):
             return data
         return joined(stored.pack(stored.unpack(arrays, shape)))

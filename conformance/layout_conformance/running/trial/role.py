@@ -8,7 +8,7 @@ import numpy as np
 from contract_fixtures.roles import Signature
 from contract_fixtures.spec.contract import AnyFormat
 
-from ...models.checkpoints.tensors import Checkpoint, Tensor
+from ...models.checkpoints.tensors import Checkpoint, FileEntry
 from ...subjects.spec import SubjectSpec
 from .bench import Bench
 from .case import Case, Cases, Verdict
@@ -27,7 +27,7 @@ class Role:
     own_keys: tuple[str, ...] = ()  # of a config, besides those that follow from the signature
     call_once: Callable[[Bench], object] = call_standard_weight  # for `smoke`
     # For --layout-gguf: judge a tensor of a model, in every expert or not.
-    check_tensor: Callable[[Bench, Checkpoint, Tensor, bool], Verdict] | None = None
+    check_tensor: Callable[[Bench, Checkpoint, FileEntry, bool], Verdict] | None = None
     takes_vectors: bool = False  # a 1-D tensor is no weight, but some roles meet one
     can_check: Callable[[AnyFormat], bool] = lambda _format: True  # for `formats = "all"`
     # The cases of a converter together with a consumer, under the name given.
