@@ -87,8 +87,13 @@ class Operands:
             grade = "wide"
         is_rounded = (grade == "rounded" and not self.is_packed) or format.is_coarse
         errors = format.rounding_errors(x) if is_rounded else np.zeros((len(x), 0))
-        scale = {INPUT_SCALE: np.array([format.calibrated_scale(x)], np.float32)} if self.has_input_scale else {}
-        return replace(call, arrays={**call.arrays, "x": x, **scale}, grade=grade, x_errors=errors)
+        arrays = {**call.arrays, "x": x}
+        if self.has_input_scale:
+            scale = format.calibrated_scale(x)
+            if is_rounded and call.probe and call.probe.kind == "natural":  # real activations outgrow a calibration
+                scale, errors = format.past_calibration(x)
+            arrays[INPUT_SCALE] = np.array([scale], np.float32)
+        return replace(call, arrays=arrays, grade=grade, x_errors=errors)
 
     def _stored(self, x: Array, format: XFormat) -> Array:
         layout = self.contract.layout(format.format.canonical_layout)

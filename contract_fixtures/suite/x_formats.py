@@ -24,6 +24,8 @@ from .steps import Grouping, grouping
 _CALIBRATED = 1.5
 _LEAST_INT8_CODES = 255
 _LARGEST_E4M3 = 448.0
+_LEAST_BLOCK_SCALE = 2.0**-5  # of an ordinary row. A quantizer without an outer scale may stop at 2⁻⁶.
+_PAST_CALIBRATION = 9 / 8  # times the largest code: far enough for a cast to give NaN, or to wrap around
 _OUTER_BINADES = 13  # that block scales in E4M3 span below the largest, with one to spare for a calibrated scale
 _COARSE_ERROR = 2.0**-7  # of an activation whose format leaves the scale to a search, or rounds it
 _NEGATIVE_PEAK = ("Q8_K",)  # ggml gives their scale the sign that makes the peak's code -127
@@ -152,7 +154,11 @@ class XFormat:
         if self._per[0] != 1:
             drops[:] = drops[0]
         drops -= np.where(peaks > 0, drops, drops.max()).min(axis=1, keepdims=True)
-        return self.exact(x * self.spread(np.exp2(-drops * is_even), x.shape[1]))
+        factors = np.exp2(-drops * is_even)
+        if self.has_outer_scale and not self.is_calibrated:
+            least = _LEAST_BLOCK_SCALE * self._mantissa * self.peak_code
+            factors = np.maximum(factors, least / np.where(peaks > 0, peaks, least))
+        return self.exact(x * self.spread(factors, x.shape[1]))
 
     def with_least_codes(self, x: Array) -> Array:
         """Exact rows, with a very small code for each zero. A floor under the scale loses those first."""
@@ -176,13 +182,23 @@ class XFormat:
         largest = float(self._exact_scales(self.peaks(x)).max())
         return largest / (_LARGEST_E4M3 / 2) if self.has_outer_scale else largest
 
+    def past_calibration(self, x: Array) -> tuple[float, Array]:
+        """A calibrated scale that is too small for the peak of `x`, and the most that each activation then moves."""
+        limit = (float(np.abs(x).max()) or 1.0) / _PAST_CALIBRATION
+        scale = limit / self._reach / (_LARGEST_E4M3 if self.has_outer_scale else 1)
+        return scale, np.maximum(self._errors_under_any_rule(x), np.abs(x) - limit)
+
     def rounding_errors(self, x: Array) -> Array:
         """The most that an honest quantizer moves each activation."""
-        in_ = x.shape[1]
         peaks = self.peaks(x)
         exact = self.exact(x)
         if np.array_equal(self.peaks(exact), peaks) and (not self.is_coarse or np.array_equal(exact, x)):
             return np.asarray(np.abs(exact - x) + self.is_coarse * _COARSE_ERROR * np.abs(x))  # all rules agree
+        return self._errors_under_any_rule(x)
+
+    def _errors_under_any_rule(self, x: Array) -> Array:
+        in_ = x.shape[1]
+        peaks = self.peaks(x)
         if self._per[0] != 1:
             peaks = np.broadcast_to(peaks.max(axis=0), peaks.shape)
         codes = self._ladder[self._ladder >= 0]

@@ -5,7 +5,7 @@ from torch.nn.functional import linear
 from torch_arrays import tensors_of
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import MXTensor, QuantizeTensorToMXKwargs
-from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, QuantizeTensorToNVFP4Kwargs, per_tensor_amax_to_scale
+from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
 from torchao.prototype.mx_formats.utils import (
     hp_data_dims_to_swizzled_scale_dims_mx,
     hp_data_dims_to_swizzled_scale_dims_nvfp4,
@@ -43,24 +43,27 @@ def mx_quantize(values, format, rule):
     return {CODES[format]: made.qdata, "weight_scale": made.scale.view(torch.uint8).flatten()}
 
 
-def nvfp4_tensor(packed, **keywords):
+def nvfp4_tensor(packed):
     tensors = tensors_of(packed)
     scales = tensors["weight_scale"]
     is_swizzled = packed.layout == "SWIZZLED_128X4"
     if is_swizzled:
         scales = scales.view(hp_data_dims_to_swizzled_scale_dims_nvfp4(*packed.shape))
     outer = tensors["weight_scale_2"]
-    return NVFP4Tensor(tensors["weight"], scales, 16, torch.float32, outer, is_swizzled_scales=is_swizzled, **keywords)
+    return NVFP4Tensor(tensors["weight"], scales, 16, torch.float32, outer, is_swizzled_scales=is_swizzled)
 
 
 def nvfp4_linear(weight, x, dynamic=False, input_scale=None):
-    rounding = QuantizeTensorToNVFP4Kwargs(use_dynamic_per_tensor_scale=dynamic)
-    calibrated = None if input_scale is None else torch.tensor(input_scale)
-    return linear(torch.tensor(x), nvfp4_tensor(weight, act_per_tensor_scale=calibrated, act_quant_kwargs=rounding))
+    """The CPU has no product of two NVFP4 tensors, so torchao rounds `x` and decodes both."""
+    x = torch.tensor(x)
+    outer = None if input_scale is None else torch.tensor(input_scale)
+    if dynamic:
+        outer = per_tensor_amax_to_scale(x.abs().max())
+    return linear(NVFP4Tensor.to_nvfp4(x, per_tensor_scale=outer).dequantize(), nvfp4_tensor(weight))
 
 
 def nvfp4_gemm(weight, x):
-    return torch.mm(nvfp4_tensor(x), nvfp4_tensor(weight).t())
+    return linear(nvfp4_tensor(x).dequantize(), nvfp4_tensor(weight))
 
 
 def nvfp4_quantize(values, _format):
