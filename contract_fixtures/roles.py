@@ -47,6 +47,11 @@ class Signature:
         return (INPUT_SCALE, "bias") if self.multiplies else ()
 
     @property
+    def has_activations(self) -> bool:
+        """Whether it is handed some, or makes its own."""
+        return self.multiplies or "tokens" in self.parameters
+
+    @property
     def returns_bytes(self) -> bool:
         return self.result == DATA
 
@@ -113,5 +118,6 @@ _LISTED = (
     ),
     Signature("quantize", ("values", "format"), DATA, pointers={"x": "values"}),
     Signature("load", ("path", "tensor_name"), "W", layouts=()),
+    Signature("model", ("path", "tokens"), "logits", ("batch", "out"), batched=("tokens",), layouts=()),
 )
 SIGNATURES = {signature.operation: signature for signature in _LISTED}

@@ -53,10 +53,12 @@ _AS_GIVEN = (
     "library",
     "max_work",
     "diagnosis_calls",
+    "container",
+    "kv_cache",
     *_ONLY_WITH,
     *_NEED_A_CHILD,
 )
-_LISTS = ("command", "arguments", "build", "batches", "without")
+_LISTS = ("command", "arguments", "build", "batches", "without", "architectures")
 _MOST_NUMBERS = 1 << 31  # in a weight, an x or a result of the project's own shapes
 
 
@@ -199,7 +201,7 @@ def _accuracy(keys: Table, contract: Contract) -> Accuracy:
     if activations not in _ROUNDINGS and not contract.knows(activations.upper()) and activations.islower():
         raise ContractError(f"{unknown_name('value', activations, _ROUNDINGS)}, or a format's name")
     x_format = None if activations in _ROUNDINGS else contract.format(activations).name
-    if not SIGNATURES[keys["role"]].multiplies:
+    if not SIGNATURES[keys["role"]].has_activations:
         return accuracy
     return replace(accuracy, approximate=activations == "approximate", x_format=x_format)
 
@@ -239,7 +241,7 @@ def _activation_range(keys: Table, where: str) -> tuple[float, float] | None:
 def warnings(spec: SubjectSpec, table: Table) -> Iterator[str]:
     """For keys that have no effect, but that configs have long been allowed to hold."""
     role = SIGNATURES[spec.role]
-    for key, applies in {"activations": role.multiplies, "max_batch": role.takes_batch}.items():
+    for key, applies in {"activations": role.has_activations, "max_batch": role.takes_batch}.items():
         if key in table and not applies:
             yield f"{spec.where}.{key} is ignored: a {spec.role} subject takes no activations"
 

@@ -51,6 +51,9 @@ class SubjectSpec:
     max_work: int | None = None
     without: tuple[str, ...] = ()  # kinds of case
     diagnosis_calls: int | None = None
+    architectures: tuple[str, ...] = ()  # of tiny models; none stands for all
+    container: str | None = None  # of a float model, if the subject converts one
+    kv_cache: str | None = None  # a format
 
     # How to reach it. Relative paths start at `folder`, the config file's.
     folder: Path = Path()

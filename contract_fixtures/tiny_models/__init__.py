@@ -1,0 +1,1 @@
+"""Whole tiny models with known logits: their tensors, their files, the reference and its bounds."""
