@@ -26,7 +26,7 @@ def find_weight(path: str, tensor_name: str) -> Weight:
     tensors = {
         key.removeprefix(prefix).removeprefix("weight."): tensor
         for file in Path(path).glob("*.safetensors")
-        for key, tensor in _tensors(file).items()
+        for key, tensor in file_tensors(file).items()
         if key.startswith(prefix)
     }
     if format.startswith("BNB"):
@@ -39,7 +39,7 @@ def find_weight(path: str, tensor_name: str) -> Weight:
     return Weight(format, CHECKPOINT, shape, np.empty(0, np.uint8), tensors=tensors)
 
 
-def _tensors(file: Path) -> dict[str, Array]:
+def file_tensors(file: Path) -> dict[str, Array]:
     """By hand, since safetensors gives NumPy no fp8."""
     data = file.read_bytes()
     start = 8 + int.from_bytes(data[:8], "little")
