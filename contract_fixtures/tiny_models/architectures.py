@@ -9,6 +9,8 @@ CONTEXT = 2048
 UNIT = 256  # every width is a multiple of the largest block
 ATTENTION = "attention"
 FEED_FORWARD = "feed-forward"
+INPUTS = "inputs"
+CACHE = "cache"
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,7 @@ class Slot(NamedTuple):
     kind: str
     layer: int | None = None
     expert: int | None = None
+    scale_of: str | None = None  # INPUTS or CACHE, for a calibrated scale that goes with that matrix
 
     @property
     def branch(self) -> Branch | None:

@@ -4,7 +4,6 @@ A bound comes from running the reference with the roundings that the subject dec
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
@@ -14,6 +13,8 @@ import numpy as np
 
 from ..arrays import Array
 from ..formats.floats import FLOAT_TYPES
+from ..formats.tensors.format import TensorFormat
+from ..formats.tensors.operands import CODE
 from ..spec.contract import AnyFormat
 from ..stream import Stream
 from ..suite.accuracy import Stages
@@ -31,8 +32,11 @@ _MARGIN_OF_A_TOKEN = 2.0
 _TOKENS_SAMPLED = 48  # a shorter prompt is run several times, with other roundings
 _MOST_RUNS = 4
 _FLOAT32 = 1e-4  # the least bound. Engines in float32 are off by up to a tenth of it, mostly in RoPE's angles.
-# The loss of any one tensor moves a prompt's logits by more than this, so a smaller bound needs no trial.
-SURELY_SEEN = 0.1
+# Below the least that was measured on any format. A test holds the models to them.
+_LEAST_LOSS = 0.2
+_LEAST_MINOR_LOSS = 0.1
+_LEAST_LOSS_IN_ANY_MODEL = 0.02
+_SCALE_ROUNDING = 1 / 32  # the most that a converter loses in a scale of few bits, such as a sub-scale of Q3_K
 _CLEARLY_OUTSIDE = 1.1  # times a bound: the engine's own roundings may take a little off an error
 
 
@@ -79,6 +83,7 @@ class _Noise(Rounding):
         stages = declared.stages
         self._declared = declared
         self._streams = (stream / str(index) for index in count())
+        self._last: tuple[Array, Array] | None = None
         several = math.sqrt(_ROUNDINGS_IN_A_STEP)
         self._of_steps = several * max(map(_relative_error, (stages.activations, stages.output)))
         self._of_weights = math.hypot(several * _relative_error(stages.weights), _of_converting(model))
@@ -100,7 +105,9 @@ class _Noise(Rounding):
         return numbers * (1 + self._of_steps * self._signs(numbers))
 
     def inputs(self, x: Array) -> Array:
-        return self._in_format(x, self._declared.x_format)
+        if self._last is None or x is not self._last[0]:  # q, k and v share their input, as do gate and up
+            self._last = x, self._in_format(x, self._declared.x_format)
+        return self._last[1]
 
     def cache(self, rows: Array) -> Array:
         return self._in_format(rows, self._declared.cache_format)
@@ -112,10 +119,18 @@ class _Noise(Rounding):
 
 
 def _of_converting(model: Model) -> float:
-    """Returns the share of a weight that a converter may lose: half a step of codes that span both signs."""
-    if not model.is_source or model.format.is_float:
+    """Returns the share of a weight that a converter may lose, where each group holds only 0 and one other value."""
+    format = model.format
+    if not model.is_source or format.is_float:
         return 0.0
-    return 1 / len(grouping(model.format, (model.format.standard_rows, model.format.unit)).ladder)
+    codes = grouping(format, (format.standard_rows, format.unit))
+    half_step = 1 / len(codes.ladder)
+    if codes.has_offset:
+        return min(half_step, _SCALE_ROUNDING)
+    if isinstance(format, TensorFormat) and format.operands[CODE].is_integer:
+        return half_step  # their quantizers may put the peak between two codes
+    at_zero = float(np.abs(codes.ladder).min() / np.abs(codes.ladder).max())
+    return max(at_zero, min(half_step, _SCALE_ROUNDING))
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,32 +169,47 @@ class Golden:
         """Returns how much of the bound these logits use. Above 1 they are wrong."""
         return self.error(found).share_of(self.bound)
 
-    def losses(self) -> Iterator[tuple[Slot, Error]]:
-        """Returns what the start of the prompt loses with each tensor, and with each calibrated scale."""
-        network = self.model.network()
-        for slot, changed in _without_each(network):
-            yield slot, error_of(token_errors(logits(changed, self.tokens[:PROMPT]), self.expected[:PROMPT]))
+    def loss(self, slot: Slot) -> Error:
+        """Returns what the start of the prompt loses with a tensor or a calibrated scale."""
+        found = logits(_without(self.model.network(), slot), self.tokens[:PROMPT])
+        return error_of(token_errors(found, self.expected[:PROMPT]))
 
-    @cached_property
-    def hidden(self) -> list[Slot]:
-        """The tensors that could be lost within the bound. A few tokens do not use every tensor, and claim nothing of those."""
-        is_calibrated = self.model.has_input_scales or self.model.has_cache_scales
-        if not is_calibrated and self.bound.whole * _CLEARLY_OUTSIDE < SURELY_SEEN:
-            return []
-        used = ((slot, error) for slot, error in self.losses() if error.whole > _FLOAT32 or self.length >= PROMPT)
-        return [slot for slot, error in used if error.share_of(self.bound) < _CLEARLY_OUTSIDE]
+    def hides(self, slot: Slot) -> bool:
+        """Returns whether the tensor could be lost within the bound."""
+        if self.bound.whole * _CLEARLY_OUTSIDE <= least_loss(self.model, slot):
+            return False
+        loss = self.loss(slot)
+        is_used = loss.whole > _FLOAT32 or self.length >= PROMPT  # a few tokens claim nothing of what they do not use
+        return is_used and loss.share_of(self.bound) < _CLEARLY_OUTSIDE
 
-    def closer_looks(self) -> list["Golden"]:
-        """Returns the same with one branch at a time, for each that has a hidden tensor. Less is rounded there."""
-        branches = dict.fromkeys(slot.branch for slot in self.hidden)
-        return [replace(self, model=self.model.with_only(branch)) for branch in branches]
+    def closer_looks(self) -> tuple[list["Golden"], list[Slot]]:
+        """Returns what else must be asked before a pass, and the tensors that could be lost even then.
+
+        A tensor that the bound hides gets a model with only its branch, or its expert, in which less is rounded.
+        """
+        model = self.model
+        tensors = (slot for slot in model.shapes if slot.kind not in ("gate", "up"))  # which are lost with `down`
+        scales = (slot for slot in model.limits if not slot.expert)
+        looks: dict[Model, Golden] = {}
+        hidden = []
+        for slot in filter(self.hides, (*tensors, *scales)):
+            alone = model.with_only(slot.branch, None if slot.scale_of else slot.expert)
+            if looks.setdefault(alone, replace(self, model=alone)).hides(slot):
+                hidden.append(slot)
+        return list(looks.values()), hidden
 
 
-def _without_each(network: Network) -> Iterator[tuple[Slot, Network]]:
-    for slot, values in network.values.items():
-        if slot.kind not in ("gate", "up"):  # whose loss is the same as that of `down`
-            yield slot, replace(network, values={**network.values, slot: np.zeros_like(values)})
-    for slot in network.input_limits.keys() & network.values.keys():
-        yield slot, replace(network, input_limits={**network.input_limits, slot: math.inf})
-    for slot in network.cache_limits.keys() & network.values.keys():
-        yield slot, replace(network, cache_limits={**network.cache_limits, slot: math.inf})
+def least_loss(model: Model, slot: Slot) -> float:
+    """Returns an error that the loss of this tensor is known to exceed, so that a smaller bound needs no trial."""
+    if model.is_source or model.has_input_scales or model.has_cache_scales:
+        return _LEAST_LOSS_IN_ANY_MODEL
+    is_minor = slot.expert is not None or slot.kind == "router" or slot.kind.endswith("_bias")
+    return _LEAST_MINOR_LOSS if is_minor else _LEAST_LOSS
+
+
+def _without(network: Network, slot: Slot) -> Network:
+    """Returns the network with zeros for a tensor. A scale is lost for all the experts, which are loaded together."""
+    if slot.scale_of:
+        kept = {other: limit for other, limit in network.limits.items() if other._replace(expert=slot.expert) != slot}
+        return replace(network, limits=kept)
+    return replace(network, values={**network.values, slot: np.zeros_like(network.values[slot])})

@@ -15,8 +15,8 @@ from ..spec.checkpoints import config_of, stored_tensors
 from ..spec.contract import AnyFormat
 from ..weight import PackedWeight
 from . import vocabulary
-from .architectures import CONTEXT, LAYERS, PROJECTIONS, WORDS, Slot
-from .methods import COMPRESSED_TENSORS, is_calibrated, method_of, scheme_of, takes_activations
+from .architectures import CACHE, CONTEXT, INPUTS, LAYERS, PROJECTIONS, WORDS, Slot
+from .methods import COMPRESSED_TENSORS, scheme_of, takes_activations, whole_tensor_scales
 from .model import Model
 from .weights import DTYPES
 
@@ -76,23 +76,27 @@ def _tensors(model: Model) -> dict[str, Array]:
             arrays = {model.method.name_of(slot): np.asarray(content).astype(dtype_named(_dtype(model)))}
         for key, array in arrays.items():
             found[key].append(array)
-    for slot, limit in model.cache_limits.items():
-        key = f"model.layers.{slot.layer}.{model.method.cache_scales[slot.kind]}"
-        found[key].append(np.array([limit / _LARGEST_FP8], np.float32))
+    for slot, limit in model.limits.items():
+        if slot.scale_of == CACHE:
+            found[model.name_of(slot)].append(np.array([limit / _LARGEST_FP8], np.float32))
     return {key: np.stack(arrays) if len(arrays) > 1 else arrays[0] for key, arrays in found.items()}
 
 
 def _input_scale(model: Model, slot: Slot, format: TensorFormat) -> dict[str, Array]:
     """Returns it in the form of the weight's own outermost scale, if the checkpoint has one."""
     x_format = format if model.method.always_has_input_scales else model.x_format
-    if not isinstance(x_format, TensorFormat) or not is_calibrated(x_format) or not takes_activations(format, x_format):
+    if (
+        not isinstance(x_format, TensorFormat)
+        or not whole_tensor_scales(x_format)
+        or not takes_activations(format, x_format)
+    ):
         return {}
     outermost = next(name for name in (OUTER_DIVISOR, OUTER_SCALE, SCALE) if name in x_format.operands)
     reach = x_format.peak * (1 if outermost == SCALE else _LARGEST_FP8)
-    scale = np.array([model.input_limits.get(slot, _BEYOND_ANY_INPUT) / reach], np.float32)
-    if outermost == OUTER_DIVISOR:
-        return {f"{_module(model, slot)}.input_global_scale": 1 / scale}
-    return {f"{_module(model, slot)}.input_scale": scale.reshape(()) if outermost == OUTER_SCALE else scale}
+    own = slot._replace(scale_of=INPUTS)
+    scale = np.array([model.limits.get(own, _BEYOND_ANY_INPUT) / reach], np.float32)
+    forms = {OUTER_DIVISOR: 1 / scale, OUTER_SCALE: scale.reshape(()), SCALE: scale}
+    return {model.name_of(own): forms[outermost]}
 
 
 def config(model: Model) -> Json:

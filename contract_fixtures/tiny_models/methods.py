@@ -84,6 +84,7 @@ def takes_activations(format: AnyFormat, x_format: AnyFormat | None) -> bool:
     return bool(weights and inputs) and all(weights[key] == inputs[key] for key in ("type", "num_bits"))
 
 
-def is_calibrated(format: AnyFormat) -> bool:
-    """Returns whether the format has a scale for a whole tensor, which for activations is found beforehand."""
-    return isinstance(format, TensorFormat) and any(each.per == (None, None) for each in format.operands.values())
+def whole_tensor_scales(format: AnyFormat) -> list[str]:
+    """Returns the format's tensors that hold one number for a whole weight. For activations, those are calibrated."""
+    operands = format.operands.values() if isinstance(format, TensorFormat) else ()
+    return [operand.place.tensor for operand in operands if operand.place and operand.per == (None, None)]

@@ -1,8 +1,9 @@
 """A tiny model: what it is made of, and the tensors that follow from that."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -10,12 +11,15 @@ import numpy as np
 from ..arrays import Array
 from ..formats.blocks.format import BlockFormat
 from ..formats.tensors.format import TensorFormat
+from ..formats.tensors.operands import OUTER_DIVISOR
 from ..spec.contract import AnyFormat, Contract
 from ..stream import Stream
 from ..weight import PackedWeight
 from . import weights
 from .architectures import (
     BRANCHES,
+    CACHE,
+    INPUTS,
     KINDS,
     LAST_OF_A_BRANCH,
     NORMS,
@@ -37,6 +41,7 @@ _OWN_SCALES = {"q": 2.0, "k": 0.5, "gate": 2.0, "up": 0.5}
 # The largest input of a matrix, or key or value, that a calibrated scale allows. About a third are larger, so an
 # engine that ignores the scale gives other logits.
 _INPUT_LIMITS = {"q": 0.75, "k": 0.75, "v": 0.75, "o": 0.375, "gate": 0.625, "up": 0.625, "down": 0.25}
+_FOR_CLIPPING = 1.75  # gives a matrix the results that it would have with its inputs whole
 _CACHE_LIMITS = {"k": 1.0, "v": 0.625}
 # A word's embedding is set in this share of the channels of its first expert, of its second, and of the others. The
 # router reads those channels, so no rounding can change a choice.
@@ -44,6 +49,21 @@ _ROUTED_SHARES = (0.75, 0.55, 0.0, 0.0)
 _ROUTER_GAIN = 2.0**-8  # low enough that the chosen experts' shares are far from adding up to 1
 _SOURCE_SHARE = 0.25  # of a converter's weights that are not 0
 _KEPT_TENSORS = 64  # all those of the largest model
+
+
+class StandIn(Enum):
+    FLOATS = auto()
+    UNIFORM = auto()
+    NARROWED = auto()
+    NANS = auto()
+
+
+_FILLINGS: dict[StandIn, Callable[[Array], Array]] = {
+    StandIn.FLOATS: np.asarray,
+    StandIn.UNIFORM: lambda values: weights.in_any_float(np.full_like(values, np.abs(values).max() / 4)),
+    StandIn.NARROWED: lambda values: np.where(np.arange(values.shape[-1]) < values.shape[-1] // 2, values, 0),
+    StandIn.NANS: lambda values: np.full_like(values, np.nan),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,14 +93,18 @@ class Model:
     has_input_scales: bool = False
     has_cache_scales: bool = False
     unpacked: frozenset[Slot] = frozenset()
-    # To rule tensors out: those that are zero, those of one value, and those that are zero after their first columns.
+    # To rule tensors out: those that are zero, and those of floats that hold something else.
     blank: frozenset[Slot] = frozenset()
-    uniform: frozenset[Slot] = frozenset()
-    narrowed: frozenset[Slot] = frozenset()
+    stand_ins: frozenset[tuple[Slot, StandIn]] = frozenset()
 
     @property
     def is_gguf(self) -> bool:
         return isinstance(self.format, BlockFormat) and not self.is_source
+
+    @property
+    def plain(self) -> "Model":
+        """The same with nothing particular about it."""
+        return Model(self.contract, self.format, self.architecture, self.is_source, self.x_format)
 
     @cached_property
     def method(self) -> Method:
@@ -98,13 +122,19 @@ class Model:
         live = {slot.branch for slot in self.shapes if slot.kind in LAST_OF_A_BRANCH and slot not in self.blank}
         return tuple(branch for branch in BRANCHES if branch in live)
 
-    def with_only(self, branch: Branch | None) -> "Model":
-        """Returns the model in which no other branch adds anything."""
-        others = {slot for slot in self.shapes if slot.kind in LAST_OF_A_BRANCH and slot.branch != branch}
+    def with_only(self, branch: Branch | None, expert: int | None = None) -> "Model":
+        """Returns the model in which no other branch, and no other expert if one is given, adds anything."""
+        last = (slot for slot in self.shapes if slot.kind in LAST_OF_A_BRANCH)
+        others = {slot for slot in last if slot.branch != branch or expert not in (None, slot.expert)}
         return replace(self, blank=self.blank | others)
 
     def name_of(self, slot: Slot) -> str:
         """Returns the tensor's name in the files, and its place in a stack of experts."""
+        if slot.scale_of == CACHE:
+            return f"model.layers.{slot.layer}.{self.method.cache_scales[slot.kind]}"
+        if slot.scale_of == INPUTS:
+            divides = isinstance(self.format, TensorFormat) and OUTER_DIVISOR in self.format.operands
+            return slot.name.removesuffix("weight") + ("input_global_scale" if divides else "input_scale")
         name = slot.gguf_name if self.is_gguf else self.method.name_of(slot)
         is_stacked = slot.expert is not None and name != slot.name
         return f"{name}[{slot.expert}]" if is_stacked else name
@@ -129,11 +159,8 @@ class Model:
             return Stored(PackedWeight(content.format, content.layout, content.shape, arrays, contract=self.contract))
         if slot in self.blank:
             return Stored(np.zeros_like(content))
-        if slot in self.uniform:
-            return Stored(weights.in_any_float(np.full_like(content, np.abs(content).mean())))
-        if slot in self.narrowed:
-            return Stored(np.where(np.arange(content.shape[-1]) < content.shape[-1] // 2, content, 0))
-        return tensor
+        stand_in = dict(self.stand_ins).get(slot)
+        return Stored(_FILLINGS[stand_in](content)) if stand_in else tensor
 
     def _recipe(self, slot: Slot) -> tuple[Slot, tuple[int, ...], float, AnyFormat | None, int, int]:
         shape = self.shapes[slot]
@@ -143,6 +170,7 @@ class Model:
             size *= 1 / own_size**2 if slot.kind == "down" else own_size
             size *= _EXPERT_GAIN if slot.kind == "down" and slot.expert is not None else 1
             size *= _OWN_SCALES.get(slot.kind, 1) if self.has_own_scales else 1
+            size *= _FOR_CLIPPING if self.has_input_scales else 1
         if slot.kind in (*PROJECTIONS, "head"):
             size /= math.sqrt(shape[1])
         run = math.gcd(self.format.unit, shape[-1]) if self.is_source and not self.format.is_float else 0
@@ -150,21 +178,23 @@ class Model:
         return slot, shape, size, self.format_of(slot), run, experts
 
     @property
-    def input_limits(self) -> Mapping[Slot, float]:
-        packed = (slot for slot in self.shapes if slot.kind in PROJECTIONS and self.format_of(slot))
-        return {slot: _INPUT_LIMITS[slot.kind] for slot in packed} if self.has_input_scales else {}
-
-    @property
-    def cache_limits(self) -> Mapping[Slot, float]:
-        cached = (slot for slot in self.shapes if slot.kind in _CACHE_LIMITS)
-        return {slot: _CACHE_LIMITS[slot.kind] for slot in cached} if self.has_cache_scales else {}
+    def limits(self) -> dict[Slot, float]:
+        """The size to which each calibrated scale clips."""
+        limits = {}
+        for slot in self.shapes:
+            if self.has_input_scales and slot.kind in _INPUT_LIMITS and self.format_of(slot):
+                limits[slot._replace(scale_of=INPUTS)] = _INPUT_LIMITS[slot.kind]
+            if self.has_cache_scales and slot.kind in _CACHE_LIMITS:
+                limits[slot._replace(scale_of=CACHE)] = _CACHE_LIMITS[slot.kind]
+        return limits
 
     def network(self) -> Network:
         """Returns what the reference needs of it."""
         live = (None, *self.branches)
         values = {slot: self.stored(slot).values for slot in self.shapes if slot.branch in live}
+        limits = {slot: limit for slot, limit in self.limits.items() if slot.branch in live}
         turns_neighbours = self.is_gguf and self.architecture.is_permuted_in_gguf
-        return Network(self.architecture, values, self.branches, turns_neighbours, self.input_limits, self.cache_limits)
+        return Network(self.architecture, values, self.branches, turns_neighbours, limits)
 
 
 def fitted(architecture: Architecture, format: AnyFormat) -> Architecture:

@@ -17,7 +17,7 @@ from .architectures import CONTEXT, FUSED, LAYERS, Slot
 from .bounds import PROMPT, Declared, Golden
 from .folders import config, folder_files
 from .gguf_files import gguf_files
-from .methods import is_calibrated, method_of, takes_activations
+from .methods import method_of, takes_activations, whole_tensor_scales
 from .model import Model
 
 FIRST_REVISION = 3
@@ -39,6 +39,10 @@ _PURPOSES = {
     "input-scales": "each matrix's inputs are rounded under its calibrated scale",
     "kv-scales": "keys and values are cached under their calibrated scales",
 }
+# At the level `standard`, the first architecture gets every kind, and the others only these. Engines rename scales
+# anew for each architecture, and have other kernels and other fusions for experts.
+_OF_EACH_LOADER = ("input-scales", "kv-scales")
+_WITH_EXPERTS = (*_OF_EACH_LOADER, "token", "prefill", "excluded", "own-scales")
 
 
 @dataclass(frozen=True)
@@ -67,12 +71,12 @@ def model_cases(
     cases = []
     for model in plain:
         cases += [ModelCase("prompt", model), *(ModelCase("prefill", model, length) for length in scope.batches)]
-        # Biases and norms change nothing in how files are read, but experts do.
-        is_varied = model is plain[0] or "thorough" in scope.levels
-        if "standard" in scope.levels and (is_varied or model.architecture.experts):
-            cases += [ModelCase("token", model, 1), ModelCase("prefill", model, _PREFILL)]
-            variants = _variants(model, formats, declared)
-            cases += [ModelCase(kind, variant) for kind, variant in variants if is_varied or kind == "own-scales"]
+        if "standard" in scope.levels:
+            further = [ModelCase("token", model, 1), ModelCase("prefill", model, _PREFILL)]
+            further += [ModelCase(*variant) for variant in _variants(model, formats, declared)]
+            has_all = model is plain[0] or "thorough" in scope.levels
+            kinds = _PURPOSES if has_all else _WITH_EXPERTS if model.architecture.experts else _OF_EACH_LOADER
+            cases += [case for case in further if case.kind in kinds]
         if "thorough" in scope.levels:
             cases.append(ModelCase("prefill", model, _LONG_PREFILL))
     return scope.select(cases)
@@ -92,9 +96,9 @@ def _variants(model: Model, formats: Sequence[AnyFormat], declared: Declared) ->
         yield "excluded", replace(model, unpacked=frozenset(it for it in model.shapes if (it.kind, it.layer) in places))
     if model.is_source:
         return
-    if is_calibrated(format):
+    if whole_tensor_scales(format):
         yield "own-scales", replace(model, has_own_scales=True)
-    if model.x_format and is_calibrated(model.x_format) and takes_activations(format, model.x_format):
+    if model.x_format and whole_tensor_scales(model.x_format) and takes_activations(format, model.x_format):
         yield "input-scales", replace(model, has_input_scales=True)
     if method.cache_scales and declared.cache_format and declared.cache_format.name.startswith(_CALIBRATED_CACHE):
         yield "kv-scales", replace(model, has_cache_scales=True)
@@ -117,12 +121,6 @@ def write_model(model: Model, folder: Path) -> Path:
     for name, data in files.items():
         (folder / name).write_bytes(data)
     return folder / next(iter(files)) if model.is_gguf else folder
-
-
-def goldens(golden: Golden) -> tuple[list[Golden], list[Slot]]:
-    """Returns what a case must ask besides, and the tensors that even then could be lost within every bound."""
-    closer = golden.closer_looks()
-    return closer, [slot for slot in golden.hidden if any(slot in look.hidden for look in closer)]
 
 
 def too_wide(golden: Golden, hidden: Sequence[Slot]) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..arrays import Array
-from .architectures import ATTENTION, Architecture, Branch, Slot
+from .architectures import ATTENTION, CACHE, INPUTS, Architecture, Branch, Slot
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,9 +15,7 @@ class Network:
     values: Mapping[Slot, Array]
     branches: tuple[Branch, ...]
     turns_neighbours: bool  # in RoPE, and not the two halves of a head
-    # What calibrated scales clip to: by matrix its inputs, and by the matrices k and v what the cache holds.
-    input_limits: Mapping[Slot, float]
-    cache_limits: Mapping[Slot, float]
+    limits: Mapping[Slot, float]  # the size to which each calibrated scale clips
 
 
 class Rounding:
@@ -63,7 +61,7 @@ class _Pass:
         return self.rounding.step(x / size * self.network.values[slot])
 
     def _linear(self, x: Array, slot: Slot) -> Array:
-        x = self.rounding.inputs(_clipped(x, self.network.input_limits.get(slot)))
+        x = self.rounding.inputs(_clipped(x, self.network.limits.get(slot._replace(scale_of=INPUTS))))
         y = self.rounding.products(x @ self.network.values[slot].T, x.shape[1])
         return self.rounding.step(y + self.network.values.get(Slot(f"{slot.kind}_bias", slot.layer), 0))
 
@@ -74,7 +72,7 @@ class _Pass:
             heads = self._turned(self._norm(heads, Slot(f"{slot.kind}_norm", slot.layer)))
         if slot.kind == "q":
             return heads
-        rows = _clipped(heads.reshape(len(x), -1), self.network.cache_limits.get(slot))
+        rows = _clipped(heads.reshape(len(x), -1), self.network.limits.get(slot._replace(scale_of=CACHE)))
         return self.rounding.cache(rows).reshape(heads.shape)
 
     def _turned(self, heads: Array) -> Array:

@@ -12,6 +12,8 @@ from typing import Any, Generic, TypeVar
 from ..running.trial.case import Diagnosis
 from ..subjects.base import Refused
 from .bits import block_order, borrowing, codes, nans, samples, scales, variations, wiring
+from .engines import changes, naming
+from .engines.isolating import EngineFailure, engine
 from .files import loading
 from .kernels import activations, batches, extras, history, products, rounding, routing, sums, x_rounding, x_scales
 from .matrix import factors, gaps, places, unexplained, whole_rows
@@ -35,7 +37,7 @@ class Check(Generic[Seen]):
     def __init__(
         self,
         find: Callable[[Seen], Diagnosis | None],
-        precondition: Callable[[Failure], Iterable[Seen]],
+        precondition: Callable[[Any], Iterable[Seen]],
         faults: str = "",
         most_elements: float = math.inf,
     ) -> None:
@@ -45,8 +47,8 @@ class Check(Generic[Seen]):
         self.most_elements = most_elements
         self.name = f"{find.__module__.rpartition('diagnosis.')[2]}.{find.__name__}/{precondition.__name__}"
 
-    def run(self, failure: Failure) -> Diagnosis | None:
-        if math.prod(failure.call.weight.shape) > self.most_elements:
+    def run(self, failure: Failure | EngineFailure) -> Diagnosis | None:
+        if isinstance(failure, Failure) and math.prod(failure.call.weight.shape) > self.most_elements:
             return None
         meter = failure.bench.meter
         use = meter.uses[self.name]
@@ -70,6 +72,20 @@ _OF_OFFSETS = "zero-point zero-order wrong-offset"
 _OF_BITS = "scale-sign high-bits sub-scales wrong-offset ignored-bits code-order miswired-bits"
 
 CHECKS: tuple[Check[Any], ...] = (
+    # Whole engines.
+    Check(naming.in_each_part(changes.settings), engine, "ignored-setting"),
+    Check(naming.in_each_part(changes.missing), engine, "missing-tensor"),
+    Check(naming.in_each_part(changes.norm_offsets), engine, "norm-offset"),
+    Check(naming.in_each_part(changes.rope_orders), engine, "rope-order"),
+    Check(naming.in_each_part(changes.exchanges), engine, "part-order"),
+    Check(naming.in_each_part(changes.missing_scales), engine, "missing-scale shared-scale"),
+    Check(naming.in_each_part(changes.shared_scales), engine, "shared-scale"),
+    Check(naming.in_each_part(changes.layouts), engine, "wrong-layout permuted-twice orientation"),
+    Check(naming.in_each_part(changes.other_tensors), engine, "wrong-tensor wrong-expert"),
+    Check(naming.in_each_part(changes.factors), engine, "constant-factor"),
+    Check(naming.rounding, engine, "undeclared-rounding"),
+    Check(naming.in_the_whole(changes.other_tensors), engine, "wrong-tensor wrong-expert"),
+    Check(naming.what_is_left, engine, "missing-tensor not-finite unknown"),
     # Answers of the wrong size.
     Check(block_order.wrong_length, block_order.short_bytes, "dropped-blocks unwritten-rows unknown"),
     Check(pieces.misshapen, pieces.no_part, "mismatched-tensors wrong-part wrong-tensors"),
@@ -229,6 +245,10 @@ CHECKS: tuple[Check[Any], ...] = (
 )
 
 
-def first_finding(failure: Failure) -> Diagnosis:
-    found = next(filter(None, (check.run(failure) for check in CHECKS)), None)
-    return found or Diagnosis("unknown", f"is wrong, and refuses further probes: {failure.trial.answer.summary()}")
+def first_finding(failure: Failure | EngineFailure) -> Diagnosis:
+    is_of_engine = isinstance(failure, EngineFailure)
+    checks = (check for check in CHECKS if (check.precondition is engine) == is_of_engine)
+    if found := next(filter(None, (check.run(failure) for check in checks)), None):
+        return found
+    answer = failure.answer if isinstance(failure, EngineFailure) else failure.trial.answer
+    return Diagnosis("unknown", f"is wrong, and refuses further probes: {answer.summary()}")

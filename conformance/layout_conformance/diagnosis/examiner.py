@@ -10,14 +10,18 @@ from dataclasses import replace
 import numpy as np
 
 from contract_fixtures.suite.plan import plan
+from contract_fixtures.tiny_models.bounds import PROMPT
+from contract_fixtures.tiny_models.plan import ModelCase
 
 from ..running.trial.bench import Bench, Learnt
 from ..running.trial.case import Diagnosis, Rounding, Verdict
+from ..running.trial.engine import Answer, ask_engine
 from ..running.trial.meter import DiagnosisStopped
 from ..running.trial.series import WrongInSeries
 from ..running.trial.trial import Trial
 from ..subjects.base import SubjectError, Violation
 from .checks import first_finding
+from .engines.isolating import EngineFailure
 from .files.loading import LoadFailure, Loading
 from .kernels.extras import without_bias
 from .kernels.history import SeriesFailure
@@ -89,6 +93,21 @@ def examine_operation(bench: Bench, trial: Trial) -> Diagnosis:
 
 def examine_loading(bench: Bench, trial: Trial, loading: Loading) -> Diagnosis:
     return first_finding(LoadFailure(bench, trial, examine_trial, loading))
+
+
+def examine_engine(bench: Bench, answer: Answer) -> Diagnosis:
+    """If a short prompt on the plain model is wrong too, that is examined, once for all its cases."""
+    plain = replace(answer.golden, model=answer.golden.model.plain, length=PROMPT)
+    is_plain = (answer.golden.model, answer.golden.length) == (plain.model, PROMPT)
+    known = bench.learnt.engines
+    if plain.model not in known:
+        shown = answer if is_plain else ask_engine(bench, plain)
+        known[plain.model] = None if shown.holds else first_finding(EngineFailure(bench, shown))
+    case = ModelCase("prompt", plain.model).name
+    if found := known[plain.model]:
+        return found if is_plain else replace(found, message=f"{found.message} (measured on {case})")
+    found = first_finding(EngineFailure(bench, answer))
+    return replace(found, message=f"{found.message} (it gets {case} right)")
 
 
 def examine_series(bench: Bench, wrong: WrongInSeries) -> Diagnosis:

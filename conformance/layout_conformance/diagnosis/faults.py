@@ -378,6 +378,36 @@ FAULTS = {
         "Copy packed bytes as integers. As floats, some of them are NaN, which a copy or a clean-up may rewrite.",
         4,
     ),
+    "missing-tensor": Fault(
+        "An engine runs without a tensor of the model.",
+        "Refuse a model if a tensor of the file is left over, or one of the engine is left unfilled.",
+        None,
+    ),
+    "missing-scale": Fault(
+        "An engine has a weight's codes without its scale, or leaves out a scale of the inputs or the cache.",
+        "Rename a module's scales together with its weight, and refuse a model if one of them is left over.",
+        None,
+    ),
+    "shared-scale": Fault(
+        "Tensors that each have a scale of their own are given one of them.",
+        "Keep a scale for each part of a fusion and for each expert, or round the codes again under the shared one.",
+        None,
+    ),
+    "rope-order": Fault(
+        "The rows of q or k are in the order of the other kind of RoPE.",
+        "A llama in GGUF turns neighbouring rows. Qwen in GGUF, and every folder, turn the two halves of a head.",
+        None,
+    ),
+    "norm-offset": Fault(
+        "A norm's weights are off by 1.",
+        "Only some architectures, such as Gemma, store them less 1. Add it for those alone, and once.",
+        None,
+    ),
+    "ignored-setting": Fault(
+        "An engine takes a default in place of a model's setting.",
+        "Read the setting from the model. GGUF has no key for `norm_topk_prob`, which is always true of qwen3moe.",
+        None,
+    ),
     "unknown": Fault(
         "The result is wrong, and no known fault explains it.",
         f"Start from where it is wrong. {_EXPLAIN} shows the bytes, and --layout-repro DIR saves the inputs.",

@@ -13,8 +13,9 @@ from contract_fixtures.tiny_models.architectures import ARCHITECTURES
 from contract_fixtures.tiny_models.bounds import Declared, Golden
 from contract_fixtures.tiny_models.methods import has_container
 from contract_fixtures.tiny_models.model import Model, fitted
-from contract_fixtures.tiny_models.plan import ModelCase, files_of, fingerprint, goldens, model_cases, too_wide
+from contract_fixtures.tiny_models.plan import ModelCase, files_of, fingerprint, model_cases, too_wide
 
+from ..diagnosis.examiner import examine_engine
 from ..errors import ConfigError
 from ..running.trial.bench import Bench
 from ..running.trial.case import Case, Cases, Evidence, Verdict
@@ -87,7 +88,7 @@ def _check(bench: Bench, golden: Golden) -> Verdict:
     first = ask_engine(bench, golden)
     if not first.holds:
         return _failed(bench, first)
-    closer, hidden = goldens(golden)
+    closer, hidden = golden.closer_looks()
     shares = [first.share]
     for answer in (ask_engine(bench, look) for look in closer):
         if not answer.holds:
@@ -97,7 +98,8 @@ def _check(bench: Bench, golden: Golden) -> Verdict:
 
 
 def _failed(bench: Bench, answer: Answer) -> Verdict:
-    return Verdict("failed", answer.summary(), evidence=partial(_evidence, answer.golden, answer))
+    examine = partial(examine_engine, bench, answer)
+    return Verdict("failed", answer.summary(), examine=examine, evidence=partial(_evidence, answer.golden, answer))
 
 
 def _evidence(golden: Golden, answer: Answer | None = None) -> Evidence:

@@ -1,0 +1,1 @@
+"""Checks of a whole engine: which tensor or setting it gets wrong, and how."""
