@@ -95,7 +95,7 @@ def qwen2_unpermuted_too(model, path):
 
 
 @report("huggingface/transformers#31788", "rope-order", "attn_k")
-def keys_unpermuted_by_the_count_of_query_heads(model, path):
+def keys_unpermuted_with_another_count_of_heads(model, path):
     if model.config["model_type"] == "llama":
         size = model.config["head_dim"]
         change(model, "k_proj", lambda rows: unpermuted(permuted(rows, size), 2 * size))

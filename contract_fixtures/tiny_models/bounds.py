@@ -140,6 +140,11 @@ class Golden:
     model: Model
     length: int
     declared: Declared
+    changed: Network | None = None  # what is run in the model's place, to see whether an engine runs that
+
+    def network(self) -> Network:
+        """Returns it anew, since the cases that are kept must not keep their values."""
+        return self.changed or self.model.network()
 
     @cached_property
     def tokens(self) -> Array:
@@ -148,13 +153,13 @@ class Golden:
 
     @cached_property
     def expected(self) -> Array:
-        return logits(self.model.network(), self.tokens)
+        return logits(self.network(), self.tokens)
 
     @cached_property
     def bound(self) -> Error:
         if self.declared == Declared() and not _of_converting(self.model):
             return Error(_FLOAT32, _FLOAT32)
-        network = self.model.network()
+        network = self.network()
         runs = min(_MOST_RUNS, math.ceil(_TOKENS_SAMPLED / self.length))
         noises = (_Noise(self.declared, self.model, Stream(f"tiny/noise/{run}")) for run in range(runs))
         errors = [token_errors(logits(network, self.tokens, noise), self.expected) for noise in noises]
@@ -171,7 +176,7 @@ class Golden:
 
     def loss(self, slot: Slot) -> Error:
         """Returns what the start of the prompt loses with a tensor or a calibrated scale."""
-        found = logits(_without(self.model.network(), slot), self.tokens[:PROMPT])
+        found = logits(_without(self.network(), slot), self.tokens[:PROMPT])
         return error_of(token_errors(found, self.expected[:PROMPT]))
 
     def hides(self, slot: Slot) -> bool:

@@ -95,7 +95,7 @@ def _input_scale(model: Model, slot: Slot, format: TensorFormat) -> dict[str, Ar
     reach = x_format.peak * (1 if outermost == SCALE else _LARGEST_FP8)
     own = slot._replace(scale_of=INPUTS)
     scale = np.array([model.limits.get(own, _BEYOND_ANY_INPUT) / reach], np.float32)
-    forms = {OUTER_DIVISOR: 1 / scale, OUTER_SCALE: scale.reshape(()), SCALE: scale}
+    forms: dict[str, Array] = {OUTER_DIVISOR: 1 / scale, OUTER_SCALE: scale.reshape(()), SCALE: scale}
     return {model.name_of(own): forms[outermost]}
 
 

@@ -8,8 +8,8 @@ from contract_fixtures import ContractError
 from contract_fixtures.formats.blocks.format import BlockFormat
 from contract_fixtures.roles import SIGNATURES
 from contract_fixtures.spec.contract import AnyFormat, Contract
-from contract_fixtures.suite.scope import Limits, Scope
-from contract_fixtures.tiny_models.architectures import ARCHITECTURES
+from contract_fixtures.suite.scope import Scope
+from contract_fixtures.tiny_models.architectures import ARCHITECTURES, UNIT
 from contract_fixtures.tiny_models.bounds import Declared, Golden
 from contract_fixtures.tiny_models.methods import has_container
 from contract_fixtures.tiny_models.model import Model, fitted
@@ -23,15 +23,16 @@ from ..running.trial.engine import Answer, ask_engine
 from ..running.trial.role import Role
 from ..subjects.spec import SubjectSpec
 
+_ROWS = 64  # divides those of every packed tensor
 _APPROXIMATE = "FP8_CHANNEL"  # the coarsest rounding that `activations = "approximate"` stands for
 
 
 def planned(spec: SubjectSpec, format: AnyFormat, contract: Contract, scope: Scope) -> list[tuple[ModelCase, Golden]]:
     """Returns a subject's cases in one format. Raises ConfigError if no tiny model can serve it."""
-    if spec.shapes or spec.limits != Limits():
+    if spec.shapes or spec.limits.max_batch or UNIT % spec.limits.in_multiple or _ROWS % spec.limits.rows_multiple:
         raise ConfigError(
-            f"{spec.where}: a tiny model has its own sizes, so `shapes`, `rows_multiple`, `in_multiple` and "
-            "`max_batch` do not apply. An adapter may feed a prompt to its engine in pieces"
+            f"{spec.where}: a tiny model has its own sizes, with rows in multiples of {_ROWS} and columns of {UNIT}, and "
+            "takes no `shapes` or `max_batch`. An adapter may feed a prompt to its engine in pieces"
         )
     is_source = spec.container is not None
     if not is_source and not has_container(format):

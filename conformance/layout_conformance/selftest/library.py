@@ -11,6 +11,7 @@ from . import (
     loader_faults,
     loop_faults,
     memory_faults,
+    model_faults,
     operand_faults,
     order_faults,
     part_faults,
@@ -46,6 +47,7 @@ def library() -> list[Specimen]:
         tensor_honest,
         routing_faults,
         part_faults,
+        model_faults,
     )
     return [*honest.undeclared(), *(specimen for module in modules for specimen in module.specimens())]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import combinations
+from itertools import combinations, permutations
 from typing import Any
 
 import numpy as np
@@ -149,7 +149,7 @@ def exchanges(part: Part) -> Iterator[Change]:
     for first, second in (pair for kinds in FUSED for pair in combinations(kinds, 2)):
         pairs = {slot: slot._replace(kind=second) for slot in part.slots if slot.kind == first}
         for group in _groups([slot for slot in pairs if model.shapes[slot] == model.shapes[pairs[slot]]]):
-            sources = {slot: pairs[slot] for slot in group} | {pairs[slot]: slot for slot in group}
+            sources = {one: other for slot in group for one, other in permutations((slot, pairs[slot]))}
             values = {slot: model.stored(source).values for slot, source in sources.items()}
             yield Change("part-order", "exchanges {}", tuple(sources), values)
 
@@ -209,8 +209,9 @@ def shared_scales(part: Part) -> Iterator[Change]:
     choices["of the first expert"] = {slot: slot._replace(expert=0) for slot in weights if slot.expert}
 
     def with_scale_of(sources: Mapping[Slot, Slot], slot: Slot) -> Array:
-        borrowed = {name: weights[sources[slot]].arrays[name] for name in names}
-        return replace(weights[slot], data={**weights[slot].arrays, **borrowed}).decode()
+        own = weights[slot]
+        arrays = {**own.arrays, **{name: weights[sources[slot]].arrays[name] for name in names}}
+        return PackedWeight(own.format, own.layout, own.shape, arrays, contract=own.contract).decode()
 
     for whose, sources in choices.items() if names and not part.model.partner else ():
         slots = [slot for slot, source in sources.items() if source != slot and source in weights]

@@ -87,7 +87,7 @@ class Part:
             after = self._with(StandIn.NANS, [kind])
             if after and np.linalg.norm(after.found - before.found) < MOST_LEFT * error:
                 unread.append(kind)
-        # Without RoPE's other positions, a first token's attention does not depend on its scores.
+        # For one token, a right engine need not read q.
         return self._of_kinds(unread) if before.golden.length > 1 else []
 
     def among_experts(self, slots: list[Slot]) -> list[Slot]:

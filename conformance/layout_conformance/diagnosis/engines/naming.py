@@ -10,7 +10,6 @@ from contract_fixtures.suite.accuracy import Stages
 from contract_fixtures.tiny_models.architectures import LAYERS, Slot
 from contract_fixtures.tiny_models.bounds import Declared, token_errors
 from contract_fixtures.tiny_models.model import Model, StandIn
-from contract_fixtures.tiny_models.reference import logits
 
 from ...running.trial.case import Diagnosis
 from ...running.trial.engine import Answer, ask_engine
@@ -22,6 +21,7 @@ Changes = Callable[[Part], Iterator[Change]]
 Find = Callable[[EngineFailure], Diagnosis | None]
 
 _MOST_NAMES = 4
+_TWO_ANSWERS_APART = 2  # bounds: the most that roundings can put between them
 # By fault: the roles that look closer at that step.
 _CLOSER = {
     "wrong-layout": "`convert` and `matmul`",
@@ -64,10 +64,9 @@ def _listed(model: Model, slots: Sequence[Slot], word: str = "and") -> str:
 
 def _explains(changes: Iterable[Change], answer: Answer) -> bool:
     golden = answer.golden
-    changed = logits(reduce(lambda network, it: it.applied(network), changes, golden.model.network()), golden.tokens)
-    growth = max(1.0, float(np.linalg.norm(changed) / np.linalg.norm(golden.expected)))
-    left = golden.share(golden.expected + (answer.found - changed) / growth)
-    return left <= min(1, MOST_LEFT * answer.share)
+    changed = replace(golden, changed=reduce(lambda network, it: it.applied(network), changes, golden.network()))
+    left = golden.share(golden.expected + answer.found - changed.expected)
+    return left <= MOST_LEFT * answer.share and (left <= 1 or changed.share(answer.found) <= 1)
 
 
 def _fits(changes: Changes, part: Part) -> list[Change]:
@@ -99,7 +98,7 @@ def _named(failure: EngineFailure, fits: list[list[Change]]) -> Diagnosis:
 
 
 def in_each_part(changes: Changes) -> Find:
-    """Returns the check that every wrong part has one of these changes, and that together they give the whole answer."""
+    """Returns the check that every wrong part has one of these changes, and that together they give the answer."""
 
     @wraps(changes)
     def find(failure: EngineFailure) -> Diagnosis | None:
@@ -168,7 +167,8 @@ def what_is_left(failure: EngineFailure) -> Diagnosis:
     if first.unread:
         return _diagnosis("missing-tensor", f"never reads {_listed(model, first.unread)}{also}", model, first.unread)
     again = ask_engine(failure.bench, first.answer.golden)
-    varies = first.answer.golden.share(first.answer.golden.expected + again.found - first.answer.found) > 2
+    golden = first.answer.golden
+    varies = golden.share(golden.expected + again.found - first.answer.found) > _TWO_ANSWERS_APART
     unsteady = (
         ", and otherwise each time, as with a tensor that is never filled" if varies and fault == "unknown" else ""
     )

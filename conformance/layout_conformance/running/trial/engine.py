@@ -38,9 +38,10 @@ class Answer:
 
 def ask_engine(bench: Bench, golden: Golden) -> Answer:
     model = golden.model
+    shape = (WORDS, model.architecture.hidden)
     # On Windows a file cannot be removed while the subject still maps it.
     with TemporaryDirectory(prefix="layout-conformance-", ignore_cleanup_errors=True) as folder:
+        path = write_model(model, Path(folder).absolute())
         # The line protocol sends them in this order, so that the path is all the rest of the payload.
-        arguments = {"tokens": golden.tokens, "path": write_model(model, Path(folder).absolute())}
-        question = Question(arguments, model.format.name, (WORDS, model.architecture.hidden), golden.length)
+        question = Question({"tokens": golden.tokens, "path": path}, model.format.name, shape, golden.length)
         return Answer(golden, bench.ask(question)["logits"])
