@@ -31,6 +31,10 @@ from contract_fixtures.suite.revisions import in_revision
 from contract_fixtures.suite.scope import LEVELS, Limits, Scope
 from contract_fixtures.suite.steps import PlainRounding, grouping, row_rms, spanning_bounds
 from contract_fixtures.suite.tolerance import LONG_ROW, RMS_ALLOWED, RUN_RMS_ALLOWED, STEPS_ALLOWED, WHOLE_RMS_ALLOWED
+from contract_fixtures.tiny_models.architectures import ARCHITECTURES
+from contract_fixtures.tiny_models.bounds import PROMPT, Declared, Golden
+from contract_fixtures.tiny_models.model import TinyModel
+from contract_fixtures.tiny_models.plan import FIRST_REVISION
 from layout_conformance.config.model import Config
 from layout_conformance.errors import ConfigError
 from layout_conformance.roles import ROLES
@@ -45,6 +49,7 @@ _SUBJECTS: dict[str, tuple[tuple[str, ...], Limits, str]] = {
     "limited": (LEVELS[:2], Limits(rows_multiple=6, in_multiple=64, max_batch=5), "f16"),
 }
 _FED = {"plain": "matmul", "limited": "decode"}
+_OF_TINY_MODELS = "Q4_0"
 _TARGET = "MLX_B4_G32"
 _TINY = 2.0**-200  # keeps the logarithm of an exact result's bound finite
 
@@ -68,6 +73,7 @@ class Surveyor:
                 cases[f"{subject}/{format.name}"][level] = f"{len(lines)} {_digest_of_text(lines)}"
             cases[f"drawn/{format.name}"] = self._drawn(format, revision)
             bounds |= self._bounds(format, revision)
+            bounds |= self._bounds_of_logits(format, revision)
         return {"suite_revision": revision, "cases": dict(cases), "bounds": bounds}
 
     def levels(self, revision: int) -> dict[str, str]:
@@ -118,6 +124,19 @@ class Surveyor:
             return {"fuzz": _digest_of_text(kinds)}
         weight = without_disputed_blocks(fixture(format.name, content="extreme").canonical, scope)
         return {"model": _digest_of_arrays(real_product(weight, scope).given()), "fuzz": _digest_of_text(kinds)}
+
+    def _bounds_of_logits(self, format: AnyFormat, revision: int) -> dict[str, dict[str, float]]:
+        """Of a short prompt on a tiny llama. They hardly depend on the format, so one stands for all."""
+        if format.name != _OF_TINY_MODELS or revision < FIRST_REVISION:
+            return {}
+        model = TinyModel(self.contract, format, ARCHITECTURES["llama"])
+        goldens = {
+            "f32": Golden(model, PROMPT, Declared()),
+            "bf16": Golden(model, PROMPT, Declared(Stages("bf16", "bf16", "bf16"))),
+            "rounded": Golden(model, PROMPT, Declared(x_format=format, cache_format=format)),
+            "converted": Golden(replace(model, is_source=True), PROMPT, Declared()),
+        }
+        return {f"{format.name}/logits": {label: _size(np.array(it.bound)) for label, it in goldens.items()}}
 
     def _bounds(self, format: AnyFormat, revision: int) -> dict[str, dict[str, float]]:
         """One sample of each kind of probe, for a kernel and for a decoder; a long row; a model's; a quantizer's."""

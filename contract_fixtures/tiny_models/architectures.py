@@ -56,7 +56,7 @@ _LISTED = (
 ARCHITECTURES = {architecture.name: architecture for architecture in _LISTED}
 
 
-class Kind(NamedTuple):
+class TensorKind(NamedTuple):
     name: str  # in a folder
     gguf_name: str
     branch: str | None
@@ -66,24 +66,24 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "embedding": Kind("model.embed_tokens.weight", "token_embd.weight", None, ("words", "hidden")),
-    "attention_norm": Kind("input_layernorm.weight", "attn_norm.weight", ATTENTION, ("hidden",)),
-    "q": Kind("self_attn.q_proj.weight", "attn_q.weight", ATTENTION, ("queries", "hidden"), 1.2),
-    "k": Kind("self_attn.k_proj.weight", "attn_k.weight", ATTENTION, ("keys", "hidden"), 1.2),
-    "v": Kind("self_attn.v_proj.weight", "attn_v.weight", ATTENTION, ("keys", "hidden"), 1.2),
-    "q_bias": Kind("self_attn.q_proj.bias", "attn_q.bias", ATTENTION, ("queries",), 1.0),
-    "k_bias": Kind("self_attn.k_proj.bias", "attn_k.bias", ATTENTION, ("keys",), 1.4),
-    "v_bias": Kind("self_attn.v_proj.bias", "attn_v.bias", ATTENTION, ("keys",), 0.4),
-    "q_norm": Kind("self_attn.q_norm.weight", "attn_q_norm.weight", ATTENTION, ("head",), 1.25),
-    "k_norm": Kind("self_attn.k_norm.weight", "attn_k_norm.weight", ATTENTION, ("head",), 1.25),
-    "o": Kind("self_attn.o_proj.weight", "attn_output.weight", ATTENTION, ("hidden", "queries"), 1.7),
-    "feed_forward_norm": Kind("post_attention_layernorm.weight", "ffn_norm.weight", FEED_FORWARD, ("hidden",)),
-    "router": Kind("mlp.gate.weight", "ffn_gate_inp.weight", FEED_FORWARD, ("experts", "hidden")),
-    "gate": Kind("mlp.gate_proj.weight", "ffn_gate.weight", FEED_FORWARD, ("inner", "hidden")),
-    "up": Kind("mlp.up_proj.weight", "ffn_up.weight", FEED_FORWARD, ("inner", "hidden")),
-    "down": Kind("mlp.down_proj.weight", "ffn_down.weight", FEED_FORWARD, ("hidden", "inner"), 1.8),
-    "norm": Kind("model.norm.weight", "output_norm.weight", None, ("hidden",)),
-    "head": Kind("lm_head.weight", "output.weight", None, ("words", "hidden")),
+    "embedding": TensorKind("model.embed_tokens.weight", "token_embd.weight", None, ("words", "hidden")),
+    "attention_norm": TensorKind("input_layernorm.weight", "attn_norm.weight", ATTENTION, ("hidden",)),
+    "q": TensorKind("self_attn.q_proj.weight", "attn_q.weight", ATTENTION, ("queries", "hidden"), 1.2),
+    "k": TensorKind("self_attn.k_proj.weight", "attn_k.weight", ATTENTION, ("keys", "hidden"), 1.2),
+    "v": TensorKind("self_attn.v_proj.weight", "attn_v.weight", ATTENTION, ("keys", "hidden"), 1.2),
+    "q_bias": TensorKind("self_attn.q_proj.bias", "attn_q.bias", ATTENTION, ("queries",), 1.0),
+    "k_bias": TensorKind("self_attn.k_proj.bias", "attn_k.bias", ATTENTION, ("keys",), 1.4),
+    "v_bias": TensorKind("self_attn.v_proj.bias", "attn_v.bias", ATTENTION, ("keys",), 0.4),
+    "q_norm": TensorKind("self_attn.q_norm.weight", "attn_q_norm.weight", ATTENTION, ("head",), 1.25),
+    "k_norm": TensorKind("self_attn.k_norm.weight", "attn_k_norm.weight", ATTENTION, ("head",), 1.25),
+    "o": TensorKind("self_attn.o_proj.weight", "attn_output.weight", ATTENTION, ("hidden", "queries"), 1.7),
+    "feed_forward_norm": TensorKind("post_attention_layernorm.weight", "ffn_norm.weight", FEED_FORWARD, ("hidden",)),
+    "router": TensorKind("mlp.gate.weight", "ffn_gate_inp.weight", FEED_FORWARD, ("experts", "hidden")),
+    "gate": TensorKind("mlp.gate_proj.weight", "ffn_gate.weight", FEED_FORWARD, ("inner", "hidden")),
+    "up": TensorKind("mlp.up_proj.weight", "ffn_up.weight", FEED_FORWARD, ("inner", "hidden")),
+    "down": TensorKind("mlp.down_proj.weight", "ffn_down.weight", FEED_FORWARD, ("hidden", "inner"), 1.8),
+    "norm": TensorKind("model.norm.weight", "output_norm.weight", None, ("hidden",)),
+    "head": TensorKind("lm_head.weight", "output.weight", None, ("words", "hidden")),
 }
 NORMS = ("attention_norm", "q_norm", "k_norm", "feed_forward_norm", "norm")
 PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")

@@ -20,8 +20,8 @@ from ..stream import Stream
 from ..suite.accuracy import Stages
 from ..suite.steps import PlainRounding, grouping
 from .architectures import WORDS, Slot
-from .model import Model
-from .reference import Network, Rounding, logits
+from .model import TinyModel
+from .reference import Network, RoundingPlaces, logits
 
 PROMPT = 24  # tokens: enough to reach every expert, and fewer than engines take for a prefill
 # An engine rounds several times where the reference has one step.
@@ -49,13 +49,13 @@ class Declared:
     cache_format: AnyFormat | None = None
 
 
-class Error(NamedTuple):
+class LogitError(NamedTuple):
     """The norm of a difference, over that of the right logits: for all tokens together, and for the worst one."""
 
     whole: float
     token: float
 
-    def share_of(self, bound: "Error") -> float:
+    def share_of(self, bound: "LogitError") -> float:
         return max(self.whole / bound.whole, self.token / bound.token)
 
 
@@ -67,8 +67,8 @@ def token_errors(found: Array, expected: Array) -> Array:
     return np.where(np.isfinite(errors), errors, np.inf)
 
 
-def error_of(errors: Array) -> Error:
-    return Error(math.hypot(*errors) / math.sqrt(len(errors)), float(errors.max()))
+def error_of(errors: Array) -> LogitError:
+    return LogitError(math.hypot(*errors) / math.sqrt(len(errors)), float(errors.max()))
 
 
 def _relative_error(precision: str) -> float:
@@ -76,10 +76,10 @@ def _relative_error(precision: str) -> float:
     return math.ldexp(0.21, -FLOAT_TYPES[precision].mantissa_bits)
 
 
-class _Noise(Rounding):
+class _Noise(RoundingPlaces):
     """Errors of the size that the declared roundings make, with random signs."""
 
-    def __init__(self, declared: Declared, model: Model, stream: Stream) -> None:
+    def __init__(self, declared: Declared, model: TinyModel, stream: Stream) -> None:
         stages = declared.stages
         self._declared = declared
         self._streams = (stream / str(index) for index in count())
@@ -118,7 +118,7 @@ class _Noise(Rounding):
         return np.asarray(y + share * np.sqrt(np.square(y).mean(axis=1, keepdims=True)) * self._signs(y))
 
 
-def _of_converting(model: Model) -> float:
+def _of_converting(model: TinyModel) -> float:
     """Returns the share of a weight that a converter may lose, where each group holds only 0 and one other value."""
     format = model.format
     if not model.is_source or format.is_float:
@@ -137,7 +137,7 @@ def _of_converting(model: Model) -> float:
 class Golden:
     """A model with a prompt, the right logits, and their bound."""
 
-    model: Model
+    model: TinyModel
     length: int
     declared: Declared
     changed: Network | None = None  # what is run in the model's place, to see whether an engine runs that
@@ -156,25 +156,25 @@ class Golden:
         return logits(self.network(), self.tokens)
 
     @cached_property
-    def bound(self) -> Error:
+    def bound(self) -> LogitError:
         if self.declared == Declared() and not _of_converting(self.model):
-            return Error(_FLOAT32, _FLOAT32)
+            return LogitError(_FLOAT32, _FLOAT32)
         network = self.network()
         runs = min(_MOST_RUNS, math.ceil(_TOKENS_SAMPLED / self.length))
         noises = (_Noise(self.declared, self.model, Stream(f"tiny/noise/{run}")) for run in range(runs))
         errors = [token_errors(logits(network, self.tokens, noise), self.expected) for noise in noises]
         error = error_of(np.concatenate(errors))
         margin = _MARGIN if self.length >= PROMPT else _MARGIN_OF_A_TOKEN
-        return Error(max(_FLOAT32, margin * error.whole), max(_FLOAT32, _MARGIN_OF_A_TOKEN * error.token))
+        return LogitError(max(_FLOAT32, margin * error.whole), max(_FLOAT32, _MARGIN_OF_A_TOKEN * error.token))
 
-    def error(self, found: Array) -> Error:
+    def error(self, found: Array) -> LogitError:
         return error_of(token_errors(found, self.expected))
 
     def share(self, found: Array) -> float:
         """Returns how much of the bound these logits use. Above 1 they are wrong."""
         return self.error(found).share_of(self.bound)
 
-    def loss(self, slot: Slot) -> Error:
+    def loss(self, slot: Slot) -> LogitError:
         """Returns what the start of the prompt loses with a tensor or a calibrated scale."""
         found = logits(_without(self.network(), slot), self.tokens[:PROMPT])
         return error_of(token_errors(found, self.expected[:PROMPT]))
@@ -195,7 +195,7 @@ class Golden:
         model = self.model
         tensors = (slot for slot in model.shapes if slot.kind not in ("gate", "up"))  # which are lost with `down`
         scales = (slot for slot in model.limits if not slot.expert)
-        looks: dict[Model, Golden] = {}
+        looks: dict[TinyModel, Golden] = {}
         hidden = []
         for slot in filter(self.hides, (*tensors, *scales)):
             alone = model.with_only(slot.branch, None if slot.scale_of else slot.expert)
@@ -204,7 +204,7 @@ class Golden:
         return list(looks.values()), hidden
 
 
-def least_loss(model: Model, slot: Slot) -> float:
+def least_loss(model: TinyModel, slot: Slot) -> float:
     """Returns an error that the loss of this tensor is known to exceed, so that a smaller bound needs no trial."""
     if model.is_source or model.has_input_scales or model.has_cache_scales:
         return _LEAST_LOSS_IN_ANY_MODEL

@@ -17,7 +17,7 @@ from ..weight import PackedWeight
 from . import vocabulary
 from .architectures import CACHE, CONTEXT, INPUTS, LAYERS, PROJECTIONS, WORDS, Slot
 from .methods import COMPRESSED_TENSORS, scheme_of, takes_activations, whole_tensor_scales
-from .model import Model
+from .model import TinyModel
 from .weights import DTYPES
 
 Json = dict[str, Any]
@@ -26,7 +26,7 @@ _BEYOND_ANY_INPUT = 32.0  # the limit of a calibrated scale that is to clip noth
 _LARGEST_FP8 = 448.0
 
 
-def folder_files(model: Model) -> dict[str, bytes]:
+def folder_files(model: TinyModel) -> dict[str, bytes]:
     """Returns the files by name."""
     from safetensors.numpy import save
 
@@ -53,18 +53,18 @@ def folder_files(model: Model) -> dict[str, bytes]:
     return files | vocabulary.tokenizer_files()
 
 
-def _dtype(model: Model) -> str:
+def _dtype(model: TinyModel) -> str:
     """Returns that of the tensors which are not packed: the scales', if they may have any."""
     format = model.format
     is_own = format.is_float if model.is_source else isinstance(format, TensorFormat) and format.scale_type.bytes > 1
     return DTYPES[format.scale_type.name if is_own else "bf16"]
 
 
-def _module(model: Model, slot: Slot) -> str:
+def _module(model: TinyModel, slot: Slot) -> str:
     return model.method.name_of(slot).removesuffix(".weight")
 
 
-def _tensors(model: Model) -> dict[str, Array]:
+def _tensors(model: TinyModel) -> dict[str, Array]:
     found: dict[str, list[Array]] = defaultdict(list)  # several are a stack of experts
     for slot in model.shapes:
         content = model.stored(slot).content
@@ -82,7 +82,7 @@ def _tensors(model: Model) -> dict[str, Array]:
     return {key: np.stack(arrays) if len(arrays) > 1 else arrays[0] for key, arrays in found.items()}
 
 
-def _input_scale(model: Model, slot: Slot, format: TensorFormat) -> dict[str, Array]:
+def _input_scale(model: TinyModel, slot: Slot, format: TensorFormat) -> dict[str, Array]:
     """Returns it in the form of the weight's own outermost scale, if the checkpoint has one."""
     x_format = format if model.method.always_has_input_scales else model.x_format
     if (
@@ -99,7 +99,7 @@ def _input_scale(model: Model, slot: Slot, format: TensorFormat) -> dict[str, Ar
     return {model.name_of(own): forms[outermost]}
 
 
-def config(model: Model) -> Json:
+def config(model: TinyModel) -> Json:
     architecture = model.architecture
     settings: Json = {
         "architectures": [architecture.class_name],
@@ -139,29 +139,29 @@ def config(model: Model) -> Json:
     return settings | sections
 
 
-def _modules(model: Model, format: AnyFormat | None, *other_kinds: str) -> list[str]:
+def _modules(model: TinyModel, format: AnyFormat | None, *other_kinds: str) -> list[str]:
     """Returns the projections that are stored in this format, or as floats."""
     slots = (slot for slot in model.shapes if slot.kind in (*PROJECTIONS, *other_kinds))
     return list(dict.fromkeys(_module(model, slot) for slot in slots if model.format_of(slot) is format))
 
 
-def _for_mlx(model: Model) -> Json:
+def _for_mlx(model: TinyModel) -> Json:
     entries: Json = dict.fromkeys(_modules(model, None), False)
     if isinstance(model.partner, TensorFormat):
         entries |= dict.fromkeys(_modules(model, model.partner), config_of(model.partner)["quantization"])
     return entries
 
 
-def _for_gptq(model: Model) -> Json:
+def _for_gptq(model: TinyModel) -> Json:
     skipped: Json = {f"-:{re.escape(module)}$": {} for module in _modules(model, None)}
     return {"dynamic": skipped} if skipped else {}
 
 
-def _for_bitsandbytes(model: Model) -> Json:
+def _for_bitsandbytes(model: TinyModel) -> Json:
     return {"bnb_4bit_compute_dtype": _dtype(model)}
 
 
-def _for_modelopt(model: Model) -> Json:
+def _for_modelopt(model: TinyModel) -> Json:
     cache = {"dynamic": False, "num_bits": 8, "type": "float"} if model.has_cache_scales else None
     return {
         "group_size": model.format.params["group"],
@@ -170,7 +170,7 @@ def _for_modelopt(model: Model) -> Json:
     }
 
 
-def _for_compressed_tensors(model: Model) -> Json:
+def _for_compressed_tensors(model: TinyModel) -> Json:
     groups: Json = {}
     for format in (model.format, model.partner):
         if isinstance(format, TensorFormat):
@@ -199,7 +199,7 @@ _OF_ACTIVATIONS: dict[str, Json] = {
     "tensor_group": {"dynamic": "local"},
     "channel": {"dynamic": True, "strategy": "token"},
 }
-_COMPLETIONS: dict[str, Callable[[Model], Json]] = {
+_COMPLETIONS: dict[str, Callable[[TinyModel], Json]] = {
     "mlx": _for_mlx,
     "gptq": _for_gptq,
     "bitsandbytes": _for_bitsandbytes,

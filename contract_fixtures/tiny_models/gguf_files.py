@@ -10,7 +10,7 @@ from ..gguf_writing import ARRAY, DEFAULT_ALIGNMENT, STRING, UINT32, TensorEntry
 from ..weight import PackedWeight
 from . import vocabulary
 from .architectures import CONTEXT, LAYERS, WORDS, Architecture, Slot
-from .model import Model
+from .model import TinyModel
 
 _UINT16, _INT32, _FLOAT32 = 2, 5, 6  # types of values
 _TYPES = {int: UINT32, float: _FLOAT32, str: STRING}
@@ -20,7 +20,7 @@ Keys = dict[str, tuple[int, Any]]
 Tensor = tuple[TensorEntry, list[Array]]
 
 
-def gguf_files(model: Model) -> dict[str, bytes]:
+def gguf_files(model: TinyModel) -> dict[str, bytes]:
     """Returns the files by name. An engine is given the first."""
     stacks = defaultdict(list)
     for slot in model.shapes:
@@ -39,7 +39,7 @@ def gguf_files(model: Model) -> dict[str, bytes]:
     return files
 
 
-def _tensor(model: Model, name: str, slots: list[Slot]) -> Tensor:
+def _tensor(model: TinyModel, name: str, slots: list[Slot]) -> Tensor:
     first = slots[0]
     shape = model.shapes[first]
     format = model.format_of(first)

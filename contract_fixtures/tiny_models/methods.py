@@ -12,7 +12,7 @@ COMPRESSED_TENSORS = "compressed-tensors"
 
 
 @dataclass(frozen=True)
-class Method:
+class CheckpointMethod:
     name: str
     packs_ends: bool = False  # the embedding and the head
     can_mix: bool = False
@@ -27,21 +27,21 @@ class Method:
         return slot.name.replace(f"experts.{slot.expert}", self.stack) if self.stack else slot.name
 
 
-FLOATS = Method("floats", can_exclude=False)
+FLOATS = CheckpointMethod("floats", can_exclude=False)
 _LISTED = (
-    Method("gguf", packs_ends=True, can_mix=True),
-    Method("mlx", packs_ends=True, can_mix=True, stack="switch_mlp"),
-    Method("gptq"),
-    Method("awq", skip_keys=("modules_to_not_convert",)),
-    Method("fp8", skip_keys=("modules_to_not_convert", "ignored_layers")),
-    Method("bitsandbytes", skip_keys=("llm_int8_skip_modules",)),
-    Method(
+    CheckpointMethod("gguf", packs_ends=True, can_mix=True),
+    CheckpointMethod("mlx", packs_ends=True, can_mix=True, stack="switch_mlp"),
+    CheckpointMethod("gptq"),
+    CheckpointMethod("awq", skip_keys=("modules_to_not_convert",)),
+    CheckpointMethod("fp8", skip_keys=("modules_to_not_convert", "ignored_layers")),
+    CheckpointMethod("bitsandbytes", skip_keys=("llm_int8_skip_modules",)),
+    CheckpointMethod(
         COMPRESSED_TENSORS,
         can_mix=True,
         skip_keys=("ignore",),
         cache_scales={"k": "self_attn.k_scale", "v": "self_attn.v_scale"},
     ),
-    Method(
+    CheckpointMethod(
         "modelopt",
         always_has_input_scales=True,
         skip_keys=("ignore",),
@@ -52,13 +52,13 @@ _METHODS = {method.name: method for method in _LISTED}
 _ONLY_FOR_GPT_OSS = "mxfp4"
 
 
-def method_of(format: AnyFormat) -> Method:
+def method_of(format: AnyFormat) -> CheckpointMethod:
     """Returns the method whose checkpoints hold this format. Of an engine's own, only its config is known."""
     if not isinstance(format, TensorFormat):
         return _METHODS["gguf"]
     config = config_of(format)
     name = "mlx" if "quantization" in config else config.get("quantization_config", {}).get("quant_method", "")
-    return _METHODS.get(name) or Method(name, can_exclude=False)
+    return _METHODS.get(name) or CheckpointMethod(name, can_exclude=False)
 
 
 def has_container(format: AnyFormat) -> bool:

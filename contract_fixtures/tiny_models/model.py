@@ -30,7 +30,7 @@ from .architectures import (
     Slot,
     shapes,
 )
-from .methods import FLOATS, Method, method_of
+from .methods import FLOATS, CheckpointMethod, method_of
 from .reference import Network
 
 # Layers and experts differ in size, so that one's scale does not serve for another.
@@ -67,7 +67,7 @@ _FILLINGS: dict[StandIn, Callable[[Array], Array]] = {
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class ModelTensor:
     """One tensor: packed, or floats."""
 
     content: PackedWeight | Array
@@ -78,7 +78,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Model:
+class TinyModel:
     """Its bytes follow from these fields."""
 
     contract: Contract
@@ -102,12 +102,12 @@ class Model:
         return isinstance(self.format, BlockFormat) and not self.is_source
 
     @property
-    def plain(self) -> "Model":
+    def plain(self) -> "TinyModel":
         """The same with nothing particular about it."""
-        return Model(self.contract, self.format, self.architecture, self.is_source, self.x_format)
+        return TinyModel(self.contract, self.format, self.architecture, self.is_source, self.x_format)
 
     @cached_property
-    def method(self) -> Method:
+    def method(self) -> CheckpointMethod:
         return FLOATS if self.is_source else method_of(self.format)
 
     @cached_property
@@ -122,7 +122,7 @@ class Model:
         live = {slot.branch for slot in self.shapes if slot.kind in LAST_OF_A_BRANCH and slot not in self.blank}
         return tuple(branch for branch in BRANCHES if branch in live)
 
-    def with_only(self, branch: Branch | None, expert: int | None = None) -> "Model":
+    def with_only(self, branch: Branch | None, expert: int | None = None) -> "TinyModel":
         """Returns the model in which no other branch, and no other expert if one is given, adds anything."""
         last = (slot for slot in self.shapes if slot.kind in LAST_OF_A_BRANCH)
         others = {slot for slot in last if slot.branch != branch or expert not in (None, slot.expert)}
@@ -149,18 +149,20 @@ class Model:
         is_other = slot.layer == BRANCHES[-1].layer or (self.is_gguf and slot.kind == "v")
         return self.partner if self.partner and is_other else self.format
 
-    def stored(self, slot: Slot) -> Stored:
+    def stored(self, slot: Slot) -> ModelTensor:
         tensor = _tensor(self.contract, *self._recipe(slot))
         content = tensor.content
         if isinstance(content, PackedWeight):
             if slot not in self.blank:
                 return tensor
             arrays = self.contract.format(content.format).blank(content.arrays, content.shape)
-            return Stored(PackedWeight(content.format, content.layout, content.shape, arrays, contract=self.contract))
+            return ModelTensor(
+                PackedWeight(content.format, content.layout, content.shape, arrays, contract=self.contract)
+            )
         if slot in self.blank:
-            return Stored(np.zeros_like(content))
+            return ModelTensor(np.zeros_like(content))
         stand_in = dict(self.stand_ins).get(slot)
-        return Stored(_FILLINGS[stand_in](content)) if stand_in else tensor
+        return ModelTensor(_FILLINGS[stand_in](content)) if stand_in else tensor
 
     def _recipe(self, slot: Slot) -> tuple[Slot, tuple[int, ...], float, AnyFormat | None, int, int]:
         shape = self.shapes[slot]
@@ -214,24 +216,24 @@ def _tensor(
     format: AnyFormat | None,
     run: int,
     experts: int,
-) -> Stored:
+) -> ModelTensor:
     """`run` is that of a converter's scales. `experts` are those that an embedding chooses from."""
     stream = Stream(f"{format.name if format else 'float'}/tiny/{slot.name}/{'x'.join(map(str, shape))}")
     if slot.kind in NORMS:  # with both signs, so that no other vector comes near
-        return Stored(weights.in_any_float(size * weights.spread(shape[0], stream, signed=True)))
+        return ModelTensor(weights.in_any_float(size * weights.spread(shape[0], stream, signed=True)))
     if slot.kind == "router":
         norm = _tensor(contract, Slot("feed_forward_norm", slot.layer), shape[1:], 1.0, None, 0, 0).values
         owners = (np.arange(shape[1]) + (slot.layer or 0)) % shape[0]
         reads = (owners == np.arange(shape[0])[:, None]) - 1 / shape[0]
-        return Stored(weights.in_any_float(_ROUTER_GAIN * reads / norm))
+        return ModelTensor(weights.in_any_float(_ROUTER_GAIN * reads / norm))
     if experts:
         ranks = np.stack([(stream / str(word)).shuffled(experts) for word in range(shape[0])])
         shares = np.array(_ROUTED_SHARES)[ranks[:, np.arange(shape[1]) % experts]]
-        return Stored(weights.two_levels(shares, shape[1], size, stream, signed=False))
+        return ModelTensor(weights.two_levels(shares, shape[1], size, stream, signed=False))
     if format:
         out, in_ = shape
         arrays = weights.packed(format, (out, in_), size, stream)
-        return Stored(PackedWeight(format.name, format.canonical_layout, (out, in_), arrays, contract=contract))
+        return ModelTensor(PackedWeight(format.name, format.canonical_layout, (out, in_), arrays, contract=contract))
     if run and len(shape) == 2:
-        return Stored(weights.two_levels(np.broadcast_to(_SOURCE_SHARE, shape), run, size, stream, signed=True))
-    return Stored(weights.floats(shape, size, stream))
+        return ModelTensor(weights.two_levels(np.broadcast_to(_SOURCE_SHARE, shape), run, size, stream, signed=True))
+    return ModelTensor(weights.floats(shape, size, stream))

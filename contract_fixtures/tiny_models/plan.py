@@ -18,7 +18,7 @@ from .bounds import PROMPT, Declared, Golden
 from .folders import config, folder_files
 from .gguf_files import gguf_files
 from .methods import method_of, takes_activations, whole_tensor_scales
-from .model import Model
+from .model import TinyModel
 
 FIRST_REVISION = 3
 _PREFILL = 136  # tokens: more than a tile of 128, and no multiple of 16
@@ -48,7 +48,7 @@ _WITH_EXPERTS = (*_OF_EACH_LOADER, "token", "prefill", "excluded", "own-scales")
 @dataclass(frozen=True)
 class ModelCase:
     kind: str
-    model: Model
+    model: TinyModel
     length: int = PROMPT
     since: int = FIRST_REVISION
 
@@ -63,7 +63,7 @@ class ModelCase:
 
 
 def model_cases(
-    plain: Sequence[Model], formats: Sequence[AnyFormat], declared: Declared, scope: Scope
+    plain: Sequence[TinyModel], formats: Sequence[AnyFormat], declared: Declared, scope: Scope
 ) -> list[ModelCase]:
     """Returns the cases of one format. `plain` has a model of each architecture, and `formats` all the subject's."""
     if max(scope.batches, default=0) > CONTEXT:
@@ -82,7 +82,7 @@ def model_cases(
     return scope.select(cases)
 
 
-def _variants(model: Model, formats: Sequence[AnyFormat], declared: Declared) -> Iterator[tuple[str, Model]]:
+def _variants(model: TinyModel, formats: Sequence[AnyFormat], declared: Declared) -> Iterator[tuple[str, TinyModel]]:
     format = model.format
     method = model.method
     yield "tied", replace(model, is_tied=True)
@@ -104,18 +104,18 @@ def _variants(model: Model, formats: Sequence[AnyFormat], declared: Declared) ->
         yield "kv-scales", replace(model, has_cache_scales=True)
 
 
-def _can_mix(model: Model, other: AnyFormat) -> bool:
+def _can_mix(model: TinyModel, other: AnyFormat) -> bool:
     """Returns whether one checkpoint can hold both. A folder has one type for all its floats."""
     fits = all(shape[-1] % other.unit == 0 for shape in model.shapes.values() if len(shape) == 2)
     has_same_floats = not isinstance(other, TensorFormat) or other.scale_type.name == model.format.scale_type.name
     return model.method.can_mix and method_of(other) == model.method and fits and has_same_floats
 
 
-def files_of(model: Model) -> dict[str, bytes]:
+def files_of(model: TinyModel) -> dict[str, bytes]:
     return gguf_files(model) if model.is_gguf else folder_files(model)
 
 
-def write_model(model: Model, folder: Path) -> Path:
+def write_model(model: TinyModel, folder: Path) -> Path:
     """Returns the path that an engine is given: the first GGUF file, or the folder."""
     files = files_of(model)
     for name, data in files.items():

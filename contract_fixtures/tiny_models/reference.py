@@ -18,7 +18,7 @@ class Network:
     limits: Mapping[Slot, float]  # the size to which each calibrated scale clips
 
 
-class Rounding:
+class RoundingPlaces:
     """The places at which an engine may round. This one leaves every number as it is."""
 
     def step(self, numbers: Array) -> Array:
@@ -34,16 +34,16 @@ class Rounding:
         return rows
 
 
-def logits(network: Network, tokens: Array, rounding: Rounding | None = None) -> Array:
+def logits(network: Network, tokens: Array, rounding: RoundingPlaces | None = None) -> Array:
     """Returns float32 `[len(tokens), words]`."""
     with np.errstate(all="ignore"):  # the diagnosis runs networks that overflow
-        return _Pass(network, rounding or Rounding()).logits(tokens)
+        return _Pass(network, rounding or RoundingPlaces()).logits(tokens)
 
 
 @dataclass(frozen=True)
 class _Pass:
     network: Network
-    rounding: Rounding
+    rounding: RoundingPlaces
 
     def logits(self, tokens: Array) -> Array:
         values = self.network.values

@@ -78,11 +78,15 @@ _STARTERS = {
     show_default=True,
     help="The language of the adapter.",
 )
-def command(folder: Path, lang: str) -> None:
+@click.option("--model", is_flag=True, help="For a whole engine, in place of a converter and a kernel.")
+def command(folder: Path, lang: str, model: bool) -> None:
     """Write a working config and adapter to start from, in FOLDER or here. No file is ever overwritten."""
     starter = _STARTERS[lang]
-    files = {folder / CONFIG_NAME: _config(starter).encode()}
-    files |= {folder / starter.target(name): (_TEMPLATES / lang / name).read_bytes() for name in starter.files}
+    own = _TEMPLATES / "model" if model else _TEMPLATES  # the config, and the file to edit
+    files = {folder / CONFIG_NAME: _config(starter, own).encode()}
+    for name in starter.files:
+        templates = own if name == starter.files[0] else _TEMPLATES
+        files[folder / starter.target(name)] = (templates / lang / name).read_bytes()
     if is_config(folder / PYPROJECT):
         raise CouldNotCheck(printable(f"{folder / PYPROJECT} already has a config, which a {CONFIG_NAME} would hide"))
     in_the_way = [path for path in files if os.path.lexists(path)]
@@ -98,18 +102,20 @@ def command(folder: Path, lang: str) -> None:
             file.write(content)
         click.echo(printable(f"wrote {path}"))
     where = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
+    outcome = "fails until it calls an engine" if model and starter.command else "passes, but checks only the stand-ins"
+    declare = "and what the engine rounds" if model else "and layouts, and remove a subject that you lack"
     click.echo(
         printable(
-            f"\nNext:\n  1. Run `{where}pytest --layout-conformance`. It passes, but checks only the stand-ins.\n"
+            f"\nNext:\n  1. Run `{where}pytest --layout-conformance`. It {outcome}.\n"
             f"  2. In {folder / starter.target(starter.files[0])}, replace the stand-ins with calls to your code.\n"
-            f"  3. In {folder / CONFIG_NAME}, declare your formats and layouts, and remove a subject that you lack."
+            f"  3. In {folder / CONFIG_NAME}, declare your formats {declare}."
         )
     )
 
 
-def _config(starter: _Starter) -> str:
+def _config(starter: _Starter, templates: Path) -> str:
     major, minor, _ = load_contract().version.split(".")
-    source = (_TEMPLATES / f"{CONFIG_NAME}.jinja").read_text(encoding="utf-8")
+    source = (templates / f"{CONFIG_NAME}.jinja").read_text(encoding="utf-8")
     return (
         jinja2.Environment(keep_trailing_newline=True)
         .from_string(source)
@@ -118,5 +124,6 @@ def _config(starter: _Starter) -> str:
             formats=json.dumps(starter.formats),
             packer=starter.keys("pack"),
             kernel=starter.keys("matmul"),
+            engine=starter.keys("logits"),
         )
     )

@@ -15,7 +15,7 @@ from contract_fixtures.tiny_models.plan import ModelCase
 
 from ..running.trial.bench import Bench, Learnt
 from ..running.trial.case import Diagnosis, Rounding, Verdict
-from ..running.trial.engine import Answer, ask_engine
+from ..running.trial.engine import EngineAnswer, ask_engine
 from ..running.trial.meter import DiagnosisStopped
 from ..running.trial.series import WrongInSeries
 from ..running.trial.trial import Trial
@@ -95,7 +95,7 @@ def examine_loading(bench: Bench, trial: Trial, loading: Loading) -> Diagnosis:
     return first_finding(LoadFailure(bench, trial, examine_trial, loading))
 
 
-def examine_engine(bench: Bench, answer: Answer) -> Diagnosis:
+def examine_engine(bench: Bench, answer: EngineAnswer) -> Diagnosis:
     """If a short prompt on the plain model is wrong too, that is examined, once for all its cases."""
     plain = replace(answer.golden, model=answer.golden.model.plain, length=PROMPT)
     is_plain = (answer.golden.model, answer.golden.length) == (plain.model, PROMPT)

@@ -12,14 +12,14 @@ from contract_fixtures.suite.scope import Scope
 from contract_fixtures.tiny_models.architectures import ARCHITECTURES, UNIT
 from contract_fixtures.tiny_models.bounds import Declared, Golden
 from contract_fixtures.tiny_models.methods import has_container
-from contract_fixtures.tiny_models.model import Model, fitted
+from contract_fixtures.tiny_models.model import TinyModel, fitted
 from contract_fixtures.tiny_models.plan import ModelCase, files_of, fingerprint, model_cases, too_wide
 
 from ..diagnosis.examiner import examine_engine
 from ..errors import ConfigError
 from ..running.trial.bench import Bench
 from ..running.trial.case import Case, Cases, Evidence, Verdict
-from ..running.trial.engine import Answer, ask_engine
+from ..running.trial.engine import EngineAnswer, ask_engine
 from ..running.trial.role import Role
 from ..subjects.spec import SubjectSpec
 
@@ -31,8 +31,8 @@ def planned(spec: SubjectSpec, format: AnyFormat, contract: Contract, scope: Sco
     """Returns a subject's cases in one format. Raises ConfigError if no tiny model can serve it."""
     if spec.shapes or spec.limits.max_batch or UNIT % spec.limits.in_multiple or _ROWS % spec.limits.rows_multiple:
         raise ConfigError(
-            f"{spec.where}: a tiny model has its own sizes, with rows in multiples of {_ROWS} and columns of {UNIT}, and "
-            "takes no `shapes` or `max_batch`. An adapter may feed a prompt to its engine in pieces"
+            f"{spec.where}: a tiny model has its own sizes, with rows in multiples of {_ROWS} and columns of {UNIT}, "
+            "and takes no `shapes` or `max_batch`. An adapter may feed a prompt to its engine in pieces"
         )
     is_source = spec.container is not None
     if not is_source and not has_container(format):
@@ -48,7 +48,7 @@ def planned(spec: SubjectSpec, format: AnyFormat, contract: Contract, scope: Sco
         spec.accuracy.stages, rounds_x_to, _rounded_to(spec.kv_cache, contract, f"{spec.where}.kv_cache")
     )
     architectures = (fitted(ARCHITECTURES[name], format) for name in spec.architectures or ARCHITECTURES)
-    plain = [Model(contract, format, architecture, is_source, x_format) for architecture in architectures]
+    plain = [TinyModel(contract, format, architecture, is_source, x_format) for architecture in architectures]
     formats = [other for other in map(contract.format, spec.formats) if other is format or has_container(other)]
     try:
         cases = model_cases(plain, formats, declared, scope)
@@ -98,12 +98,12 @@ def _check(bench: Bench, golden: Golden) -> Verdict:
     return Verdict("skipped", too_wide(golden, hidden)) if hidden else Verdict("passed", share=max(shares))
 
 
-def _failed(bench: Bench, answer: Answer) -> Verdict:
+def _failed(bench: Bench, answer: EngineAnswer) -> Verdict:
     examine = partial(examine_engine, bench, answer)
     return Verdict("failed", answer.summary(), examine=examine, evidence=partial(_evidence, answer.golden, answer))
 
 
-def _evidence(golden: Golden, answer: Answer | None = None) -> Evidence:
+def _evidence(golden: Golden, answer: EngineAnswer | None = None) -> Evidence:
     files = {name: np.frombuffer(data, np.uint8) for name, data in files_of(golden.model).items()}
     arrays = {
         "tokens.bin": golden.tokens,

@@ -17,7 +17,7 @@ from contract_fixtures.tiny_models.architectures import CACHE, FUSED, NORMS, PRO
 from contract_fixtures.tiny_models.methods import whole_tensor_scales
 from contract_fixtures.tiny_models.reference import Network, logits
 
-from .isolating import Part
+from .isolating import WrongPart
 
 # The kinds that engines treat together.
 _TOGETHER = (
@@ -42,7 +42,7 @@ _FACTOR_STEPS = 6  # of the secant method
 
 
 @dataclass(frozen=True, eq=False)
-class Change:
+class KnownChange:
     fault: str
     words: str  # they read on from the subject's name, with {} for the tensors
     slots: tuple[Slot, ...]
@@ -67,44 +67,44 @@ def _groups(slots: list[Slot]) -> list[tuple[Slot, ...]]:
     return list(dict.fromkeys(filter(None, groups)))
 
 
-def _each(fault: str, words: str, slots: list[Slot], changed: Callable[[Slot], Array]) -> Iterator[Change]:
+def _each(fault: str, words: str, slots: list[Slot], changed: Callable[[Slot], Array]) -> Iterator[KnownChange]:
     remembered = cache(changed)
-    return (Change(fault, words, group, {slot: remembered(slot) for slot in group}) for group in _groups(slots))
+    return (KnownChange(fault, words, group, {slot: remembered(slot) for slot in group}) for group in _groups(slots))
 
 
 def _of_values(
-    part: Part, fault: str, words: str, slots: list[Slot], change: Callable[[Array], Array]
-) -> Iterator[Change]:
+    part: WrongPart, fault: str, words: str, slots: list[Slot], change: Callable[[Array], Array]
+) -> Iterator[KnownChange]:
     return _each(fault, words, slots, lambda slot: change(part.model.stored(slot).values))
 
 
-def _packed(part: Part) -> dict[Slot, PackedWeight]:
+def _packed(part: WrongPart) -> dict[Slot, PackedWeight]:
     contents = {slot: part.model.stored(slot).content for slot in part.slots}
     return {slot: content for slot, content in contents.items() if isinstance(content, PackedWeight)}
 
 
-def settings(part: Part) -> Iterator[Change]:
+def settings(part: WrongPart) -> Iterator[KnownChange]:
     model = part.model
     for name, (key, gguf_key, defaults) in _DEFAULTS.items():
         own = getattr(model.architecture, name)
         for default in defaults:
             words = f"takes {default} for `{gguf_key if model.is_gguf else key}`, where this model has {own}"
-            yield Change("ignored-setting", words, (), settings={name: default})
+            yield KnownChange("ignored-setting", words, (), settings={name: default})
 
 
-def missing(part: Part) -> Iterator[Change]:
+def missing(part: WrongPart) -> Iterator[KnownChange]:
     yield from _of_values(part, "missing-tensor", "has zeros in place of {}", part.slots, np.zeros_like)
     norms = [slot for slot in part.slots if slot.kind in NORMS]
     yield from _of_values(part, "missing-tensor", "has ones in place of {}", norms, np.ones_like)
 
 
-def norm_offsets(part: Part) -> Iterator[Change]:
+def norm_offsets(part: WrongPart) -> Iterator[KnownChange]:
     norms = [slot for slot in part.slots if slot.kind in NORMS]
     for offset, words in ((1, "adds 1 to {}"), (-1, "takes 1 from {}")):
         yield from _of_values(part, "norm-offset", words, norms, partial(np.add, np.float32(offset)))
 
 
-def rope_orders(part: Part) -> Iterator[Change]:
+def rope_orders(part: WrongPart) -> Iterator[KnownChange]:
     half = part.model.architecture.head_size // 2
     slots = [slot for slot in part.slots if slot.kind.partition("_")[0] in ("q", "k")]
 
@@ -116,10 +116,10 @@ def rope_orders(part: Part) -> Iterator[Change]:
         words = f"pairs the wrong rows in RoPE, as if it {verb} each head of {{}}"
         yield from _of_values(part, "rope-order", words, slots, partial(permuted, sizes))
         values = {slot: permuted(sizes, part.model.stored(slot).values) for slot in slots}
-        yield Change("rope-order", words, tuple(slots), values)
+        yield KnownChange("rope-order", words, tuple(slots), values)
 
 
-def layouts(part: Part) -> Iterator[Change]:
+def layouts(part: WrongPart) -> Iterator[KnownChange]:
     weights = _packed(part)
     contract = part.model.contract
 
@@ -144,24 +144,24 @@ def layouts(part: Part) -> Iterator[Change]:
         yield from _of_values(part, "orientation", words, matrices, swapped)
 
 
-def exchanges(part: Part) -> Iterator[Change]:
+def exchanges(part: WrongPart) -> Iterator[KnownChange]:
     model = part.model
     for first, second in (pair for kinds in FUSED for pair in combinations(kinds, 2)):
         pairs = {slot: slot._replace(kind=second) for slot in part.slots if slot.kind == first}
         for group in _groups([slot for slot in pairs if model.shapes[slot] == model.shapes[pairs[slot]]]):
             sources = {one: other for slot in group for one, other in permutations((slot, pairs[slot]))}
             values = {slot: model.stored(source).values for slot, source in sources.items()}
-            yield Change("part-order", "exchanges {}", tuple(sources), values)
+            yield KnownChange("part-order", "exchanges {}", tuple(sources), values)
 
 
-def other_tensors(part: Part) -> Iterator[Change]:
+def other_tensors(part: WrongPart) -> Iterator[KnownChange]:
     model = part.model
     for slot in model.shapes if len(model.branches) > 1 else part.slots:
         for source, shape in model.shapes.items():
             is_near = sum(own != other for own, other in zip(slot, source, strict=True)) == 1
             if is_near and shape == model.shapes[slot] and source not in model.blank:
                 words = f"uses `{model.name_of(source)}` in place of {{}}"
-                yield Change("wrong-tensor", words, (slot,), {slot: model.stored(source).values})
+                yield KnownChange("wrong-tensor", words, (slot,), {slot: model.stored(source).values})
     later = [slot for slot in part.slots if slot.expert]
     yield from _each(
         "wrong-expert",
@@ -171,7 +171,7 @@ def other_tensors(part: Part) -> Iterator[Change]:
     )
 
 
-def missing_scales(part: Part) -> Iterator[Change]:
+def missing_scales(part: WrongPart) -> Iterator[KnownChange]:
     model = part.model
     weights = _packed(part)
 
@@ -191,14 +191,14 @@ def missing_scales(part: Part) -> Iterator[Change]:
             )
     limits = {slot: limit for slot, limit in model.limits.items() if slot.branch in model.branches}
     for group in _groups(list(limits)):
-        yield Change("missing-scale", "does not apply {}", group, limits=dict.fromkeys(group, np.inf))
+        yield KnownChange("missing-scale", "does not apply {}", group, limits=dict.fromkeys(group, np.inf))
     cached = [slot for slot in limits if slot.scale_of == CACHE]
     for slot, source in zip(cached, reversed(cached), strict=True):
         words = f"uses `{model.name_of(source)}` in place of {{}}"
-        yield Change("shared-scale", words, (slot,), limits={slot: limits[source]})
+        yield KnownChange("shared-scale", words, (slot,), limits={slot: limits[source]})
 
 
-def shared_scales(part: Part) -> Iterator[Change]:
+def shared_scales(part: WrongPart) -> Iterator[KnownChange]:
     weights = _packed(part)
     names = whole_tensor_scales(part.model.format)
     choices = {
@@ -217,16 +217,16 @@ def shared_scales(part: Part) -> Iterator[Change]:
         slots = [slot for slot, source in sources.items() if source != slot and source in weights]
         words = f"applies the scale {whose} to {{}}"
         yield from _each("shared-scale", words, slots, partial(with_scale_of, sources))
-        yield Change("shared-scale", words, tuple(slots), {slot: with_scale_of(sources, slot) for slot in slots})
+        yield KnownChange("shared-scale", words, tuple(slots), {slot: with_scale_of(sources, slot) for slot in slots})
 
 
-def factors(part: Part) -> Iterator[Change]:
+def factors(part: WrongPart) -> Iterator[KnownChange]:
     golden = part.answer.golden
     network = part.model.network()
 
-    def scaled(group: tuple[Slot, ...], factor: float) -> Change:
+    def scaled(group: tuple[Slot, ...], factor: float) -> KnownChange:
         values = {slot: network.values[slot] * np.float32(factor) for slot in group}
-        return Change("constant-factor", f"multiplies {{}} by {factor:.3g}", group, values)
+        return KnownChange("constant-factor", f"multiplies {{}} by {factor:.3g}", group, values)
 
     for group in _groups(part.slots):
         last_factor = 1.0

@@ -8,10 +8,10 @@ from functools import cached_property
 import numpy as np
 
 from contract_fixtures.tiny_models.architectures import KINDS, Slot
-from contract_fixtures.tiny_models.model import Model, StandIn
+from contract_fixtures.tiny_models.model import StandIn, TinyModel
 
 from ...running.trial.bench import Bench
-from ...running.trial.engine import Answer, ask_engine
+from ...running.trial.engine import EngineAnswer, ask_engine
 from ...subjects.base import SubjectError, Unavailable
 
 # A change explains an error only if it leaves less than this share of it. A wide bound alone would let many fit.
@@ -20,14 +20,14 @@ _BRANCH_NORMS = ("attention_norm", "feed_forward_norm")
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class WrongPart:
     """A wrong answer for a model with one branch, or with none."""
 
     bench: Bench
-    answer: Answer
+    answer: EngineAnswer
 
     @property
-    def model(self) -> Model:
+    def model(self) -> TinyModel:
         return self.answer.golden.model
 
     @cached_property
@@ -39,7 +39,7 @@ class Part:
     def __str__(self) -> str:
         return " and ".join(map(str, self.model.branches)) or "the embedding, the last norm or the head"
 
-    def _with(self, stand_in: StandIn, kinds: Iterable[str]) -> Answer | None:
+    def _with(self, stand_in: StandIn, kinds: Iterable[str]) -> EngineAnswer | None:
         """Returns the answer with floats in place of those tensors, unless the model or the engine cannot take any."""
         model = self.model
         slots = {slot for slot in self.slots if slot.kind in kinds}
@@ -105,17 +105,17 @@ class Part:
 @dataclass(frozen=True, eq=False)
 class EngineFailure:
     bench: Bench
-    answer: Answer
+    answer: EngineAnswer
 
     @property
-    def model(self) -> Model:
+    def model(self) -> TinyModel:
         return self.answer.golden.model
 
-    def _part(self, model: Model) -> Part:
-        return Part(self.bench, ask_engine(self.bench, replace(self.answer.golden, model=model)))
+    def _part(self, model: TinyModel) -> WrongPart:
+        return WrongPart(self.bench, ask_engine(self.bench, replace(self.answer.golden, model=model)))
 
     @cached_property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[WrongPart]:
         """Each branch that is wrong by itself or, if the model is wrong with none, that."""
         model = self.model
         bare = self._part(model.with_only(None))

@@ -9,15 +9,15 @@ import numpy as np
 from contract_fixtures.suite.accuracy import Stages
 from contract_fixtures.tiny_models.architectures import LAYERS, Slot
 from contract_fixtures.tiny_models.bounds import Declared, token_errors
-from contract_fixtures.tiny_models.model import Model, StandIn
+from contract_fixtures.tiny_models.model import StandIn, TinyModel
 
 from ...running.trial.case import Diagnosis
-from ...running.trial.engine import Answer, ask_engine
+from ...running.trial.engine import EngineAnswer, ask_engine
 from ..faults import FAULTS
-from .changes import Change
-from .isolating import MOST_LEFT, EngineFailure, Part
+from .changes import KnownChange
+from .isolating import MOST_LEFT, EngineFailure, WrongPart
 
-Changes = Callable[[Part], Iterator[Change]]
+Changes = Callable[[WrongPart], Iterator[KnownChange]]
 Find = Callable[[EngineFailure], Diagnosis | None]
 
 _MOST_NAMES = 4
@@ -49,27 +49,27 @@ _CURES = {
 _NOT_THE_LAYERS = ". The layers cannot be judged until that is right"
 
 
-def _diagnosis(fault: str, message: str, model: Model, slots: Iterable[Slot]) -> Diagnosis:
+def _diagnosis(fault: str, message: str, model: TinyModel, slots: Iterable[Slot]) -> Diagnosis:
     fix = _FIXES.get(fault, FAULTS[fault].fix)
     closer = f" To look closer, check that step as {_CLOSER[fault]}." if fault in _CLOSER else ""
     return Diagnosis(fault, message, {"fix": fix + closer, "rule": None, "tensors": list(map(model.name_of, slots))})
 
 
-def _listed(model: Model, slots: Sequence[Slot], word: str = "and") -> str:
+def _listed(model: TinyModel, slots: Sequence[Slot], word: str = "and") -> str:
     names = [f"`{model.name_of(slot)}`" for slot in slots]
     if len(names) > _MOST_NAMES + 1:
         names[_MOST_NAMES:] = [f"{len(names) - _MOST_NAMES} more"]
     return f" {word} ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
 
 
-def _explains(changes: Iterable[Change], answer: Answer) -> bool:
+def _explains(changes: Iterable[KnownChange], answer: EngineAnswer) -> bool:
     golden = answer.golden
     changed = replace(golden, changed=reduce(lambda network, it: it.applied(network), changes, golden.network()))
     left = golden.share(golden.expected + answer.found - changed.expected)
     return left <= MOST_LEFT * answer.share and (left <= 1 or changed.share(answer.found) <= 1)
 
 
-def _fits(changes: Changes, part: Part) -> list[Change]:
+def _fits(changes: Changes, part: WrongPart) -> list[KnownChange]:
     """Returns the changes that give the part's logits and that nothing tells apart: one, as a rule."""
     fits = [change for change in changes(part) if _explains([change], part.answer)]
     if len({change.slots for change in fits}) < 2:
@@ -82,7 +82,7 @@ def _fits(changes: Changes, part: Part) -> list[Change]:
     return [change for change in fits if len(change.slots) == fewest and change.words == fits[0].words] or fits[:1]
 
 
-def _named(failure: EngineFailure, fits: list[list[Change]]) -> Diagnosis:
+def _named(failure: EngineFailure, fits: list[list[KnownChange]]) -> Diagnosis:
     """`fits` has the alternatives for each part."""
     model = failure.model
     sentences = []
@@ -117,7 +117,7 @@ def in_the_whole(changes: Changes) -> Find:
     """Returns the check for a change between layers, which a model with one branch would disguise."""
 
     def across_layers(failure: EngineFailure) -> Diagnosis | None:
-        candidates = changes(Part(failure.bench, failure.answer))
+        candidates = changes(WrongPart(failure.bench, failure.answer))
         found = next((change for change in candidates if _explains([change], failure.answer)), None)
         return _named(failure, [[found]]) if found else None
 

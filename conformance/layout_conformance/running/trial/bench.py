@@ -20,7 +20,7 @@ from contract_fixtures.suite.operands import Operands, pack_x
 from contract_fixtures.suite.plan import READ_BACK_BATCH
 from contract_fixtures.suite.probes import Probe
 from contract_fixtures.suite.scope import Limits, Scope
-from contract_fixtures.tiny_models.model import Model
+from contract_fixtures.tiny_models.model import TinyModel
 
 from ...subjects.base import Packed, Question, Stack, Subject, Weight
 from ...subjects.spec import SubjectSpec
@@ -60,7 +60,7 @@ class Learnt:
     is_of_single_blocks: dict[Probe, bool] = field(default_factory=dict)  # the fault, by the tile that showed it
     without_bias: "Bench | None" = None
     wider: dict[Accuracy, "Bench"] = field(default_factory=dict)  # the same subject under other declarations
-    engines: dict[Model, Diagnosis | None] = field(default_factory=dict)  # None if a short prompt is right
+    engines: dict[TinyModel, Diagnosis | None] = field(default_factory=dict)  # None if a short prompt is right
 
     def forget(self) -> None:
         vars(self).update(vars(Learnt()))

@@ -15,7 +15,7 @@ from .bench import Bench
 
 
 @dataclass(frozen=True, eq=False)
-class Answer:
+class EngineAnswer:
     golden: Golden
     found: Array
 
@@ -36,7 +36,7 @@ class Answer:
         )
 
 
-def ask_engine(bench: Bench, golden: Golden) -> Answer:
+def ask_engine(bench: Bench, golden: Golden) -> EngineAnswer:
     model = golden.model
     shape = (WORDS, model.architecture.hidden)
     # On Windows a file cannot be removed while the subject still maps it.
@@ -44,4 +44,4 @@ def ask_engine(bench: Bench, golden: Golden) -> Answer:
         path = write_model(model, Path(folder).absolute())
         # The line protocol sends them in this order, so that the path is all the rest of the payload.
         question = Question({"tokens": golden.tokens, "path": path}, model.format.name, shape, golden.length)
-        return Answer(golden, bench.ask(question)["logits"])
+        return EngineAnswer(golden, bench.ask(question)["logits"])
