@@ -33,9 +33,9 @@ _TOKENS_SAMPLED = 48  # a shorter prompt is run several times, with other roundi
 _MOST_RUNS = 4
 _FLOAT32 = 1e-4  # the least bound. Engines in float32 are off by up to a tenth of it, mostly in RoPE's angles.
 # Below the least that was measured on any format. A test holds the models to them.
-_LEAST_LOSS = 0.2
-_LEAST_MINOR_LOSS = 0.1
-_LEAST_LOSS_IN_ANY_MODEL = 0.02
+_LEAST_LOSS = 0.15
+_LEAST_MINOR_LOSS = 0.05
+_LEAST_LOSS_OF_A_SCALE = 0.02
 _SCALE_ROUNDING = 1 / 32  # the most that a converter loses in a scale of few bits, such as a sub-scale of Q3_K
 _CLEARLY_OUTSIDE = 1.1  # times a bound: the engine's own roundings may take a little off an error
 
@@ -181,7 +181,7 @@ class Golden:
 
     def hides(self, slot: Slot) -> bool:
         """Returns whether the tensor could be lost within the bound."""
-        if self.bound.whole * _CLEARLY_OUTSIDE <= least_loss(self.model, slot):
+        if self.bound.whole * _CLEARLY_OUTSIDE <= least_loss(slot):
             return False
         loss = self.loss(slot)
         is_used = loss.whole > _FLOAT32 or self.length >= PROMPT  # a few tokens claim nothing of what they do not use
@@ -204,10 +204,10 @@ class Golden:
         return list(looks.values()), hidden
 
 
-def least_loss(model: TinyModel, slot: Slot) -> float:
+def least_loss(slot: Slot) -> float:
     """Returns an error that the loss of this tensor is known to exceed, so that a smaller bound needs no trial."""
-    if model.is_source or model.has_input_scales or model.has_cache_scales:
-        return _LEAST_LOSS_IN_ANY_MODEL
+    if slot.scale_of:
+        return _LEAST_LOSS_OF_A_SCALE
     is_minor = slot.expert is not None or slot.kind == "router" or slot.kind.endswith("_bias")
     return _LEAST_MINOR_LOSS if is_minor else _LEAST_LOSS
 

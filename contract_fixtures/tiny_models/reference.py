@@ -62,7 +62,8 @@ class _Pass:
 
     def _linear(self, x: Array, slot: Slot) -> Array:
         x = self.rounding.inputs(_clipped(x, self.network.limits.get(slot._replace(scale_of=INPUTS))))
-        y = self.rounding.products(x @ self.network.values[slot].T, x.shape[1])
+        # BLAS is faster with the tall matrix on the left.
+        y = self.rounding.products(np.ascontiguousarray((self.network.values[slot] @ x.T).T), x.shape[1])
         return self.rounding.step(y + self.network.values.get(Slot(f"{slot.kind}_bias", slot.layer), 0))
 
     def _heads(self, x: Array, slot: Slot) -> Array:

@@ -24,6 +24,7 @@ DTYPES = {
     "ue4m3": "float8_e4m3fn",
 }
 _UNDER_AN_OUTER_SCALE = 256.0  # as in real weights, the scales then fill the top of their range
+_ZERO_OFF_CENTRE = 1 / 16  # of the codes. With more, the means of rows would drown their other values.
 _SAMPLE_ROWS = 64  # enough to measure a format's size to 2%
 
 
@@ -101,9 +102,10 @@ def _tensors(format: TensorFormat, shape: Shape, scale: float, stream: Stream) -
     grid = format.grid_shape(SCALE, shape)
     factors = spread(math.prod(grid), stream / SCALE, signed=operands[SCALE].may_be_negative).reshape(grid)
     middle = float(operands[CODE].ladder.mean())
+    off_centre = len(operands[CODE].ladder) * _ZERO_OFF_CENTRE
     numbers = {
         SCALE: scale * factors,
-        ZERO: middle + spread(math.prod(grid), stream / ZERO, signed=True).reshape(grid),
+        ZERO: middle + off_centre * spread(math.prod(grid), stream / ZERO, signed=True).reshape(grid),
         BIAS: -middle * scale * factors,
         OUTER_SCALE: np.array(scale),
         OUTER_DIVISOR: np.array(1 / scale),
