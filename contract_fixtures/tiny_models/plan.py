@@ -13,7 +13,7 @@ from ..formats.tensors.format import TensorFormat
 from ..spec.contract import AnyFormat
 from ..suite.scope import Scope
 from ..weight import PackedWeight
-from .architectures import CONTEXT, FUSED, LAYERS, Slot
+from .architectures import CONTEXT, Slot
 from .bounds import PROMPT, Declared, Golden
 from .folders import config, folder_files
 from .gguf_files import gguf_files
@@ -91,8 +91,8 @@ def _variants(model: TinyModel, formats: Sequence[AnyFormat], declared: Declared
     partners = [other for other in (*formats[after:], *formats[: after - 1]) if _can_mix(model, other)]
     if partners:
         yield "mixed", replace(model, partner=partners[0])
-    if method.can_exclude:  # engines that fuse q, k and v need all three or none
-        places = {("down", 0), *((kind, LAYERS - 1) for kind in FUSED[0])}
+    if method.can_exclude:  # engines that fuse q, k and v need all three or none, and so for an expert
+        places = {("gate", 0), ("up", 0), ("down", 0), ("q", 1), ("k", 1), ("v", 1)}
         yield "excluded", replace(model, unpacked=frozenset(it for it in model.shapes if (it.kind, it.layer) in places))
     if model.is_source:
         return
