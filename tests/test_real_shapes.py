@@ -94,7 +94,7 @@ def test_experts_that_are_wrong_only_for_many_rows_fail(format, strikes):
 
 
 @pytest.mark.parametrize("format", ["Q4_0", "IQ2_XS", "GPTQ_B4_G128_ACT", "BNB_NF4_G64_NESTED", "FP8_BLOCK128"])
-@pytest.mark.parametrize("role", ROLES)
+@pytest.mark.parametrize("role", [role for role in ROLES if role != "model"])  # whose models have their own sizes
 def test_every_role_gets_a_weight_that_is_large_on_both_axes(role, format):
     if role == "quantize" and format == "IQ2_XS":
         return
@@ -236,7 +236,7 @@ def test_a_projects_own_shapes_run_at_every_level_and_under_a_pin():
         assert [verdict.outcome for verdict in failing(suite, "large")] == ["failed"]
 
 
-@pytest.mark.parametrize("role", ROLES)
+@pytest.mark.parametrize("role", [role for role in ROLES if role != "model"])  # whose models have their own sizes
 def test_every_role_takes_shapes_past_the_limit_on_fitted_ones(role):
     with closing(suite_of(role, print, "Q4_0", level="quick", shapes=[[4096, 11008]])) as suite:
         assert any("4096x11008" in case.name for case in suite.cases) and not any(suite.unfitted.values())
