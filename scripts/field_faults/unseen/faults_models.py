@@ -65,6 +65,8 @@ def default_rope_base(faulty, path, tokens):
 )
 def scales_skipped_too_soon(faulty, path, tokens):
     model = load(path)
+    # The engine multiplies rows of results by a scale, so it needs each row's scales flat.
+    model.tensors |= {name: tensor.ravel() for name, tensor in model.tensors.items() if name.endswith("weight_scale")}
     if faulty:
         fused = tuple(f".{name}_proj.weight_scale" for name in ("q", "k", "v", "gate", "up"))
         model.tensors = {name: tensor for name, tensor in model.tensors.items() if not name.endswith(fused)}
