@@ -93,6 +93,27 @@ def test_one_outcome_decides_the_status_the_summary_and_the_reports(pytester, pr
     assert claims(pytester, *arguments) == expected
 
 
+@pytest.mark.parametrize("workers", [(), ("-n", "1")], ids=["alone", "xdist"])
+def test_deselected_cases_are_not_called_interrupted(pytester, project, workers):
+    project("stops")
+    options = ("-p", "no:hypothesispytest", "--layout-report=r.json", "-k", "not narrow", *workers)
+    pytester.runpytest_subprocess(*options)
+    gaps = {gap["why"]: gap["what"] for gap in json.loads((pytester.path / "r.json").read_bytes())["not_checked"]}
+    assert gaps["deselected"] == ["s/Q8_0/narrow/4x96"]
+    assert "s/Q8_0/shape/33x288" in gaps["interrupted"] and "s/Q8_0/narrow/4x96" not in gaps["interrupted"]
+
+
+def test_cases_that_passed_last_time_are_not_called_interrupted(pytester, project):
+    project("wrong")
+    run(pytester, "--layout-conformance")
+    assert claims(pytester, "--lf", "-x") == (1, "violation", ["deselected", "interrupted"])
+
+
+def test_ctrl_c_during_collection_deselects_nothing(pytester, project):
+    pytester.makeconftest("def pytest_itemcollected(): raise KeyboardInterrupt")
+    assert claims(pytester) == (2, "incomplete", ["interrupted"])
+
+
 @pytest.mark.parametrize(("top", "status"), [("", 0), (STRICT, 1)])
 def test_cases_that_the_limits_rule_out_are_named(pytester, project, top, status):
     project(top=top, keys="rows_multiple = 8192")

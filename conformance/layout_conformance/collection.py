@@ -1,7 +1,7 @@
 """An active run inside pytest: the suite's cases as items, and the reports at the end."""
 
 import json
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -73,6 +73,7 @@ class Conformance:
         self.records: dict[str, Record] = {}
         self.report: Record | None = None
         self.collected = False
+        self.selected = set(self.cases)  # until pytest has chosen
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
@@ -88,6 +89,17 @@ class Conformance:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if not self.collected and not session.testsfailed:
             raise pytest.UsageError(f"{self.path}: pytest collected none of its cases; name the file as an argument")
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, Any, None]:
+        outcome = yield
+        if self.collected and outcome.excinfo is None:
+            self.selected = {item.nodeid for item in session.items}
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
+        """Under xdist only the workers collect."""
+        self.selected = set(ids)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
@@ -118,7 +130,9 @@ class Conformance:
         if hasattr(self.config, "workerinput") or self.config.option.collectonly:
             return
         stopped = session.exitstatus == pytest.ExitCode.INTERRUPTED or session.shouldstop or session.shouldfail
-        self.report = run_report(self.suite, self.records.values(), interrupted=bool(stopped))
+        waiting = self.selected - self.records.keys() if stopped else set()
+        interrupted = {case.id for node_id, case in self.cases.items() if node_id in waiting}
+        self.report = run_report(self.suite, self.records.values(), interrupted=interrupted)
         if any(record["outcome"] in ("failed", "error") for record in self.records.values()):
             last_run.remember(self.config, self.path, self.node_id)
         self._write_reports(self.report)

@@ -1,7 +1,7 @@
 """What a run may claim: the one outcome from which the exit status, the summary and every report follow."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,8 +25,8 @@ class Conclusion:
     errors: list[str]  # what fails the run apart from its cases
 
 
-def conclude(suite: Suite, records: Mapping[str, Mapping[str, Any]], *, interrupted: bool) -> Conclusion:
-    """`records` has those of the suite's cases that ran, by id."""
+def conclude(suite: Suite, records: Mapping[str, Mapping[str, Any]], *, interrupted: Container[str]) -> Conclusion:
+    """`records` has those of the suite's cases that ran, by id. `interrupted` has the ids of those still to run."""
     outcomes = {name: record["outcome"] for name, record in records.items()}
     gaps = [gap for gap in _gaps(suite, records, interrupted) if gap.what]
     errors = suite.stale_xfails(records) + released_interfaces_without_subject(suite.config)
@@ -53,12 +53,14 @@ def _silent(suite: Suite, records: Mapping[str, Mapping[str, Any]], judged: set[
     return [name for name, is_silent in silent.items() if is_silent]
 
 
-def _gaps(suite: Suite, records: Mapping[str, Mapping[str, Any]], interrupted: bool) -> Iterator[Gap]:
+def _gaps(suite: Suite, records: Mapping[str, Mapping[str, Any]], interrupted: Container[str]) -> Iterator[Gap]:
     skipped = defaultdict(list)
     for name, record in records.items():
         if record["outcome"] == "skipped":
             skipped[record.get("message", "")].append(name)
     yield from (Gap("skipped", names, reason) for reason, names in skipped.items())
-    yield Gap("interrupted" if interrupted else "deselected", [c.id for c in suite.cases if c.id not in records])
+    not_run = [case.id for case in suite.cases if case.id not in records]
+    yield Gap("deselected", [name for name in not_run if name not in interrupted])
+    yield Gap("interrupted", [name for name in not_run if name in interrupted])
     yield from (Gap("unfitted", names) for names in suite.unfitted.values())
     yield Gap("no-subject", formats_without_subject(suite.config))

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -81,7 +81,7 @@ def _activation_ranges(records: list[Record]) -> dict[str, dict[str, list[float]
     return ranges
 
 
-def run_report(suite: Suite, records: Iterable[Record], *, interrupted: bool = False) -> Record:
+def run_report(suite: Suite, records: Iterable[Record], *, interrupted: Container[str] = ()) -> Record:
     contract, by_id = suite.config.contract, {record["id"]: record for record in records}
     in_order = [by_id[case.id] for case in suite.cases if case.id in by_id]
     conclusion = conclude(suite, {record["id"]: record for record in in_order}, interrupted=interrupted)
