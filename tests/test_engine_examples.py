@@ -41,7 +41,7 @@ def edit(path, old, new):
         ("downstream", ()),
         ("engine", SMALL),
         ("planar", SMALL),
-        *(pytest.param(name, (), marks=pytest.mark.slow) for name in ("engine", "planar")),
+        *(pytest.param(name, (), marks=pytest.mark.slow) for name in ("engine", "planar", "skainet")),
     ],
 )
 def test_an_example_passes(name, options):
