@@ -16,7 +16,8 @@ import pytest
 from contract_fixtures.suite.accuracy import Stages
 from layout_conformance.diagnosis.examiner import diagnosed
 from layout_conformance.reports.records import case_record, run_report
-from layout_conformance.reports.text import failure_text, summary_lines
+from layout_conformance.reports.summary import summary_lines
+from layout_conformance.reports.text import failure_text
 from layout_conformance.running.trial.case import run_check
 from subjects import decode, dequantize, failures, grid, multiply, suite
 

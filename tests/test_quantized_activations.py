@@ -21,7 +21,7 @@ from contract_fixtures.suite.x_formats import XFormat, obstacle
 from layout_conformance.config.load import parse_config
 from layout_conformance.errors import ConfigError
 from layout_conformance.reports.records import case_record, run_report
-from layout_conformance.reports.text import summary_lines
+from layout_conformance.reports.summary import summary_lines
 from layout_conformance.running.runner import Suite
 from layout_conformance.selftest.engine import read
 from layout_conformance.selftest.rounded_x import X_FORMATS, Kernel

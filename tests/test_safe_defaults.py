@@ -15,7 +15,8 @@ from child_projects import run_pytest, write_config
 from contract_fixtures import PackedWeight, fixture, matmul_weight_transposed
 from layout_conformance.reports.known_failures import xfail_lines
 from layout_conformance.reports.records import case_record, run_report
-from layout_conformance.reports.text import closing_lines, failure_text
+from layout_conformance.reports.summary import closing_lines
+from layout_conformance.reports.text import failure_text
 from layout_conformance.testing import assert_conforms
 from own_suites import failing, is_failed, suite_of
 

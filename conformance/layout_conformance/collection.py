@@ -19,7 +19,8 @@ from .errors import ConfigError
 from .reports.escaping import printable
 from .reports.markdown import render_markdown
 from .reports.records import Record, case_record, run_report
-from .reports.text import failure_text, headline, representatives, summary_lines
+from .reports.summary import summary_lines
+from .reports.text import failure_text, headline, representatives
 from .running.runner import Suite
 from .running.trial.case import Case, Verdict
 
@@ -164,7 +165,8 @@ class Conformance:
         cases = self.report["cases"] if self.report else ()
         shown = {record["id"] for record in representatives(cases, ("failed", "error", "skipped"))}
         everything = failed[:]
-        if self.report and self.config.option.verbose < 2:
+        is_short = self.config.option.verbose < 2
+        if self.report and is_short:
             failed[:] = [
                 each for each in failed if each.nodeid not in self.cases or self.cases[each.nodeid].id in shown
             ]
@@ -172,12 +174,10 @@ class Conformance:
         hidden, failed[:] = len(everything) - len(failed), everything
         if self.report:
             terminalreporter.section("layout conformance")
-            for line in summary_lines(self.report):
+            for line in summary_lines(self.report, self.config.get_terminal_writer().fullwidth, is_short):
                 terminalreporter.line(printable(line), red=line.startswith("error:"), yellow=line.startswith("not "))
             if hidden:
-                terminalreporter.line(
-                    f"failures not shown, as they repeat those above: {hidden} (see -vv or --layout-report)"
-                )
+                terminalreporter.line(f"failures not shown, as they repeat those above: {hidden} (see -vv or a report)")
 
 
 def _write_report(report: Record, path: Path) -> None:

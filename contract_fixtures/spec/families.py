@@ -99,6 +99,19 @@ class Family:
         near = (each for each in self.choices() if sum(a != b for a, b in zip(each.values, first, strict=True)) <= 1)
         return [each for each in near if each.values == first or not each.options]
 
+    def neighbours(self, choice: Choice) -> Iterator[tuple[str, Choice]]:
+        """Each word that a name can have, with the choice that has it and is otherwise like this one."""
+        for index, (letter, allowed) in enumerate(self.parameters.items()):
+            for value in allowed:
+                values = (*choice.values[:index], value, *choice.values[index + 1 :])
+                yield word_of(letter, value), replace(choice, values=values)
+        for option in self.options:
+            options = tuple(other for other in self.options if other == option or other in choice.options)
+            if not self._rivals(options):
+                yield option, replace(choice, options=options)
+        for suffix in FLOAT_SUFFIXES if self.takes_any_float else ():
+            yield suffix, replace(choice, float_suffix=suffix)
+
     def name_of(self, choice: Choice) -> str:
         words = [word_of(*each) for each in zip(self.parameters, choice.values, strict=True)]
         suffix = [] if choice.float_suffix == _USUAL_FLOAT else [choice.float_suffix]

@@ -1,7 +1,7 @@
 """Check one subject's table against the contract, and make its specification."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +11,7 @@ from contract_fixtures import ContractError
 from contract_fixtures.arrays import Shape
 from contract_fixtures.errors import unknown_name
 from contract_fixtures.formats.layout import OPAQUE, ROW_MAJOR, Layout
+from contract_fixtures.formats.tensors.layout import TensorLayout
 from contract_fixtures.roles import SIGNATURES
 from contract_fixtures.spec.contract import AnyFormat, Contract
 from contract_fixtures.suite.accuracy import Accuracy, Stages
@@ -110,6 +111,7 @@ def subject_spec(name: str, table: Table, contract: Contract, folder: Path, wher
         layouts["source"].name,
         to.name if to else None,
         is_opaque,
+        left_out_of_all=_left_out_of_all(keys, names, contract),
         accuracy=accuracy,
         x_packing=packing,
         activation_range=_activation_range(keys, where),
@@ -128,13 +130,43 @@ def _formats(keys: Table, contract: Contract) -> list[AnyFormat]:
         return [contract.format(each) for each in keys["formats"]]
     if "implements" in keys:
         return [contract.format(each) for each in contract.interfaces[keys["implements"]].formats]
-    named = [keys[key] for key in (("source",) if "to" in keys else ("layout", "source")) if key in keys]
-    layouts = [contract.layout(name) for name in named if not contract.is_opaque(name)] or [contract.layout(ROW_MAJOR)]
     known = map(contract.format, (*contract.weight_formats, *contract.tensor_examples))
-    formats = [each for each in known if ROLES[keys["role"]].can_check(each) and all(it.holds(each) for it in layouts)]
+    formats = [format for format in known if _can_take(keys, format, contract)]
     if not formats:
-        raise ContractError(f"no format is held by {' and '.join(layout.name for layout in layouts)}")
+        names = " and ".join(layout.name for layout in _layouts_of_formats(keys, contract))
+        raise ContractError(f"no format is held by {names}")
     return formats
+
+
+def _layouts_of_formats(keys: Table, contract: Contract) -> list[Layout]:
+    """Those that must hold each of the subject's `formats`."""
+    named = [keys[key] for key in (("source",) if "to" in keys else ("layout", "source")) if key in keys]
+    return [contract.layout(name) for name in named if not contract.is_opaque(name)] or [contract.layout(ROW_MAJOR)]
+
+
+def _can_take(keys: Table, format: AnyFormat, contract: Contract) -> bool:
+    is_held = all(layout.holds(format) for layout in _layouts_of_formats(keys, contract))
+    return is_held and ROLES[keys["role"]].can_check(format)
+
+
+def _left_out_of_all(keys: Table, names: Sequence[str], contract: Contract) -> dict[str, list[str]]:
+    """By family, the sizes and suffixes that the subject could take, and that `formats = "all"` never gives it."""
+    if keys["formats"] != "all" or "implements" in keys:
+        return {}
+    layouts = _layouts_of_formats(keys, contract)
+    left_out = {}
+    for family in contract.families.values():
+        if not all(isinstance(layout, TensorLayout) and layout.takes_family(family.name) for layout in layouts):
+            continue
+        neighbours = [pair for example in family.examples for pair in family.neighbours(family.choice_of(example))]
+        covered = {word for word, choice in neighbours if family.name_of(choice) in names}
+        words = []
+        for word, choice in neighbours:
+            if word not in covered and word not in words and _can_take(keys, family.make(choice), contract):
+                words.append(word)
+        if words:
+            left_out[family.name] = words
+    return left_out
 
 
 def _shapes(keys: Table, where: str) -> tuple[Shape, ...]:

@@ -9,21 +9,17 @@ from itertools import groupby
 from ..diagnosis.faults import FAULTS, RULES
 from .pages import template
 from .records import Record
-from .text import (
-    BIT_MARKS,
+from .summary import (
     VERDICTS,
     advice_lines,
-    beyond_text,
     cell_text,
-    culprit,
-    fault_of,
-    inputs_text,
     left_out_lines,
+    left_out_of_all_lines,
     not_checked_lines,
     range_lines,
-    representatives,
     revision_line,
 )
+from .text import BIT_MARKS, beyond_text, culprit, fault_of, inputs_text, representatives
 
 # However many cases fail, the page stays small. The JSON report has them all.
 _SECTIONS_SHOWN = 40
@@ -69,7 +65,7 @@ def render_html(report: Record) -> str:
         report=report,
         outcomes=Counter(record["outcome"] for record in cases),
         verdict=VERDICTS[report["outcome"]],
-        not_checked=[*left_out_lines(report), *not_checked_lines(report)],
+        not_checked=[*left_out_of_all_lines(report), *left_out_lines(report), *not_checked_lines(report)],
         subjects=list(dict.fromkeys(record["subject"] for record in cases)),
         formats=list(dict.fromkeys(record["format"] for record in cases)),
         cells={key: _cell(records, anchors) for key, records in _grouped(cases, "subject", "format").items()},

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from .escaping import without_controls
 from .records import Record
-from .text import closing_lines, culprit, failure_text, fault_of, representatives, summary_table
+from .summary import closing_lines, summary_table
+from .text import culprit, failure_text, fault_of, representatives
 
 # With these, a report stays far below the 1 MiB that GitHub shows of a step's summary.
 _FAILURES_SHOWN, _KNOWN_SHOWN, _LONGEST_BLOCK = 20, 50, 16_000

@@ -85,6 +85,7 @@ def run_report(suite: Suite, records: Iterable[Record], *, interrupted: Containe
     contract, by_id = suite.config.contract, {record["id"]: record for record in records}
     in_order = [by_id[case.id] for case in suite.cases if case.id in by_id]
     conclusion = conclude(suite, {record["id"]: record for record in in_order}, interrupted=interrupted)
+    subjects = suite.config.subjects.values()
     return {
         "report_version": REPORT_VERSION,
         "outcome": conclusion.outcome,
@@ -99,6 +100,7 @@ def run_report(suite: Suite, records: Iterable[Record], *, interrupted: Containe
         "unfitted": {name: len(ids) for name, ids in suite.unfitted.items() if ids},
         "not_checked": [asdict(gap) for gap in conclusion.gaps],
         "left_out": _left_out(suite, in_order),
+        "left_out_of_all": {spec.name: spec.left_out_of_all for spec in subjects if spec.left_out_of_all},
         "activation_ranges": _activation_ranges(in_order),
         "advice": list(advice(suite, by_id)),
         "notes": [*suite.notes, *tighter_notes(suite, in_order)],

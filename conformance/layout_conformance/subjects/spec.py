@@ -35,6 +35,7 @@ class SubjectSpec:
     source_layout: str = ROW_MAJOR  # what a converter reads
     to: str | None = None  # the format that a converter writes, if it is another
     is_opaque: bool = False  # whether `layout` is private to a converter and what it feeds
+    left_out_of_all: Mapping[str, list[str]] = field(default_factory=dict)  # by family: words such as G32 or SYM
     feeds: str | None = None
     implements: str | None = None
     accuracy: Accuracy = field(default_factory=Accuracy)

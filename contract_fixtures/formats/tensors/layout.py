@@ -45,6 +45,9 @@ class TensorLayout(Layout):
     def is_canonical(self) -> bool:
         return self.name == CHECKPOINT
 
+    def takes_family(self, name: str) -> bool:
+        return self.families is None or name in self.families
+
     def holds(self, format: "Format", out: int = 0) -> bool:
         return self._obstacle(format) is None and out % self.rows_multiple == 0
 
