@@ -92,7 +92,7 @@ def test_pytest_fails_where_a_released_interface_has_no_subject(engine, drops_en
     if drops_engine:
         (engine / CONFIG).write_text(f'[subjects.kernel]\npython = "adapter:matmul"\n{OWN_WORDS}')
     status, output = run_pytest(engine, *SMALL, "-k", "narrow")
-    assert status == 1 and "no subject implements its interface 'matmul'" in output
+    assert status == 1 and "no subject implements its interface 'matmul'" in " ".join(output.split())
     shutil.rmtree(engine / "releases")  # as in a project downstream
     assert run_pytest(engine, *SMALL, "-k", "narrow")[0] == 0
 

@@ -111,7 +111,7 @@ xfail = { "*/stale/*" = "left out, so not stale", "*/wide/*" = "off by two" }
 """
 ADAPTER = """
 import os
-from layout_conformance.subjects import metered
+from layout_conformance.running.trial import meter as metered
 metered.PROGRESS_SECONDS = 0
 
 def decode(weight):
