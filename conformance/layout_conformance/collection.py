@@ -18,13 +18,11 @@ from .config.model import Options, to_stderr
 from .errors import ConfigError
 from .reports.escaping import printable
 from .reports.markdown import render_markdown
-from .reports.records import Record, case_record, run_report
+from .reports.records import BAD_OUTCOMES, OUTCOMES_WORST_FIRST, Record, case_record, run_report
 from .reports.summary import summary_lines
 from .reports.text import failure_text, headline, representatives
 from .running.runner import Suite
 from .running.trial.case import Case, Verdict
-
-_WORST_FIRST = ("failed", "error", "xfailed", "skipped", "passed")
 
 
 def _show_progress(config: pytest.Config, line: str) -> None:
@@ -120,12 +118,12 @@ class Conformance:
         outcome = "skipped" if report.skipped else "error"
         if record and record["outcome"] == "passed" and report.failed:  # by a strict xfail marker
             record = None
-        if record and record["outcome"] in ("failed", "error") and hasattr(report, "wasxfail"):
+        if record and record["outcome"] in BAD_OUTCOMES and hasattr(report, "wasxfail"):
             record |= {"outcome": "xfailed", "reason": report.wasxfail.removeprefix("reason: ") or "marked xfail"}
         record = record or case_record(case, Verdict(outcome, report.longreprtext[-2000:]))
         # Under xdist's `--dist each`, every worker runs the case.
         earlier = self.records.get(report.nodeid, record)
-        self.records[report.nodeid] = min(record, earlier, key=lambda each: _WORST_FIRST.index(each["outcome"]))
+        self.records[report.nodeid] = min(record, earlier, key=lambda each: OUTCOMES_WORST_FIRST.index(each["outcome"]))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if hasattr(self.config, "workerinput") or self.config.option.collectonly:
@@ -134,7 +132,7 @@ class Conformance:
         waiting = self.selected - self.records.keys() if stopped else set()
         interrupted = {case.id for node_id, case in self.cases.items() if node_id in waiting}
         self.report = run_report(self.suite, self.records.values(), interrupted=interrupted)
-        if any(record["outcome"] in ("failed", "error") for record in self.records.values()):
+        if any(record["outcome"] in BAD_OUTCOMES for record in self.records.values()):
             last_run.remember(self.config, self.path, self.node_id)
         self._write_reports(self.report)
         # Another plugin may have excused a case in pytest's eyes. The report decides.
@@ -163,7 +161,7 @@ class Conformance:
         """One fault fails many cases. Print it once, and let pytest count them all."""
         failed = terminalreporter.stats.get("failed", [])
         cases = self.report["cases"] if self.report else ()
-        shown = {record["id"] for record in representatives(cases, ("failed", "error", "skipped"))}
+        shown = {record["id"] for record in representatives(cases, (*BAD_OUTCOMES, "skipped"))}
         everything = failed[:]
         is_short = self.config.option.verbose < 2
         if self.report and is_short:

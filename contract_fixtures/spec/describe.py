@@ -28,9 +28,9 @@ def describe_format(format: BlockFormat) -> str:
     if format.is_float:
         return f"{size}{ggml}. The weight is one `{format.scale.type.name}`."
     rows = ((byte_range(field), f"`{field.name}`", _field_use(format, field)) for field in format.fields)
-    lines = [f"- `scale`: {_scale(format, format.scale)}"]
+    lines = [f"- `scale`: {_scale(format.scale)}"]
     if format.min:
-        lines.append(f"- `min`: {_scale(format, format.min)}")
+        lines.append(f"- `min`: {_scale(format.min)}")
     if format.sub_scales:
         lines += _integers("sub", "k", format.sub_scales)
     if format.codes:
@@ -56,7 +56,7 @@ def _field_use(format: BlockFormat, field: Field) -> str:
     return ", ".join(uses) or "padding"
 
 
-def _scale(format: BlockFormat, scale: Scale) -> str:
+def _scale(scale: Scale) -> str:
     factor = "" if scale.factor == 1 else f", times {scale.factor}"
     if scale.scattered:
         return f"one `{scale.type.name}`{factor}, joined lowest part first from {_packing(scale.scattered, 'k')}"

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from ..diagnosis.faults import FAULTS, RULES
 from .pages import template
-from .records import Record
+from .records import BAD_OUTCOMES, OUTCOMES_WORST_FIRST, Record
 from .summary import (
     VERDICTS,
     advice_lines,
@@ -19,12 +19,11 @@ from .summary import (
     range_lines,
     revision_line,
 )
-from .text import BIT_MARKS, beyond_text, culprit, fault_of, inputs_text, representatives
+from .text import BIT_MARKS, LOG_LINES, beyond_text, culprit, fault_of, inputs_text, representatives
 
 # However many cases fail, the page stays small. The JSON report has them all.
 _SECTIONS_SHOWN = 40
 _CASES_LISTED = 12
-_LOG_LINES = 20
 
 
 # The upper end of each shade of a heat map, in multiples of the bound. The last shade has none.
@@ -32,8 +31,6 @@ _SHADES = (1, 10, 1e3, 1e5)
 _SHADE_LABELS = ("within the bound", "up to 10 times the bound", "1,000 times", "100,000 times", "more, or not finite")
 
 _CLASS_OF_MARK = {".": "right", "i": "ignored", "m": "misplaced", "s": "stepped", "?": "untraced"}
-
-_BAD = ("failed", "error")
 
 
 @dataclass(frozen=True)
@@ -54,7 +51,7 @@ class _Cell:
 
 def render_html(report: Record) -> str:
     cases = report["cases"]
-    bad = _grouped((record for record in cases if record["outcome"] in _BAD), "culprit", "fault")
+    bad = _grouped((record for record in cases if record["outcome"] in BAD_OUTCOMES), "culprit", "fault")
     chosen = representatives(cases)
     sections = [
         _Section(f"fault-{number}", record, bad[culprit(record), fault_of(record)])
@@ -88,7 +85,7 @@ def render_html(report: Record) -> str:
         rules=RULES,
         shade_labels=_SHADE_LABELS,
         cases_listed=_CASES_LISTED,
-        log_lines=_LOG_LINES,
+        log_lines=LOG_LINES,
     )
 
 
@@ -101,10 +98,9 @@ def _grouped(records: Iterable[Record], *keys: str) -> dict[tuple[str, ...], lis
 
 
 def _cell(records: Sequence[Record], anchors: dict[tuple[str, str], str]) -> _Cell:
-    outcomes = {record["outcome"] for record in records}
-    worst = next((outcome for outcome in (*_BAD, "xfailed", "skipped") if outcome in outcomes), "passed")
-    first = next(record for record in records if record["outcome"] == worst)
-    anchor = anchors.get((culprit(first), fault_of(first))) if worst in _BAD else None
+    first = min(records, key=lambda record: OUTCOMES_WORST_FIRST.index(record["outcome"]))
+    worst = first["outcome"]
+    anchor = anchors.get((culprit(first), fault_of(first))) if worst in BAD_OUTCOMES else None
     return _Cell(cell_text(records), worst, anchor)
 
 

@@ -18,6 +18,8 @@ from .conclusion import conclude
 Record = dict[str, Any]
 
 REPORT_VERSION = 1
+BAD_OUTCOMES = ("failed", "error")
+OUTCOMES_WORST_FIRST = (*BAD_OUTCOMES, "xfailed", "skipped", "passed")
 HEAT_MAP_CELLS = (16, 48)
 _WORST_SHARE = 1e9
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contract_fixtures.errors import first_few, listed
 from contract_fixtures.suite.ranges import MEASURED_EXPONENTS
 
-from .records import Record
+from .records import BAD_OUTCOMES, Record
 from .text import culprit, fault_of, wrapped
 
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
@@ -51,7 +51,7 @@ def _fault_and_culprit(record: Record) -> str:
 
 
 def _faults(records: Sequence[Record]) -> Counter[str]:
-    return Counter(_fault_and_culprit(record) for record in records if record["outcome"] in ("failed", "error"))
+    return Counter(_fault_and_culprit(record) for record in records if record["outcome"] in BAD_OUTCOMES)
 
 
 def cell_text(records: Sequence[Record]) -> str:
@@ -167,7 +167,7 @@ def revision_line(report: Record) -> str:
 
 
 def not_checked_lines(report: Record, is_short: bool = False) -> Iterator[str]:
-    gaps = defaultdict(list)
+    gaps: defaultdict[tuple[str, int | None], list[str]] = defaultdict(list)
     for number, gap in enumerate(report["not_checked"]):
         reason = gap["reason"].strip().rpartition("\n")[2]
         why = _GAP_WORDS.get(gap["why"], gap["why"]) + (f" ({reason})" if reason else "")

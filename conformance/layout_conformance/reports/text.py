@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ..diagnosis.faults import RULES
 from .escaping import printable
-from .records import Record
+from .records import BAD_OUTCOMES, Record
 
 _WIDTH = 110
-_LOG_LINES = 20
+LOG_LINES = 20
 _BYTES_SHOWN = 8
 _UNNAMED_SHOWN = 3
 
@@ -49,7 +49,7 @@ def failure_text(record: Record) -> str:
     if "note" in record:
         rows.append(("note", record["note"]))
     if "log" in record:
-        rows.append(("log", "\n".join(record["log"].splitlines()[-_LOG_LINES:])))
+        rows.append(("log", "\n".join(record["log"].splitlines()[-LOG_LINES:])))
     if "reproduction" in record:
         rows.append(("saved", record["reproduction"]))
     first, *others = headline(record).split("\n")
@@ -108,7 +108,7 @@ def fault_of(record: Record) -> str:
     return name
 
 
-def representatives(records: Iterable[Record], outcomes: Sequence[str] = ("failed", "error")) -> list[Record]:
+def representatives(records: Iterable[Record], outcomes: Sequence[str] = BAD_OUTCOMES) -> list[Record]:
     """The failures worth printing whole: one for each subject's named fault, and a few that have no name."""
     kept: defaultdict[tuple[str, str], dict[str, Record]] = defaultdict(dict)
     for record in sorted(records, key=lambda each: culprit(each) != each["subject"]):  # a subject's own cases first
