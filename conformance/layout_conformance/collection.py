@@ -1,7 +1,7 @@
 """An active run inside pytest: the suite's cases as items, and the reports at the end."""
 
 import json
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -18,12 +18,11 @@ from .config.model import Options, to_stderr
 from .errors import ConfigError
 from .reports.escaping import printable
 from .reports.markdown import render_markdown
-from .reports.records import Record, case_record, run_report
-from .reports.text import failure_text, headline, representatives, summary_lines
+from .reports.records import BAD_OUTCOMES, OUTCOMES_WORST_FIRST, Record, case_record, run_report
+from .reports.summary import summary_lines
+from .reports.text import failure_text, headline, representatives
 from .running.runner import Suite
 from .running.trial.case import Case, Verdict
-
-_WORST_FIRST = ("failed", "error", "xfailed", "skipped", "passed")
 
 
 def _show_progress(config: pytest.Config, line: str) -> None:
@@ -73,6 +72,7 @@ class Conformance:
         self.records: dict[str, Record] = {}
         self.report: Record | None = None
         self.collected = False
+        self.selected = set(self.cases)  # until pytest has chosen
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
@@ -88,6 +88,17 @@ class Conformance:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if not self.collected and not session.testsfailed:
             raise pytest.UsageError(f"{self.path}: pytest collected none of its cases; name the file as an argument")
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, Any, None]:
+        outcome = yield
+        if self.collected and outcome.excinfo is None:
+            self.selected = {item.nodeid for item in session.items}
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
+        """Under xdist only the workers collect."""
+        self.selected = set(ids)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
@@ -107,19 +118,21 @@ class Conformance:
         outcome = "skipped" if report.skipped else "error"
         if record and record["outcome"] == "passed" and report.failed:  # by a strict xfail marker
             record = None
-        if record and record["outcome"] in ("failed", "error") and hasattr(report, "wasxfail"):
+        if record and record["outcome"] in BAD_OUTCOMES and hasattr(report, "wasxfail"):
             record |= {"outcome": "xfailed", "reason": report.wasxfail.removeprefix("reason: ") or "marked xfail"}
         record = record or case_record(case, Verdict(outcome, report.longreprtext[-2000:]))
         # Under xdist's `--dist each`, every worker runs the case.
         earlier = self.records.get(report.nodeid, record)
-        self.records[report.nodeid] = min(record, earlier, key=lambda each: _WORST_FIRST.index(each["outcome"]))
+        self.records[report.nodeid] = min(record, earlier, key=lambda each: OUTCOMES_WORST_FIRST.index(each["outcome"]))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if hasattr(self.config, "workerinput") or self.config.option.collectonly:
             return
         stopped = session.exitstatus == pytest.ExitCode.INTERRUPTED or session.shouldstop or session.shouldfail
-        self.report = run_report(self.suite, self.records.values(), interrupted=bool(stopped))
-        if any(record["outcome"] in ("failed", "error") for record in self.records.values()):
+        waiting = self.selected - self.records.keys() if stopped else set()
+        interrupted = {case.id for node_id, case in self.cases.items() if node_id in waiting}
+        self.report = run_report(self.suite, self.records.values(), interrupted=interrupted)
+        if any(record["outcome"] in BAD_OUTCOMES for record in self.records.values()):
             last_run.remember(self.config, self.path, self.node_id)
         self._write_reports(self.report)
         # Another plugin may have excused a case in pytest's eyes. The report decides.
@@ -148,9 +161,10 @@ class Conformance:
         """One fault fails many cases. Print it once, and let pytest count them all."""
         failed = terminalreporter.stats.get("failed", [])
         cases = self.report["cases"] if self.report else ()
-        shown = {record["id"] for record in representatives(cases, ("failed", "error", "skipped"))}
+        shown = {record["id"] for record in representatives(cases, (*BAD_OUTCOMES, "skipped"))}
         everything = failed[:]
-        if self.report and self.config.option.verbose < 2:
+        is_short = self.config.option.verbose < 2
+        if self.report and is_short:
             failed[:] = [
                 each for each in failed if each.nodeid not in self.cases or self.cases[each.nodeid].id in shown
             ]
@@ -158,12 +172,10 @@ class Conformance:
         hidden, failed[:] = len(everything) - len(failed), everything
         if self.report:
             terminalreporter.section("layout conformance")
-            for line in summary_lines(self.report):
+            for line in summary_lines(self.report, self.config.get_terminal_writer().fullwidth, is_short):
                 terminalreporter.line(printable(line), red=line.startswith("error:"), yellow=line.startswith("not "))
             if hidden:
-                terminalreporter.line(
-                    f"failures not shown, as they repeat those above: {hidden} (see -vv or --layout-report)"
-                )
+                terminalreporter.line(f"failures not shown, as they repeat those above: {hidden} (see -vv or a report)")
 
 
 def _write_report(report: Record, path: Path) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -18,6 +18,8 @@ from .conclusion import conclude
 Record = dict[str, Any]
 
 REPORT_VERSION = 1
+BAD_OUTCOMES = ("failed", "error")
+OUTCOMES_WORST_FIRST = (*BAD_OUTCOMES, "xfailed", "skipped", "passed")
 HEAT_MAP_CELLS = (16, 48)
 _WORST_SHARE = 1e9
 
@@ -81,10 +83,11 @@ def _activation_ranges(records: list[Record]) -> dict[str, dict[str, list[float]
     return ranges
 
 
-def run_report(suite: Suite, records: Iterable[Record], *, interrupted: bool = False) -> Record:
+def run_report(suite: Suite, records: Iterable[Record], *, interrupted: Container[str] = ()) -> Record:
     contract, by_id = suite.config.contract, {record["id"]: record for record in records}
     in_order = [by_id[case.id] for case in suite.cases if case.id in by_id]
     conclusion = conclude(suite, {record["id"]: record for record in in_order}, interrupted=interrupted)
+    subjects = suite.config.subjects.values()
     return {
         "report_version": REPORT_VERSION,
         "outcome": conclusion.outcome,
@@ -99,6 +102,7 @@ def run_report(suite: Suite, records: Iterable[Record], *, interrupted: bool = F
         "unfitted": {name: len(ids) for name, ids in suite.unfitted.items() if ids},
         "not_checked": [asdict(gap) for gap in conclusion.gaps],
         "left_out": _left_out(suite, in_order),
+        "left_out_of_all": {spec.name: spec.left_out_of_all for spec in subjects if spec.left_out_of_all},
         "activation_ranges": _activation_ranges(in_order),
         "advice": list(advice(suite, by_id)),
         "notes": [*suite.notes, *tighter_notes(suite, in_order)],
