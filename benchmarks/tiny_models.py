@@ -1,6 +1,6 @@
 """What the role `model` costs the kit for one format at the level `standard`, without the engine.
 
-    python benchmarks/tiny_models.py Q4_K activations=Q8_K kv_cache=Q4_0
+python benchmarks/tiny_models.py Q4_K activations=Q8_K kv_cache=Q4_0
 """
 
 import resource

@@ -20,6 +20,7 @@ from contract_fixtures.spec.contract import AnyFormat, Contract
 from contract_fixtures.spec.parsing import Json
 from contract_fixtures.suite.accuracy import PRECISIONS, Accuracy, Stages
 from contract_fixtures.suite.calls import make_call
+from contract_fixtures.suite.operands import OPERANDS_SINCE
 from contract_fixtures.suite.plan import fuzzed_kinds, plan
 from contract_fixtures.suite.plans.block_values import block_values
 from contract_fixtures.suite.plans.quantize import quantizer_plan
@@ -49,7 +50,8 @@ _SUBJECTS: dict[str, tuple[tuple[str, ...], Limits, str]] = {
     "limited": (LEVELS[:2], Limits(rows_multiple=6, in_multiple=64, max_batch=5), "f16"),
 }
 _FED = {"plain": "matmul", "limited": "decode"}
-_OF_TINY_MODELS = "Q4_0"
+_STANDS_FOR_ALL = "Q4_0"
+_X_FORMATS = {"FP8_G128_F32": False, "CT_MXFP4": False, "CT_NVFP4": True}  # and whether each has an input scale
 _TARGET = "MLX_B4_G32"
 _TINY = 2.0**-200  # keeps the logarithm of an exact result's bound finite
 
@@ -92,6 +94,8 @@ class Surveyor:
             specs = [_spec(role, variant, self.contract.format(format), revision) for role in ROLES.values()]
             if variant == "plain" and revision > 1:
                 specs += [_to_another_format(spec) for spec in specs if "to" in ROLES[spec.role].keys]
+            if variant == "plain" and revision >= OPERANDS_SINCE:
+                specs += _with_operands(self.contract.format(format), revision)
             subjects = {spec.name: spec for spec in specs if self._has_cases(spec, revision)}
             for level in levels if subjects else ():
                 for case in Suite(Config(Path(), self.contract, subjects, level, revision=revision)).cases:
@@ -127,7 +131,7 @@ class Surveyor:
 
     def _bounds_of_logits(self, format: AnyFormat, revision: int) -> dict[str, dict[str, float]]:
         """Of a short prompt on a tiny llama. They hardly depend on the format, so one stands for all."""
-        if format.name != _OF_TINY_MODELS or revision < FIRST_REVISION:
+        if format.name != _STANDS_FOR_ALL or revision < FIRST_REVISION:
             return {}
         model = TinyModel(self.contract, format, ARCHITECTURES["llama"])
         goldens = {
@@ -184,12 +188,23 @@ def _spec(role: Role, variant: str, format: AnyFormat, revision: int) -> Subject
         (format.name,),
         format.canonical_layout,
         format.canonical_layout,
-        feeds=f"{variant}-{_FED[variant]}" if "feeds" in role.keys else None,
+        feeds=f"{variant}-{_FED[variant]}" if role.pair_cases else None,
         accuracy=Accuracy(precision),
         limits=limits,
         activation_range=(0.01, 2000) if "activation_range" in role.keys and revision > 1 else None,
         guards="guards" in role.keys,
     )
+
+
+def _with_operands(format: AnyFormat, revision: int) -> list[SubjectSpec]:
+    """Kernels whose activations are in a format. Their rows hardly depend on the weight's, so one stands for all."""
+    if format.name != _STANDS_FOR_ALL:
+        return []
+    kernel = replace(_spec(ROLES["matmul"], "plain", format, revision), guards=False, limits=Limits(in_multiple=128))
+    return [
+        replace(kernel, name=f"{name}-matmul", accuracy=Accuracy(x_format=name), bias=True, input_scale=is_calibrated)
+        for name, is_calibrated in _X_FORMATS.items()
+    ]
 
 
 def _to_another_format(spec: SubjectSpec) -> SubjectSpec:

@@ -57,11 +57,14 @@ def suite(
     level="quick",
     precision="f32",
     approximate=False,
+    x_format=None,
     layout="ROW_MAJOR",
     **limits,
 ):
     limits = Limits(**limits).within(CONTRACT.layout(layout))
-    spec = SubjectSpec("it", role, (format,), layout, accuracy=Accuracy(precision, approximate), limits=limits)
+    spec = SubjectSpec(
+        "it", role, (format,), layout, accuracy=Accuracy(precision, approximate, x_format=x_format), limits=limits
+    )
     return Suite(Config(Path(), CONTRACT, {"it": spec}), Options(level), {"it": in_process(spec, function, prepare)})
 
 

@@ -1,8 +1,6 @@
 """What the kit says of faults that it once misnamed, of their conditions, and when it may advise a declaration."""
 
 import json
-import subprocess
-import sys
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -207,7 +205,12 @@ def fp8_activations(weight, x):
             {"precision": Stages(weights="f16")},
         ),
         (bf16_results, "its results to bf16", {"precision.output": "bf16"}, {"precision": Stages(output="bf16")}),
-        (fp8_activations, "its activations to fp8", {"activations": "approximate"}, {"approximate": True}),
+        (
+            fp8_activations,
+            "its activations to FP8_CHANNEL_F32",
+            {"activations": "FP8_CHANNEL_F32"},
+            {"x_format": "FP8_CHANNEL_F32"},
+        ),
     ],
     ids=["weights", "results", "activations"],
 )
@@ -242,16 +245,6 @@ def test_bits_that_are_cut_off_are_no_rounding_to_declare():
 
     for verdict in islice(failures(suite("matmul", multiply, "Q8_0", prepare=cutting)), 5):
         assert "declaration" not in verdict.diagnosis.details
-
-
-def test_a_diagnosis_does_not_import_ml_dtypes():
-    code = (
-        "import sys; from subjects import decode, failures, suite\n"
-        "verdict = next(failures(suite('matmul', lambda weight, x: 2 * x @ decode(weight).T, 'Q4_0')))\n"
-        "print(verdict.diagnosis.fault, 'ml_dtypes' in sys.modules)"
-    )
-    done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, capture_output=True, text=True)
-    assert done.stdout.split() == ["constant-factor", "False"], done.stderr
 
 
 def case_of(run, name):

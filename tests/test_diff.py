@@ -96,6 +96,12 @@ EDITS = [
         "matmul now reads ROW_MAJOR, was PLANAR",
     ),
     (
+        "interface-operand",
+        "interface-operand",
+        altering(lambda m: own(m, "interfaces")["matmul"].update(bias=True)),
+        "matmul now has bias = true, was none",
+    ),
+    (
         "interface-writes",
         "interface-writes",
         altering(lambda m: own(m, "interfaces")["upload"].update(layout="ROW_MAJOR")),

@@ -122,7 +122,7 @@ def test_smoke_reports_and_reproductions_take_them(tmp_path, monkeypatch):
     assert CliRunner().invoke(main, ["smoke"]).exit_code == 0
     done, cases = run_pytest(tmp_path, "--layout-repro", "saved", "--layout-report", "r.html", PYTHONPATH=str(HERE))
     assert done.returncode == 1 and "takes the part of rank 0, for rank 1 of 2" in done.stdout
-    assert {case["diagnosis"]["fault"] for case in cases if case["diagnosis"]} == {*FAULTS.values(), "uneven-cut"}
+    assert {case["diagnosis"]["fault"] for case in cases if case["diagnosis"]} == set(FAULTS.values())
     saved = next((tmp_path / "saved").glob("experts-F32-routed*"))
     assert {"given", "x", "ids", "expected", "actual"} <= json.loads((saved / "manifest.json").read_bytes())["failure"][
         "arrays"

@@ -10,7 +10,7 @@ from bundle_tools import CASE, PLANAR, built, bundle, case_of, editing, forge, s
 from contract_fixtures import ContractError, fixture, load_contract
 from contract_fixtures.bundles import building
 from contract_fixtures.bundles.bundle import write_bundle
-from contract_fixtures.suite import probes as probes_module
+from contract_fixtures.suite import calls
 from contract_fixtures.suite.probes import Probe
 from layout_conformance.config.load import load_config
 from layout_conformance.reports.reproduction import write_reproduction
@@ -53,7 +53,7 @@ def own_import_path(monkeypatch, tmp_path):
 
 def reseed(monkeypatch):
     """Stand in for a later release whose generator gives other bytes."""
-    monkeypatch.setattr(probes_module, "fixture", lambda *args, seed, **keywords: fixture(*args, seed=7, **keywords))
+    monkeypatch.setattr(calls, "fixture", lambda *args, seed, **keywords: fixture(*args, seed=7, **keywords))
 
 
 @pytest.mark.parametrize("limits", ["", "rows_multiple = 5\nmax_batch = 7"])

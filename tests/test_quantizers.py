@@ -238,7 +238,7 @@ def test_a_skip_during_diagnosis_does_not_lose_the_failure(tmp_path):
         return gguf.quantize(-values, gguf.GGMLQuantizationType[format])
 
     (verdict,) = run_subject(tmp_path, "quantize", quantize, ["Q8_0"], only="steps/4x96").values()
-    assert verdict.outcome == "failed" and "on a further probe" in verdict.diagnosis.message
+    assert (verdict.outcome, verdict.diagnosis.fault) == ("failed", "constant-factor")
 
 
 def mxfp4(exponent_of_peak, values, _format):

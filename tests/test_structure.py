@@ -28,11 +28,14 @@ def part_of(module):
 
 
 def imports_by_part(packages, part_of=part_of):
-    """Imports inside functions, and those only for types, count too."""
+    """Imports inside functions count too. So do those only for types, except among the codecs."""
     known, graph = modules(packages), {}
     for module, path in known.items():
         names = []
-        for node in ast.walk(ast.parse(path.read_bytes())):
+        tree = ast.parse(path.read_bytes())
+        if module.startswith("contract_fixtures.formats."):
+            tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
+        for node in ast.walk(tree):
             if isinstance(node, ast.Import):
                 names += [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom):

@@ -53,7 +53,7 @@ def operation_entries(contract: Contract, formats: Sequence[str], revision: int,
             for operation in firsts.values():
                 if (name := f"{format.name}/{operation.name}") not in entries:
                     entries[name] = {"id": name, "role": role} | _entry(contract, format, operation, revision, files)
-        for promise in _promises(contract, format) if revision >= OPERANDS_SINCE else ():
+        for promise in _promises(contract, format, formats) if revision >= OPERANDS_SINCE else ():
             for entry in _operand_entries(contract, format, promise, revision, files):
                 entries.setdefault(entry["id"], entry)
     return list(entries.values())
@@ -67,10 +67,14 @@ def _uses(contract: Contract, format: AnyFormat) -> Iterator[tuple[str, Layout]]
             yield interface.role, contract.layout(interface.layout)
 
 
-def _promises(contract: Contract, format: AnyFormat) -> list[Interface]:
-    """The interfaces of this format that have further operands. The built-in bundle has some examples."""
+def _promises(contract: Contract, format: AnyFormat, formats: Sequence[str]) -> list[Interface]:
+    """The interfaces of this format that have further operands.
+
+    The built-in contract has none, so its bundle has the examples whose activations are in one of its `formats`.
+    """
     if contract.base is None and format.name == _EXAMPLE_FORMAT:
-        return [Interface("", "matmul", (format.name,), ROW_MAJOR, ROW_MAJOR, each) for each in _EXAMPLES]
+        examples = (keys for keys in _EXAMPLES if keys.get("activations", format.name) in formats)
+        return [Interface("", "matmul", (format.name,), ROW_MAJOR, ROW_MAJOR, keys) for keys in examples]
     return [each for each in contract.interfaces.values() if each.operands and format.name in each.formats]
 
 

@@ -22,6 +22,7 @@ from ..running.trial.trial import Trial
 from ..subjects.base import SubjectError, Violation
 from .checks import first_finding
 from .engines.isolating import EngineFailure
+from .faults import with_advice_for_engines
 from .files.loading import LoadFailure, Loading
 from .kernels.extras import without_bias
 from .kernels.history import SeriesFailure
@@ -102,12 +103,16 @@ def examine_engine(bench: Bench, answer: EngineAnswer) -> Diagnosis:
     known = bench.learnt.engines
     if plain.model not in known:
         shown = answer if is_plain else ask_engine(bench, plain)
-        known[plain.model] = None if shown.holds else first_finding(EngineFailure(bench, shown))
+        known[plain.model] = None if shown.holds else _of_engine(bench, shown)
     case = ModelCase("prompt", plain.model).name
     if found := known[plain.model]:
         return found if is_plain else replace(found, message=f"{found.message} (measured on {case})")
-    found = first_finding(EngineFailure(bench, answer))
+    found = _of_engine(bench, answer)
     return replace(found, message=f"{found.message} (it gets {case} right)")
+
+
+def _of_engine(bench: Bench, answer: EngineAnswer) -> Diagnosis:
+    return with_advice_for_engines(first_finding(EngineFailure(bench, answer)))
 
 
 def examine_series(bench: Bench, wrong: WrongInSeries) -> Diagnosis:

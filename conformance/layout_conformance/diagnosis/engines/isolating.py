@@ -1,6 +1,6 @@
 """Find the parts of a model that an engine gets wrong, by asking again with models that rule the others out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -39,14 +39,18 @@ class WrongPart:
     def __str__(self) -> str:
         return " and ".join(map(str, self.model.branches)) or "the embedding, the last norm or the head"
 
-    def _with(self, stand_in: StandIn, kinds: Iterable[str]) -> EngineAnswer | None:
-        """Returns the answer with floats in place of those tensors, unless the model or the engine cannot take any."""
+    def _with(self, stand_in: StandIn, kinds: Iterable[str], expert: int | None = None) -> EngineAnswer | None:
+        """Returns the answer with floats in place of those tensors, unless the model or the engine cannot take any.
+
+        A stack has one type, so with `expert` the others become ordinary floats.
+        """
         model = self.model
         slots = {slot for slot in self.slots if slot.kind in kinds}
         packed = {slot for slot in slots if model.format_of(slot)}
         if (packed and not model.method.can_exclude) or (stand_in is StandIn.FLOATS and not packed):
             return None
-        changed = replace(model, unpacked=model.unpacked | packed, stand_ins=frozenset((it, stand_in) for it in slots))
+        stand_ins = frozenset((slot, stand_in) for slot in slots if expert in (None, slot.expert))
+        changed = replace(model, unpacked=model.unpacked | packed, stand_ins=stand_ins)
         try:
             return ask_engine(self.bench, replace(self.answer.golden, model=changed))
         except Unavailable:
@@ -77,18 +81,21 @@ class WrongPart:
                 return stand_in, self._of_kinds(cured)
         return None
 
-    @cached_property
-    def unread(self) -> list[Slot]:
-        """The tensors that can be filled with NaN, and the answer stays as it is."""
-        before = self.answer
-        error = np.linalg.norm(before.found - before.golden.expected)
+    def unread(self, slots: Sequence[Slot]) -> list[Slot]:
+        """Returns those of the tensors that can be filled with NaN, and the answer stays as it is."""
+        if self.answer.golden.length == 1:  # for one token, a right engine need not read q
+            return []
+        experts = {slot.expert for slot in slots}
+        expert = experts.pop() if len(experts) == 1 else None
         unread = []
-        for kind in self._kinds:
-            after = self._with(StandIn.NANS, [kind])
+        for kind in dict.fromkeys(slot.kind for slot in slots):
+            floats = self._with(StandIn.FLOATS, [kind]) if expert is not None else None
+            before = floats or self.answer
+            after = self._with(StandIn.NANS, [kind], expert)
+            error = np.linalg.norm(before.found - before.golden.expected)
             if after and np.linalg.norm(after.found - before.found) < MOST_LEFT * error:
                 unread.append(kind)
-        # For one token, a right engine need not read q.
-        return self._of_kinds(unread) if before.golden.length > 1 else []
+        return [slot for slot in slots if slot.kind in unread]
 
     def among_experts(self, slots: list[Slot]) -> list[Slot]:
         """Returns those of the tensors that belong to no expert, or to one that is wrong by itself."""

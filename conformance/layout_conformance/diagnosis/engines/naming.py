@@ -13,7 +13,6 @@ from contract_fixtures.tiny_models.model import StandIn, TinyModel
 
 from ...running.trial.case import Diagnosis
 from ...running.trial.engine import EngineAnswer, ask_engine
-from ..faults import FAULTS
 from .changes import KnownChange
 from .isolating import MOST_LEFT, EngineFailure, WrongPart
 
@@ -22,25 +21,6 @@ Find = Callable[[EngineFailure], Diagnosis | None]
 
 _MOST_NAMES = 4
 _TWO_ANSWERS_APART = 2  # bounds: the most that roundings can put between them
-# By fault: the roles that look closer at that step.
-_CLOSER = {
-    "wrong-layout": "`convert` and `matmul`",
-    "permuted-twice": "`convert` and `matmul`",
-    "orientation": "`load`",
-    "part-order": "`fuse`",
-    "shared-scale": "`fuse`",
-    "wrong-expert": "`experts`",
-    "wrong-tensor": "`load`",
-    "missing-tensor": "`load`",
-    "missing-scale": "`load`",
-    "constant-factor": "`load` and `matmul`",
-    "unknown": "`load`, `matmul` and `experts`",
-}
-# Where the fault's own advice is for another role.
-_FIXES = {
-    "wrong-tensor": "Look at the table that maps the file's names to the engine's, and at when the head is tied.",
-    "unknown": "`--layout-repro DIR` saves the model.",
-}
 _CURES = {
     StandIn.FLOATS: "right when that is stored as floats",
     StandIn.UNIFORM: "right when all its values are the same, so it misplaces them",
@@ -50,9 +30,7 @@ _NOT_THE_LAYERS = ". The layers cannot be judged until that is right"
 
 
 def _diagnosis(fault: str, message: str, model: TinyModel, slots: Iterable[Slot]) -> Diagnosis:
-    fix = _FIXES.get(fault, FAULTS[fault].fix)
-    closer = f" To look closer, check that step as {_CLOSER[fault]}." if fault in _CLOSER else ""
-    return Diagnosis(fault, message, {"fix": fix + closer, "rule": None, "tensors": list(map(model.name_of, slots))})
+    return Diagnosis(fault, message, {"tensors": list(map(model.name_of, slots))})
 
 
 def _listed(model: TinyModel, slots: Sequence[Slot], word: str = "and") -> str:
@@ -75,7 +53,9 @@ def _fits(changes: Changes, part: WrongPart) -> list[KnownChange]:
     if len({change.slots for change in fits}) < 2:
         return fits[:1]
     is_lost = fits[0].fault == "missing-tensor"
-    suspects = (part.unread if is_lost else []) or (part.cure[1] if part.cure else [])
+    suspects = (part.unread([slot for change in fits for slot in change.slots]) if is_lost else []) or (
+        part.cure[1] if part.cure else []
+    )
     kinds = {slot.kind for slot in suspects}
     fits = [change for change in fits if {slot.kind for slot in change.slots} == kinds] or fits
     fewest = min(len(change.slots) for change in fits)
@@ -144,7 +124,7 @@ def rounding(failure: EngineFailure) -> Diagnosis | None:
         if replace(answer.golden, declared=declared).share(answer.found) <= 1:
             message = f"is off by {answer.golden.error(answer.found).whole:.2%}, which is within what `{key}` allows"
             fix = "If the engine rounds so on purpose, declare it in `precision`, `activations` or `kv_cache`."
-            return Diagnosis("undeclared-rounding", message, {"fix": fix, "rule": None})
+            return Diagnosis("undeclared-rounding", message, {"fix": fix})
     return None
 
 
@@ -164,8 +144,8 @@ def what_is_left(failure: EngineFailure) -> Diagnosis:
         word = "and" if stand_in is StandIn.FLOATS else "or"
         message = f"gets {_listed(model, slots, word)} wrong{start}: it is {_CURES[stand_in]}{also}"
         return _diagnosis(fault, message, model, slots)
-    if first.unread:
-        return _diagnosis("missing-tensor", f"never reads {_listed(model, first.unread)}{also}", model, first.unread)
+    if unread := first.unread(first.slots):
+        return _diagnosis("missing-tensor", f"never reads {_listed(model, unread)}{also}", model, unread)
     again = ask_engine(failure.bench, first.answer.golden)
     golden = first.answer.golden
     varies = golden.share(golden.expected + again.found - first.answer.found) > _TWO_ANSWERS_APART

@@ -156,15 +156,19 @@ def clipping(choices: Choices) -> Diagnosis | None:
     return Diagnosis("clipping", f"{how}: {choices.example()}")
 
 
-def _shifts(choices: Choices) -> tuple[float, float] | None:
-    """How far the codes of positive and of negative values are off, to half a step, if nothing else matters."""
+def _inner(choices: Choices) -> tuple[Array, Array]:
+    """The error of each code that no clamp can have moved, and how many codes its value is from zero."""
     inner = (
         (choices.ideal > 1) & (choices.ideal < choices.top - 1)
         if choices.top > _FEW_CODES
         else np.isfinite(choices.ideal)
     )
-    errors = choices.errors[inner]
-    sizes = (choices.ideal - choices.ranks(np.zeros(1)))[inner]
+    return choices.errors[inner], (choices.ideal - choices.ranks(np.zeros(1)))[inner]
+
+
+def _shifts(choices: Choices) -> tuple[float, float] | None:
+    """How far the codes of positive and of negative values are off, to half a step, if nothing else matters."""
+    errors, sizes = _inner(choices)
     sides = [side for side in (sizes > 0, sizes < 0) if side.any()]
     if not sides or any((np.abs(errors[side] - errors[side].mean()) > NEAREST).mean() > _STRAYS for side in sides):
         return None
@@ -180,8 +184,14 @@ def _shifts(choices: Choices) -> tuple[float, float] | None:
 
 
 def rounding(choices: Choices) -> Diagnosis | None:
-    how = _WAYS_TO_ROUND.get(_shifts(choices) or (0, 0))
-    return Diagnosis("quantizer-rounding", f"rounds {how}: {choices.example()}") if how else None
+    """Each code is its value's neighbour on one side, which is not always the nearer."""
+    errors, sizes = _inner(choices)
+    if not errors.size or (np.abs(errors) > NEAREST).mean() <= _STRAYS:
+        return None
+    for (positive, negative), how in _WAYS_TO_ROUND.items():
+        if (np.abs(errors - np.where(sizes > 0, positive, negative)) > NEAREST).mean() <= _STRAYS:
+            return Diagnosis("quantizer-rounding", f"rounds {how}: {choices.example()}")
+    return None
 
 
 def shifted_codes(choices: Choices) -> Diagnosis | None:
