@@ -1,4 +1,4 @@
-"""Run the kit on real engines, and print the table of docs/engines.md. Exits 1 unless every run holds."""
+"""Run the kit on real engines, and print the table of docs/reference/engines.md. Exits 1 unless every run holds."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 
 EXAMPLES = Path(__file__).resolve().parent
 TOOLS = EXAMPLES.parent / ".tools"
-PAGE = EXAMPLES.parent / "docs" / "engines.md"
+PAGE = EXAMPLES.parent / "docs/reference/engines.md"
 TABLE = re.compile(r"(?m)^\| engine \| version \|.*\n(\|.*\n)*")
 HEADINGS = ("engine", "version", "roles", "formats", "passed", "known failures", "tolerance used")
 
@@ -146,7 +146,7 @@ def parse_arguments():
     parser.add_argument("folders", nargs="*", metavar="FOLDER", help="run only these, and keep the other rows")
     parser.add_argument("--python", action="append", default=[], metavar="FOLDER=PATH", help="a folder's Python")
     parser.add_argument("--reports", type=Path, metavar="DIR", help="keep each folder's JSON report here")
-    parser.add_argument("--write", action="store_true", help="also put the table into docs/engines.md")
+    parser.add_argument("--write", action="store_true", help="also put the table into docs/reference/engines.md")
     arguments = parser.parse_args()
     given = {folder: path for folder, _, path in (each.partition("=") for each in arguments.python)}
     if unknown := {*arguments.folders, *given} - set(FOLDERS):
@@ -157,7 +157,7 @@ def parse_arguments():
     }
     for folder, python in arguments.pythons.items():
         if not python.is_file():
-            parser.error(f"{python} does not exist; see docs/engines.md, or give --python {folder}=PATH")
+            parser.error(f"{python} does not exist; see docs/reference/engines.md, or give --python {folder}=PATH")
     return arguments
 
 

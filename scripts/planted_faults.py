@@ -1,4 +1,4 @@
-"""Measure which small faults `compare` sees in real conversions, for the lists in docs/compare.md.
+"""Measure which small faults `compare` sees in real conversions, for the lists in docs/reference/limits.md.
 
     planted_faults.py TOOLS [CONVERSION...]
 

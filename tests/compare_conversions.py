@@ -81,7 +81,7 @@ def make(name, target):
         script, folder = tool("converter/convert_hf_to_gguf.py"), made("gpt2-resaved" if model == "gpt2" else model)
         run(tool("torch/bin/python"), script, folder, "--outtype", "f16", "--outfile", target)
     elif kind == "imatrix":
-        text = TESTS.parent / "docs/verdicts.md"
+        text = TESTS.parent / "docs/reference/tolerances.md"
         run(tool("llama/bin/llama-imatrix"), "-m", made(f"{model}-F16.gguf"), "-f", text, "--chunks", 3, "-o", target)
     else:
         weighted = ["--imatrix", made(f"{model}-imatrix.gguf")] if kind.startswith("i") else []

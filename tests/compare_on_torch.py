@@ -61,7 +61,7 @@ def first_layers(source, target):
 
 def samples(source):
     """Tokens of this project's manual."""
-    pages = sorted(Path(__file__).parents[1].glob("docs/*.md"))
+    pages = sorted(Path(__file__).parents[1].glob("docs/how-to/*.md"))
     tokens = AutoTokenizer.from_pretrained(source)("".join(page.read_text("utf-8") for page in pages)).input_ids
     return [tokens[at * TOKENS : (at + 1) * TOKENS] for at in range(SAMPLES)]
 

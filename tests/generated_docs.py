@@ -19,8 +19,8 @@ from contract_fixtures.suite.revisions import NEWEST_REVISION, in_revision
 from contract_fixtures.suite.tolerance import EXPONENTS
 from layout_conformance.diagnosis.faults import FAULTS
 
-DOCS = Path(__file__).parents[1] / "docs"
-PAGES = [DOCS / "packed-weight-layout.md", DOCS / "tensor-formats.md", DOCS / "faults.md", DOCS / "verdicts.md"]
+DOCS = Path(__file__).parents[1] / "docs/reference"
+PAGES = [DOCS / f"{name}.md" for name in ("packed-weight-layout", "tensor-formats", "faults", "tolerances", "cases")]
 
 
 def formats():

@@ -1,4 +1,4 @@
-"""An F32 adapter for every role, written from docs/protocol.md, that misbehaves on request.
+"""An F32 adapter for every role, written from docs/reference/line-protocol.md, that misbehaves on request.
 
     line_adapter.py [MISBEHAVIOUR [OPERATION [OUT]]]
 

@@ -1,7 +1,7 @@
 """Public reports on loaders, fused layers, experts and KV scales, each planted in a whole engine.
 
 Each has an honest twin, one right name, and a tensor or setting that the message must hold. The labels are
-model-labelled. `python tests/model_reports.py` prints the score, which docs/faults.md states.
+model-labelled. `python tests/model_reports.py` prints the score.
 """
 
 import re

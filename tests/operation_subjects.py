@@ -1,4 +1,4 @@
-"""Experts, lookups, shards and fusions of F32 and MLX_B4_G32. As a program, it follows docs/protocol.md."""
+"""Experts, lookups, shards and fusions of F32 and MLX_B4_G32. As a program, it speaks the line protocol."""
 
 import math
 import sys

@@ -1,4 +1,4 @@
-"""An adapter written from docs/protocol.md, which knows a format's tensors only from the words of the header."""
+"""An adapter written from the manual, which knows a format's tensors only from the words of the header."""
 
 import math
 import sys

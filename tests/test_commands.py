@@ -83,7 +83,7 @@ def test_paths_and_tensor_names_arrive_whole(tmp_path, monkeypatch, way):
 
 
 def test_the_documented_exchange_is_what_the_kit_sends(tmp_path):
-    page = (Path(__file__).parent.parent / "docs" / "protocol.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parent.parent / "docs/reference/line-protocol.md").read_text(encoding="utf-8")
     requests, replies = (re.findall(f"^{mark} ?(.*)$", page, re.MULTILINE) for mark in "><")
     script = f"for reply in {replies}: print(input(), input(), sep='\\n', file=open('seen', 'a')); print(reply)"
     subject = line_subject(role="matmul", formats=["F16"], command=[sys.executable, "-Su", "-c", script])

@@ -169,7 +169,7 @@ def test_a_written_recipe_excuses_nothing_that_it_could_not_explain(paths, tmp_p
 
 
 def test_the_manuals_recipe(paths, tmp_path):
-    text = re.search(r"```toml\n(.*?)```", (ROOT / "docs/recipes.md").read_text("utf-8"), re.DOTALL)[1]
+    text = re.search(r"```toml\n(.*?)```", (ROOT / "docs/how-to/new-architectures.md").read_text("utf-8"), re.DOTALL)[1]
     source = source_tensors()
     converted = gguf_tensors(source)
     for name in [name for name in converted if "norm" in name]:
@@ -234,7 +234,7 @@ def built_in_types(target):
 
 
 def test_the_manual_lists_the_recipes_and_the_steps():
-    page = (ROOT / "docs/recipes.md").read_text("utf-8")
+    page = (ROOT / "docs/reference/recipes.md").read_text("utf-8")
     both, gguf_only = (set(re.findall("`(.*?)`", line)) for line in re.findall(r"^\| GGUF.*", page, re.MULTILINE))
     assert (both, both | gguf_only) == (built_in_types("mlx"), built_in_types("gguf"))
     assert built_in_types("transformers") <= both | gguf_only

@@ -18,7 +18,7 @@ from layout_conformance.cli import main
 from layout_conformance.diagnosis.faults import RULES
 
 ROOT = Path(__file__).parents[1]
-ALL = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
+ALL = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
 each_page = pytest.mark.parametrize("page", ALL, ids=lambda page: page.relative_to(ROOT).as_posix())
 
 
@@ -38,7 +38,9 @@ def test_generated_tables_are_current(page):
 
 @pytest.mark.parametrize("rule", RULES)
 def test_failures_quote_the_normative_rules(rule):
-    stated = re.search(rf"^{rule}\. (.*(?:\n   .*)*)", text_of("docs/packed-weight-layout.md"), re.MULTILINE)[1]
+    stated = re.search(rf"^{rule}\. (.*(?:\n   .*)*)", text_of("docs/reference/packed-weight-layout.md"), re.MULTILINE)[
+        1
+    ]
     assert RULES[rule] in " ".join(stated.replace("`", "").split())
 
 
@@ -52,8 +54,14 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
+def test_the_readme_lists_every_page():
+    pages = {page.relative_to(ROOT).as_posix() for page in ROOT.glob("docs/**/*.md")}
+    assert pages - set(re.findall(r"\]\(([^)#]*)", text_of("README.md"))) == set()
+
+
 def test_every_config_key_option_and_command_is_documented(pytester):
-    page, schema = text_of("docs/configuration.md"), json.loads((SCHEMAS / "config.schema.json").read_text())
+    page = text_of("docs/reference/configuration.md") + text_of("docs/reference/running.md")
+    schema = json.loads((SCHEMAS / "config.schema.json").read_text())
     options = set(re.findall(r"--layout-[a-z-]+", pytester.runpytest("--help").stdout.str()))
     names = [*schema["$defs"]["subject"]["properties"], *main.list_commands(None), *options]
     assert [name for name in names if not re.search(rf"`(pytest )?{name}\b", page)] == []
@@ -79,7 +87,7 @@ def test_data_blocks_parse():
 
 
 def test_library_examples_run():
-    examples = blocks("docs/library.md", "python")
+    examples = blocks("docs/reference/library.md", "python")
     assert len(examples) == 3
     for example in examples:
         exec(example, {})
@@ -89,10 +97,10 @@ def test_library_examples_run():
     ("page", "index"),
     [
         ("README.md", 0),
-        ("docs/configuration.md", 0),
-        ("docs/loaders-and-quantizers.md", 0),
-        ("docs/checking-tensor-formats.md", 0),
-        ("docs/experts-and-shards.md", 0),
+        ("docs/reference/configuration.md", 0),
+        ("docs/how-to/loaders-and-quantizers.md", 0),
+        ("docs/how-to/tensor-formats.md", 0),
+        ("docs/how-to/experts-and-shards.md", 0),
     ],
 )
 def test_example_configs_pass(pytester, page, index):

@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.torch]
 
 
 def torch_array(values, dtype):
-    torch = pytest.importorskip("torch", reason="see docs/engines.md")
+    torch = pytest.importorskip("torch", reason="see docs/reference/engines.md")
     return torch.tensor(values).to(getattr(torch, dtype))
 
 
@@ -25,11 +25,11 @@ def torch_array_by_columns(values, dtype):
 
 
 def jax_array(values, dtype):
-    return pytest.importorskip("jax.numpy", reason="see docs/engines.md").asarray(values).astype(dtype)
+    return pytest.importorskip("jax.numpy", reason="see docs/reference/engines.md").asarray(values).astype(dtype)
 
 
 def tinygrad_array(values, dtype):
-    return pytest.importorskip("tinygrad", reason="see docs/engines.md").Tensor(values).cast(dtype)
+    return pytest.importorskip("tinygrad", reason="see docs/reference/engines.md").Tensor(values).cast(dtype)
 
 
 def decode(weight):

@@ -132,19 +132,23 @@ def doc_blocks(page, language):
 
 def test_the_documented_contracts_load_and_the_gate_says_what_the_page_shows(tmp_path, monkeypatch):
     monkeypatch.chdir(copy_example("engine", tmp_path / "engine"))
-    first, own, _of_tensors = map(json.loads, doc_blocks("engine-contracts.md", "json"))  # see test_own_families.py
+    (first,) = map(json.loads, doc_blocks("how-to/engine-contracts.md", "json"))
+    own, _of_tensors = map(json.loads, doc_blocks("reference/descriptions.md", "json"))  # see test_own_families.py
     assert first == json.loads(Path("tinyengine/contract.json").read_bytes())
     Path("own.json").write_text(json.dumps(first | own))
     assert load_contract("own.json").layout("PLANAR").planar
     first["interfaces"]["matmul"]["layout"], first["version"] = "ROW_MAJOR", "1.0.1"
     Path("patch.json").write_text(json.dumps(first))
-    assert bundle("check", "--contract", "patch.json") == (1, *doc_blocks("engine-contracts.md", "text"))
+    assert bundle("check", "--contract", "patch.json") == (1, *doc_blocks("how-to/engine-contracts.md", "text"))
 
 
 def test_the_documented_reader_passes_a_right_kernel_and_fails_a_wrong_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     built(tmp_path / "goldens")
-    [reader], engine = doc_blocks("bundles.md", "python"), runpy.run_path(EXAMPLES / "engine/tinyengine/__init__.py")
+    [reader], engine = (
+        doc_blocks("reference/bundles.md", "python"),
+        runpy.run_path(EXAMPLES / "engine/tinyengine/__init__.py"),
+    )
     exec(reader, {"matmul": engine["matmul"]})
     with pytest.raises(AssertionError, match="Q8_0/"):
         exec(reader, {"matmul": lambda data, *rest: engine["matmul"](engine["prepack"](data, *rest[:2]), *rest)})

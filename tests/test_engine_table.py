@@ -1,4 +1,4 @@
-"""The script that makes the table of docs/engines.md, with no engine."""
+"""The script that makes the table of docs/reference/engines.md, with no engine."""
 
 import runpy
 from fnmatch import fnmatchcase

@@ -24,18 +24,18 @@ TILES = [(name, format) for name, layout in CONTRACT.layouts.items() for format 
 @pytest.fixture(scope="module")
 def ggml():
     if "GGML_PREFIX" not in os.environ:
-        pytest.skip("GGML_PREFIX is not set; see docs/engines.md")
+        pytest.skip("GGML_PREFIX is not set; see docs/reference/engines.md")
     return SimpleNamespace(**runpy.run_path(ROOT / "examples" / "ggml" / "ggml_adapter.py"))
 
 
 @pytest.fixture(scope="module")
 def page():
-    return (ROOT / "docs" / "engines.md").read_text(encoding="utf-8")
+    return (ROOT / "docs/reference/engines.md").read_text(encoding="utf-8")
 
 
 def need_lavapipe():
     if not (ROOT / ".tools" / "vulkan").exists():
-        pytest.skip("lavapipe is not in .tools/vulkan; see docs/engines.md")
+        pytest.skip("lavapipe is not in .tools/vulkan; see docs/reference/engines.md")
 
 
 def random_weight(name, rows, blocks):
@@ -97,7 +97,7 @@ def test_an_engine_holds_and_the_table_says_what_it_did(folder, need):
     elif folder == "ggml-vulkan":
         need_lavapipe()
     elif (variable := "GGML_AVX2_PREFIX" if folder == "ggml-avx2" else "GGML_PREFIX") not in os.environ:
-        pytest.skip(f"{variable} is not set; see docs/engines.md")
+        pytest.skip(f"{variable} is not set; see docs/reference/engines.md")
     held, report = TABLE.run(folder)
     assert held
     assert TABLE.stale_rows(folder, report) == [], f"run `python examples/engines_table.py {folder} --write`"

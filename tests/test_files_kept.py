@@ -63,7 +63,7 @@ def test_a_gguf_that_ggml_refuses_never_holds(tmp_path, changes, is_sound):
 @pytest.mark.parametrize(("changes", "is_sound"), GGUFS.values(), ids=GGUFS)
 def test_ggml_agrees(tmp_path, changes, is_sound):
     if "GGML_PREFIX" not in os.environ:
-        pytest.skip("GGML_PREFIX is not set; see docs/engines.md")
+        pytest.skip("GGML_PREFIX is not set; see docs/reference/engines.md")
     path, library = by_hand(tmp_path / "m.gguf", **changes), Path(os.environ["GGML_PREFIX"], "lib/libggml-base.so")
 
     class Parameters(ctypes.Structure):

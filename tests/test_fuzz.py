@@ -223,7 +223,7 @@ def test_strategies_refuse_what_cannot_be_drawn(make, cause):
 
 
 def test_the_example_in_the_docs_runs():
-    page, names = (Path(__file__).parents[1] / "docs" / "fuzzing.md").read_text(encoding="utf-8"), {}
+    page, names = (Path(__file__).parents[1] / "docs/how-to/fuzzing.md").read_text(encoding="utf-8"), {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
     names["test_the_layout_does_not_change_the_product"]()
 

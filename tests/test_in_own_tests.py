@@ -20,7 +20,7 @@ from layout_conformance.testing import assert_conforms, cases
 from subjects import decode, dequantize, multiply
 
 KERNEL_CASES = cases("matmul", ["Q4_0"], layout="INPUT_BLOCK_MAJOR", level="quick")
-PAGE = Path(__file__).parents[1] / "docs" / "own-tests.md"
+PAGE = Path(__file__).parents[1] / "docs/how-to/own-tests.md"
 
 
 def kernel(weight, x):
@@ -169,7 +169,7 @@ def test_an_array_with_only_a_numpy_method_keeps_its_type():
 @pytest.mark.slow
 @pytest.mark.mlx_onnx
 def test_mlxs_arrays_go_in_and_come_out():
-    mx = pytest.importorskip("mlx.core", reason="see docs/engines.md")
+    mx = pytest.importorskip("mlx.core", reason="see docs/reference/engines.md")
     for dtype in (mx.bfloat16, mx.float16, mx.float32):
         for case in cases("matmul", ["Q4_0"], layout="ROW_MAJOR", precision={"output": "bf16"}, level="quick")[:2]:
             case.check(lambda *it, dtype=dtype: mx.array(kernel(*it).T).astype(dtype).T)

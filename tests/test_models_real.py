@@ -13,7 +13,7 @@ from model_reports import REPORTS, score, verdicts
 pytestmark = [pytest.mark.slow, pytest.mark.whole_models]
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "models"
-# What docs/faults.md says that the diagnosis still gets wrong.
+# What the diagnosis still gets wrong.
 NOT_RIGHT = {"huggingface/transformers#31788": "unnamed", "vllm-project/vllm#36297": "wrong"}
 
 

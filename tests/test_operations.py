@@ -131,7 +131,7 @@ def test_smoke_reports_and_reproductions_take_them(tmp_path, monkeypatch):
 
 
 def answers_of(root, case):
-    """What the subjects here give for a bundle's case, read as docs/bundles.md says, beside the call."""
+    """What the subjects here give for a bundle's case, read as docs/reference/bundles.md says, beside the call."""
 
     def array(entry):
         return np.fromfile(root / entry["path"], entry["dtype"]).reshape(entry["shape"])

@@ -14,7 +14,9 @@ from contract_fixtures import ContractError, fixture, load_contract
 from contract_fixtures.spec.families import merged
 from layout_conformance.cli import main
 
-PAGE = (ROOT / "docs/engine-contracts.md").read_text(encoding="utf-8").partition("## Your own formats of several")[2]
+PAGE = (
+    (ROOT / "docs/reference/descriptions.md").read_text(encoding="utf-8").partition("## Your own formats of several")[2]
+)
 DOCUMENTED = json.loads(re.search(r"```json\n(.*?)```", PAGE, re.DOTALL)[1])
 
 

@@ -124,7 +124,9 @@ def test_the_manuals_worked_example():
     inputs = matrix_call(PackedWeight("Q4_0", "ROW_MAJOR", (1, 32), block), "wide", x, (1,))
     bound = inputs.bounds(Accuracy(Stages(weights="f16", output="bf16"))).item()
     assert bound == pytest.approx((2**-19 + 3 * 2**-11 + 3 * 2**-8) * 4, abs=2e-7)
-    assert f"· 4` = {bound:.3f}." in (Path(__file__).parents[1] / "docs/verdicts.md").read_text(encoding="utf-8")
+    assert f"· 4` = {bound:.3f}." in (Path(__file__).parents[1] / "docs/reference/tolerances.md").read_text(
+        encoding="utf-8"
+    )
 
 
 def test_a_sum_that_drops_its_terms_is_not_taken_for_a_function_of_the_result():

@@ -1,4 +1,4 @@
-"""Broken uploads that people have reported, each modelled on a tiny llama. docs/settings.md gives the score."""
+"""Broken uploads that people have reported, each modelled on a tiny llama. The manual gives the score."""
 
 from functools import partial
 

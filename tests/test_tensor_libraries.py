@@ -20,13 +20,13 @@ TABLE = SimpleNamespace(**runpy.run_path(EXAMPLES / "engines_table.py"))
 
 @pytest.fixture(scope="module")
 def mlx():
-    pytest.importorskip("mlx.core", reason="see docs/engines.md")
+    pytest.importorskip("mlx.core", reason="see docs/reference/engines.md")
     return SimpleNamespace(**runpy.run_path(EXAMPLES / "mlx" / "mlx_adapter.py"))
 
 
 @pytest.fixture(scope="module")
 def ort():
-    pytest.importorskip("onnxruntime", reason="see docs/engines.md")
+    pytest.importorskip("onnxruntime", reason="see docs/reference/engines.md")
     return SimpleNamespace(**runpy.run_path(EXAMPLES / "onnxruntime" / "ort_adapter.py"))
 
 
@@ -104,13 +104,13 @@ def test_a_library_holds_and_the_table_says_what_it_did(folder):
 def test_a_fault_shows_without_the_kit(name):
     script = EXAMPLES / name
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
-    assert f"{script.name}\n{done.stdout}```" in (ROOT / "docs" / "engines.md").read_text(encoding="utf-8")
+    assert f"{script.name}\n{done.stdout}```" in (ROOT / "docs/reference/engines.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.mlx_onnx
 @pytest.mark.parametrize("pins", ["mlx-onnx.txt", "torch.txt", "torch-no-deps.txt"])
 def test_the_manual_states_the_pinned_versions(pins):
     oracles = (ROOT / ".ci" / pins).read_text(encoding="utf-8").split("\n#")[0].splitlines()[1:]
-    page = (ROOT / "docs" / "engines.md").read_text(encoding="utf-8").lower()
+    page = (ROOT / "docs/reference/engines.md").read_text(encoding="utf-8").lower()
     assert oracles
     assert [pin for pin in oracles if f"| {pin.replace('[cpu]', '').replace('==', ' ')} |" not in page] == []

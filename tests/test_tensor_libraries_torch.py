@@ -1,4 +1,4 @@
-"""Formats of several tensors against PyTorch and the libraries on it, in the environment of docs/engines.md."""
+"""Formats of several tensors against PyTorch and the libraries on it, in the environment of .ci/torch."""
 
 import importlib
 import runpy
@@ -48,7 +48,7 @@ ROUND_TRIPS = [
 @pytest.fixture
 def torch(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLE)
-    return pytest.importorskip("torch", reason="see docs/engines.md")
+    return pytest.importorskip("torch", reason="see docs/reference/engines.md")
 
 
 def packed_by(pack, format, shape):
@@ -147,4 +147,4 @@ def test_an_engine_holds_and_the_table_says_what_it_did(torch, folder):
 def test_a_fault_shows_without_the_kit(torch, script, lines):
     done = subprocess.run([sys.executable, EXAMPLE.parent / script], capture_output=True, text=True, check=True)
     shown = "\n".join(done.stdout.splitlines()[-lines:])  # gptqmodel prints a banner first
-    assert f"{script}\n{shown}\n```" in (ROOT / "docs" / "engines.md").read_text(encoding="utf-8")
+    assert f"{script}\n{shown}\n```" in (ROOT / "docs/reference/engines.md").read_text(encoding="utf-8")

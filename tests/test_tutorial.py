@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-PAGE = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[1] / "docs/tutorial.md").read_text(encoding="utf-8")
 
 
 def blocks(language):
@@ -34,5 +34,5 @@ def test_the_c_kernel_holds(pytester, need):
 @pytest.mark.slow
 @pytest.mark.torch
 def test_the_torch_kernel_holds(pytester):
-    pytest.importorskip("torch", reason="see docs/engines.md")
+    pytest.importorskip("torch", reason="see docs/reference/engines.md")
     assert run(pytester, blocks("toml")[1], "torch_engine.py", blocks("python")[1]).ret == 0

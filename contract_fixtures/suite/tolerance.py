@@ -1,6 +1,6 @@
 """Every tolerance, and the rule for how far a right result may be from the reference.
 
-docs/verdicts.md derives the terms. `E` is the envelope of the weights, and `|x| · Eᵀ` the size of a sum's terms.
+docs/reference/tolerances.md derives the terms. `E` is the weights' envelope, and `|x| · Eᵀ` the size of a sum's terms.
 """
 
 import math

@@ -16,7 +16,7 @@ BUILDS = {
 }
 PREFIX, FILE, TYPE_COUNT = BUILDS[os.environ.get("GGML_BUILD", "scalar")]
 if PREFIX not in os.environ:
-    raise RuntimeError(f"set {PREFIX} to the folder that holds {FILE}; see docs/engines.md")
+    raise RuntimeError(f"set {PREFIX} to the folder that holds {FILE}; see docs/reference/engines.md")
 PATH = Path(os.environ[PREFIX], FILE)
 ctypes.CDLL(str(PATH.with_name("libggml-base.so")))  # which the AVX2 build does not find by itself
 LIBRARY = ctypes.CDLL(str(PATH))

@@ -1,4 +1,4 @@
-"""The line protocol's frames, as docs/protocol.md defines them, in both directions."""
+"""The line protocol's frames, as docs/reference/line-protocol.md defines them, in both directions."""
 
 import binascii
 from collections.abc import Mapping

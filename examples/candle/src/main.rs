@@ -1,4 +1,4 @@
-//! candle's dequantizer and quantized matmul on the CPU, served over the line protocol of docs/protocol.md.
+//! candle's dequantizer and quantized matmul on the CPU, served over the line protocol of docs/reference/line-protocol.md.
 
 use std::borrow::Cow;
 use std::io::{self, BufRead, Write};

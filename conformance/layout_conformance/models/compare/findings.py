@@ -13,7 +13,7 @@ class Status(StrEnum):
 
 
 class Relation(StrEnum):
-    """What the converted values are to the source's. docs/compare.md describes each."""
+    """What the converted values are to the source's. docs/reference/relations.md describes each."""
 
     SAME = "same"
     TRANSPOSED = "transposed"
