@@ -113,7 +113,7 @@ def block_sum_in_fp16(faulty, weight, x):
 @kernel(
     "the zeroed padding of a Q8_1 row is then filled from beyond x, and meets the next row of the weight",
     "Q8_0",
-    "reads-past-end ragged-edge",
+    "reads-past-end ragged-edge not-linear",
     keys=declared("Q8_1"),
     report=GITHUB + "ggml-org/llama.cpp/pull/2313",
 )

@@ -120,7 +120,7 @@ def long_step_between_bands(faulty, weight, x):
 @kernel(
     "the loop runs to a multiple of 256 columns, with the next row's codes under the padding's scales",
     "Q8_0",
-    "ragged-edge reads-past-end",
+    "ragged-edge reads-past-end batch-rows",
     keys=declared("CT_MXFP4", "AITER_SCALES"),
     report=GITHUB + "ROCm/aiter/issues/4176",
 )

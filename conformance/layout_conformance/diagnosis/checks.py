@@ -106,6 +106,7 @@ CHECKS: tuple[Check[Any], ...] = (
     Check(routing.wrong_alone, routing.experts),
     Check(routing.missed_or_repeated, routing.experts, "missed-experts accumulates"),
     Check(routing.other_product, routing.experts, "wrong-expert batch-rows"),
+    Check(x_scales.routed_scales, routing.experts, "activation-scale"),
     Check(routing.later_experts, routing.experts, "later-experts unknown"),
     # Loaders.
     Check(loading.neighbour, loading.loader, "wrong-tensor"),
@@ -130,7 +131,9 @@ CHECKS: tuple[Check[Any], ...] = (
     Check(x_rounding.known_rounding, x_rounding.slightly_wrong_kernel, "undeclared-rounding"),
     Check(x_rounding.fixed_scale, x_rounding.slightly_wrong_kernel, "undeclared-rounding"),
     Check(extras.wrong_input_scale, extras.with_input_scale, "input-scale"),
-    Check(x_scales.ignored_scales, x_scales.in_format, "activation-scale"),
+    Check(x_scales.misapplied_scales, x_scales.in_format, "activation-scale input-scale"),
+    Check(x_scales.factor_for_each_token, x_scales.in_format, "activation-scale"),
+    Check(x_scales.signed_peak, x_scales.in_format, "activation-scale"),
     Check(x_scales.padding_of_scales, x_scales.right_when_even, "activation-scale"),
     Check(x_scales.misplaced_scales, x_scales.right_when_even, "activation-scale"),
     Check(x_scales.limit_on_scale, x_scales.in_format, "activation-range"),

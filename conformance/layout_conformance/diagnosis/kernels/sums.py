@@ -40,6 +40,8 @@ def nan_from_zeros(failure: Failure) -> Diagnosis | None:
         return None
     if not np.isfinite(_with_x(bench, trial, np.where(x == 0, np.abs(x).max() or 1, x)).found).all():
         return None
+    if np.isfinite(_with_x(bench, trial, x).found).all():
+        return None  # these rows are made exact as the filled ones were, and that alone cures it
     spoilt = ~np.isfinite(trial.found).all(axis=1)
     what = "a block of zeros in x" if x[spoilt].any() else "a row of zeros in x"
     return Diagnosis("nan-from-zeros", f"gives NaN or infinity for {what}, and not once the zeros are filled in")

@@ -18,10 +18,20 @@ from contract_fixtures.suite.x_formats import XFormat
 from ...running.trial.case import Diagnosis
 from ...running.trial.trial import Trial
 from ..observe.failure import Failure, kernel
+from ..observe.location import listing
+from ..observe.margins import EXACTLY, is_small_beside
 from .rounding import is_explained
 
 _BINADES = 12  # by which x is made larger or smaller, to see whether its size is what matters
 _FP16_BINADES = 4
+_BELOW_THE_PEAK = 0.99
+_OUTPUTS_FOR_A_FACTOR = 4  # fewer could fit one by chance
+# By the power of x's scale that a result follows: what it gives for a quarter of x, and what was done with the scale.
+_WRONG_POWERS = {
+    0: ("the same result", "left out, or is an earlier call's"),
+    2: ("a result 16 times smaller", "applied twice"),
+    -1: ("a result four times larger", "divided by, where it multiplies"),
+}
 _SCALE_FIX = "Index the scales of x by token and by group as its layout says, and take them from this call."
 
 
@@ -70,15 +80,56 @@ def right_when_even(failure: Failure) -> list[EvenRows]:
     return [rows for rows in in_format(failure) if rows.holds]
 
 
-def ignored_scales(rows: EvenRows) -> Diagnosis | None:
+def misapplied_scales(rows: EvenRows) -> Diagnosis | None:
+    """The same codes under smaller scales give a result that is smaller by another power of those scales."""
     first = rows.trial(rows.x)
     smaller = rows.trial(rows.x / 4)
-    if smaller.holds or not first.found.any() or not np.array_equal(first.found, smaller.found):
+    if smaller.holds or not first.found.any():
         return None
-    message = (
-        "gives the same result for an x four times smaller: the scales of x are left out, or are an earlier call's"
-    )
+    is_calibrated = rows.format.is_calibrated
+    for power, (how, verb) in _WRONG_POWERS.items():
+        if is_small_beside(smaller.found * 4.0**power - first.found, first.found, EXACTLY):
+            message = f"gives {how} for an x four times smaller: "
+            if is_calibrated:
+                return Diagnosis("input-scale", f"{message}`input_scale` is {verb}")
+            return Diagnosis("activation-scale", f"{message}the scale of x is {verb}", {"fix": _SCALE_FIX})
+    return None
+
+
+def signed_peak(rows: EvenRows) -> Diagnosis | None:
+    sizes = np.abs(rows.x)
+    if rows.trial(-sizes).holds or not rows.trial(sizes).holds:
+        return None
+    if not rows.trial(rows.format.exact(np.where(rows.x < sizes.max() * _BELOW_THE_PEAK, -sizes, sizes))).holds:
+        return None  # its peaks are positive, so the signs themselves are at fault
+    message = "takes the scale of x from its greatest value, not its greatest size: it is wrong if no peak is positive"
+    return Diagnosis("activation-scale", message)
+
+
+def factor_for_each_token(rows: EvenRows) -> Diagnosis | None:
+    """All scales are alike, and still the tokens' results are the right ones times factors that differ."""
+    trial = rows.trial(rows.x)
+    expected = trial.answer.expected
+    is_wrong = np.any(trial.answer.wrong, axis=1)
+    if is_wrong.all() or not is_wrong.any() or expected.shape[1] < _OUTPUTS_FOR_A_FACTOR:
+        return None
+    factors = (trial.found * expected).sum(axis=1, keepdims=True) / (expected * expected).sum(axis=1, keepdims=True)
+    if not factors.all() or not is_explained(trial.found, factors * expected, expected):
+        return None
+    message = f"gives token{listing(is_wrong)} of {len(is_wrong)} a scale that no token has, though all have the same"
     return Diagnosis("activation-scale", message, {"fix": _SCALE_FIX})
+
+
+def routed_scales(failure: Failure) -> Diagnosis | None:
+    """Each expert is right alone, and so are all of them once the groups of x have one scale."""
+    format = failure.bench.operands.x_format
+    if format is None:
+        return None
+    even = EvenRows(failure, format, len(failure.call.arrays["x"])).x
+    if not failure.bench.trial(replace(failure.call, probe=None).with_x(even)).holds:
+        return None
+    message = "gives routed tokens the scales of others: it is right with one expert, or if all scales of x are alike"
+    return Diagnosis("activation-scale", message, {"fix": "Gather or sort the scales of x as its codes are."})
 
 
 def limit_on_scale(rows: EvenRows) -> Diagnosis | None:

@@ -242,8 +242,9 @@ def other_codes(choices: Choices) -> Diagnosis | None:
     moves = choices.moves
     if not moves:
         return None
-    kept = [code for code in choices.usual if code not in moves]
-    if len(moves) > 1 and kept and all(to == np.clip(code, kept[0], kept[-1]) for code, to in moves.items()):
+    lowest = max((to for code, to in moves.items() if to > code), default=0)
+    highest = min((to for code, to in moves.items() if to < code), default=choices.top)
+    if len(moves) > 1 and lowest < highest and all(to == np.clip(code, lowest, highest) for code, to in moves.items()):
         return Diagnosis("clipping", f"clamps its codes before the format's last one: {choices.example()}")
     return Diagnosis("codebook" if choices.has_table else "code-values", _changes(choices))
 
