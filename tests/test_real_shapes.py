@@ -108,6 +108,20 @@ def cutting_the_flat_buffer(weight, axis, rank, world):
     return np.split(subjects.grid(weight), world, ("out", "in").index(axis))[rank].tobytes()
 
 
+@pytest.mark.parametrize("format", ["INT8_TENSOR_F32", "INT8_CHANNEL_F32"])
+@pytest.mark.parametrize(
+    ("seen", "is_wrong"), [(slice(None), False), (slice(8192), True), (slice(-8192, None), True)], ids=str
+)
+def test_a_peak_that_is_found_in_only_a_part_of_its_group_fails(format, seen, is_wrong):
+    def quantize(values, format):
+        groups = values.reshape(1 if "TENSOR" in format else len(values), -1)
+        scales = np.abs(groups[:, seen]).max(axis=1, keepdims=True) / 127
+        codes = np.rint(groups / scales).clip(-127, 127).astype(np.int8)
+        return {"weight": codes.reshape(values.shape), "weight_scale": scales}
+
+    assert is_failed(suite_of("quantize", quantize, format), "first-peak", "last-peak") == is_wrong
+
+
 def test_a_shard_that_takes_any_cut_for_one_of_rows_fails():
     verdict = next(failing(suite_of("shard", cutting_the_flat_buffer, "Q4_0", level="quick"), "shard-in"))
     assert verdict.fault == "flat-buffer"

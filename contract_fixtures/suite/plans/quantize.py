@@ -8,6 +8,7 @@ from ...arrays import Array, Shape, dtype_named, round_up
 from ...formats.blocks.format import BlockFormat
 from ...formats.layout import ROW_MAJOR
 from ...formats.tensors.format import TensorFormat
+from ...formats.tensors.operands import OUTER, SCALE
 from ...spec.contract import AnyFormat, Contract
 from ...weight import PackedWeight
 from ..accuracy import DTYPES
@@ -18,7 +19,7 @@ from ..probes import Probe
 from ..scope import Scope, case_name
 from ..steps import code_ladder
 from .block_values import FEW_LEVELS, block_values
-from .tensor_values import tensor_values
+from .tensor_values import LONE_PEAKS, tensor_values
 
 PURPOSES = {
     "levels": "a few well-separated levels come back at the right elements",
@@ -35,6 +36,8 @@ PURPOSES = {
     "blank": "a weight of nothing but zeros stays zero",
     "edge": "a partial group, tile or word is quantized right",
     "faint": "a whole tensor of weights as small as a real model's smallest is not lost",
+    "first-peak": "a scale of a whole row, tile or tensor fits a lone peak at its very start",
+    "last-peak": "a scale of a whole row, tile or tensor fits a lone peak at its very end",
     "large": "a weight as large as a real model's comes back within about one step",
 }
 _SINCE = dict.fromkeys(("peaks", "carries", "constant", "tiny", "natural"), 2) | {"faint": 3}
@@ -115,7 +118,17 @@ def _of_tensors(format: TensorFormat, scope: Scope) -> list[tuple[str, Shape, in
     wanted += [("edge", shape) for shape in edge_shapes(format, scope)]
     wanted += [("one-sided", usual), ("peaks", larger), ("constant", larger), ("natural", larger)]
     wanted += [("zeros", usual), ("blank", usual)]
-    return [*((kind, shape, 2) for kind, shape in wanted), ("faint", larger, 3)]
+    later = [("faint", larger)]
+    if scope.level != "quick" and _has_wide_scale(format):
+        long_rows = limits.shape(format, (2, round_up(PAST_UINT16, unit)))
+        later += [(kind, shape) for kind in LONE_PEAKS for shape in (long_rows, large_shape(format, scope))]
+    return [*((kind, shape, 2) for kind, shape in wanted), *((kind, shape, 3) for kind, shape in later)]
+
+
+def _has_wide_scale(format: TensorFormat) -> bool:
+    """Whether some scale serves more than one group of a row, so that its peak may be found in several rounds."""
+    spans = (format.operands[name].per for name in (SCALE, *OUTER) if name in format.operands)
+    return any(rows != 1 or columns is None for rows, columns in spans)
 
 
 def _of_blocks(format: BlockFormat, scope: Scope) -> list[tuple[str, Shape, int]]:
@@ -150,6 +163,6 @@ def _block_kinds(format: BlockFormat) -> list[str]:
         "natural": len(ladder) > 2,
         "faint": format.scale.type.bytes > 1 or not format.scale.type.mantissa_bits,  # or no scale is that small
         "large": False,  # which has shapes of its own
-        **dict.fromkeys(("blank", "edge"), False),  # which are for formats of several tensors
+        **dict.fromkeys(("blank", "edge", *LONE_PEAKS), False),  # which are for formats of several tensors
     }
     return [kind for kind in PURPOSES if applies.get(kind, True)]

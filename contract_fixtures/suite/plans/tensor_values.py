@@ -9,6 +9,9 @@ from ...stream import Stream
 from ..steps import grouping
 from .block_values import FAINT_PEAK, PEAK_MANTISSAS
 
+LONE_PEAKS = {"first-peak": 1, "last-peak": -1}  # by kind: the direction in which the peak is met first
+_BELOW_A_LONE_PEAK = 1 / 4
+
 
 def tensor_values(format: TensorFormat, kind: str, shape: Shape) -> Array:
     """Float32 `[out, in]`, in which each group has a size of its own."""
@@ -34,4 +37,11 @@ def tensor_values(format: TensorFormat, kind: str, shape: Shape) -> Array:
         sizes *= FAINT_PEAK / sizes.max()
     elif kind == "peaks":
         units.flat[np.unique(groups, return_index=True)[1]] = signs
+    elif kind in LONE_PEAKS:
+        direction = LONE_PEAKS[kind]
+        in_order = np.arange(groups.size)[::direction]
+        places = in_order[np.unique(groups.flat[in_order], return_index=True)[1]]
+        units *= _BELOW_A_LONE_PEAK
+        units.flat[places] = direction * signs
+        sizes[groups.flat[in_order[0]]] = 2 * sizes.max()  # for a scale over all the groups
     return np.asarray(units * sizes[groups], np.float32)
