@@ -2,6 +2,9 @@
 
 import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -11,6 +14,19 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=20)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Compiles the kit once. Where Python keeps no bytecode, each of many child processes would do that anew."""
+    if not sys.dont_write_bytecode or hasattr(config, "workerinput"):
+        return
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    plain = ["compileall", "-q", "contract_fixtures", "conformance"]
+    as_a_plugin = ["pytest", "--collect-only", "-p", "no:cacheprovider", "--layout-conformance", "examples/downstream"]
+    for command in (plain, as_a_plugin):
+        subprocess.run(
+            [sys.executable, "-m", *command], cwd=Path(__file__).parents[1], env=environment, capture_output=True
+        )
 
 
 @pytest.fixture(scope="session")
