@@ -1,10 +1,13 @@
-"""Take the arrays of other libraries as NumPy's, through the protocols that they share, importing none of them."""
+"""Take other libraries' arrays as NumPy's, importing none of them, and give NumPy's to PyTorch on request."""
 
 import ctypes
+import importlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 # DLPack's codes for the types that NumPy does not read from it, and the names that ml_dtypes has for them.
 _SMALL_FLOATS = {
@@ -60,6 +63,21 @@ def from_foreign(value: Any) -> Any:
         # An array may live on a GPU that shares the CPU's memory, as MLX's do on a Mac.
         is_on_cpu = value.__dlpack_device__()[0] == _CPU
         return _from_dlpack(value.__dlpack__() if is_on_cpu else value.__dlpack__(dl_device=(_CPU, 0)))
+
+
+def to_torch(arrays: Mapping[str, NDArray[Any]], device: Any) -> dict[str, Any]:
+    """PyTorch's tensors of the same names, types and shapes. On the CPU they share a writable array's memory."""
+    torch = importlib.import_module("torch")  # which the kit does not depend on
+    tensors = {}
+    for name, array in arrays.items():
+        writable = array if array.flags.writeable else array.copy()  # PyTorch has no read-only tensors
+        if array.dtype.name in _SMALL_FLOATS.values():
+            bits = torch.from_numpy(writable.view(f"i{array.itemsize}"))
+            tensor = bits.view(getattr(torch, array.dtype.name))
+        else:
+            tensor = torch.from_numpy(writable)
+        tensors[name] = tensor.to(device)
+    return tensors
 
 
 def _small_float(name: str) -> Any:

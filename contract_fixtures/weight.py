@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from .arrays import AXES, Array, Arrays, Bytes, Shape, joined
 from .errors import ContractError
-from .foreign import from_foreign
+from .foreign import from_foreign, to_torch
 from .formats.layout import Layout
 from .formats.protocol import Format
 from .formats.tensors.format import TensorFormat
@@ -58,6 +58,10 @@ class PackedWeight:
     def tensors(self) -> Arrays:
         """By name. A block format has none."""
         return dict(self.arrays) if isinstance(self._format, TensorFormat) else {}
+
+    def torch(self, device: Any = "cpu") -> dict[str, Any]:
+        """Copies of `tensors` as PyTorch's, bf16 and fp8 too. A block format has one, "data"."""
+        return to_torch(self.arrays, device)
 
     @property
     def params(self) -> dict[str, int]:

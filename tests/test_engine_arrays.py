@@ -5,7 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from contract_fixtures import PackedWeight
+from contract_fixtures import PackedWeight, fixture
 from layout_conformance.testing import cases
 
 pytestmark = [pytest.mark.slow, pytest.mark.torch]
@@ -63,3 +63,38 @@ def test_a_weight_takes_bf16_scales(array):
     weight = PackedWeight("INT8_CHANNEL_BF16", "CHECKPOINT", codes.shape, tensors)
     assert weight.tensors["weight_scale"].dtype == ml_dtypes.bfloat16
     np.testing.assert_array_equal(weight.decode(), codes * scales)
+
+
+@pytest.mark.parametrize(
+    "format",
+    ["Q4_0", "AWQ_B4_G32_BF16", "MLX_B4_G32", "MODELOPT_NVFP4", "FP8_G32_E8M0", "FP8_TENSOR_FNUZ", "FP8_CHANNEL_E5M2"],
+)
+def test_a_weight_gives_pytorch_its_types_and_values(format):
+    torch = pytest.importorskip("torch", reason="see docs/engines.md")
+    weight = fixture(format).canonical
+    arrays = weight.tensors or {"data": weight.data}
+    tensors = weight.torch()
+    assert tensors.keys() == arrays.keys()
+    for name, array in arrays.items():
+        assert tensors[name].dtype == getattr(torch, array.dtype.name)
+        np.testing.assert_array_equal(tensors[name].double().numpy(), array.astype(np.float64), strict=True)
+        assert tensors[name].data_ptr() != array.ctypes.data
+    assert {tensor.device.type for tensor in weight.torch("meta").values()} == {"meta"}
+
+
+def test_a_write_to_a_subjects_torch_tensors_is_seen():
+    pytest.importorskip("torch", reason="see docs/engines.md")
+
+    def right(weight):
+        tensors = weight.torch()
+        return tensors["weight"].float() * tensors["weight_scale"].float()
+
+    def writes(weight):
+        values = right(weight)
+        weight.torch()["weight_scale"].mul_(2)
+        return values
+
+    case, *_ = cases("decode", ["FP8_CHANNEL_BF16"], level="quick")
+    case.check(right)
+    with pytest.raises(AssertionError, match="changed-by-use"):
+        case.check(writes)

@@ -31,20 +31,13 @@ def decoded(format, tensors, shape=SHAPE):
     return PackedWeight(format, "CHECKPOINT", shape, tensors).decode()
 
 
-def tensors_of(torch, weight):
-    return {
-        name: torch.tensor(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
-        for name, array in weight.tensors.items()
-    }
-
-
 @pytest.mark.parametrize(
     "format",
     [f"FP8_{family}_{codes}" for family in ("TENSOR", "CHANNEL") for codes in ("FNUZ", "E5M2_BF16")],
 )
 def test_other_fp8_codes_mean_what_they_do_in_pytorch(torch, format):
     weight = fixture(format, SHAPE).canonical
-    tensors = tensors_of(torch, weight)
+    tensors = weight.torch()
     expected = tensors["weight"].float() * tensors["weight_scale"].float()
     np.testing.assert_array_equal(decoded(format, tensors), expected.numpy())
 
@@ -54,7 +47,7 @@ def test_transformers_reads_tiles_alike(torch, suffix):
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
     weight = fixture(f"FP8_TILE_{suffix}", SHAPE).canonical
-    tensors = tensors_of(torch, weight)
+    tensors = weight.torch()
     found = Fp8Dequantize(None)._dequantize_one(tensors["weight"], tensors["weight_scale_inv"], torch.float32)
     np.testing.assert_array_equal(weight.decode(), found.numpy())
 
@@ -229,7 +222,7 @@ def aiter(torch):
 )
 def test_codes_are_shuffled_as_aiter_does_it(torch, aiter, format, shape):
     weight = fixture(format, shape).canonical
-    tensors = tensors_of(torch, weight)
+    tensors = weight.torch()
     tensors["weight"] = aiter.shuffle_weight(tensors["weight"])
     assert PackedWeight(format, "AITER_16X16", shape, tensors) == weight.to_layout("AITER_16X16")
 
@@ -243,7 +236,7 @@ def test_codes_are_shuffled_as_aiter_does_it(torch, aiter, format, shape):
 )
 def test_the_codec_reads_mxfp4_as_aiter_shuffles_it(torch, aiter, layout, shape):
     weight = fixture("CT_MXFP4", shape).canonical
-    tensors = tensors_of(torch, weight)
+    tensors = weight.torch()
     tensors["weight_scale"] = aiter.e8m0_shuffle(tensors["weight_scale"])
     if layout == "AITER_16X16_SCALES":
         tensors["weight_packed"] = aiter.shuffle_weight(tensors["weight_packed"])

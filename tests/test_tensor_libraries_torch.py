@@ -77,7 +77,7 @@ def test_the_codec_reads_compressed_tensors_nvfp4(torch):
     from compressed_tensors.quantization.lifecycle.forward import dequantize
 
     weight = packed_by(ct_adapter.compress, "CT_NVFP4", WHOLE)
-    tensors, args = ct_adapter.tensors_of(weight), ct_adapter.scheme_of("CT_NVFP4")[1].weights
+    tensors, args = weight.torch(), ct_adapter.scheme_of("CT_NVFP4")[1].weights
     codes = unpack_fp4_from_uint8(tensors["weight_packed"], *WHOLE, dtype=torch.float32)
     values = dequantize(codes, tensors["weight_scale"].float(), args=args, global_scale=tensors["weight_global_scale"])
     np.testing.assert_array_equal(weight.decode(), values.numpy())

@@ -6,7 +6,7 @@ from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter, dequantiz
 
 
 def parameter(weight):
-    rows = torch.tensor(weight.data).reshape(weight.shape[0], -1)
+    rows = weight.torch()["data"].reshape(weight.shape[0], -1)
     return GGUFParameter(rows, quant_type=gguf.GGMLQuantizationType[weight.format])
 
 

@@ -2,7 +2,6 @@
 
 import torch
 from torch.nn.functional import linear
-from torch_arrays import tensors_of
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import MXTensor, QuantizeTensorToMXKwargs
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
@@ -18,7 +17,7 @@ CODES = {"CT_MXFP8": "weight", "CT_MXFP4": "weight_packed"}
 
 def mx_tensor(packed, rounding=None):
     """A weight, or packed activations."""
-    tensors = tensors_of(packed)
+    tensors = packed.torch()
     scales = tensors["weight_scale"].view(torch.float8_e8m0fnu)
     is_swizzled = packed.layout == "SWIZZLED_128X4"
     if is_swizzled:
@@ -44,7 +43,7 @@ def mx_quantize(values, format, rule):
 
 
 def nvfp4_tensor(packed):
-    tensors = tensors_of(packed)
+    tensors = packed.torch()
     scales = tensors["weight_scale"]
     is_swizzled = packed.layout == "SWIZZLED_128X4"
     if is_swizzled:

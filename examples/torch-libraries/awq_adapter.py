@@ -1,8 +1,8 @@
 """AutoAWQ's GEMM layer as subjects."""
 
 import torch
+from checkpoint_folders import checkpoint
 from packing_modules import import_alone
-from torch_arrays import checkpoint, tensors_of
 from transformers.quantizers import AutoQuantizationConfig
 
 gemm = import_alone("autoawq", "awq.modules.linear.gemm")
@@ -15,13 +15,13 @@ def decoded(tensors, group):
 
 
 def dequantize(weight):
-    return decoded(tensors_of(weight), weight.params.get("group", -1))
+    return decoded(weight.torch(), weight.params.get("group", -1))
 
 
 def prepare(weight):
     rows, columns = weight.shape
     layer = gemm.WQLinear_GEMM(4, weight.params.get("group", -1), columns, rows, bias=False, dev="cpu")
-    layer.load_state_dict(tensors_of(weight))
+    layer.load_state_dict(weight.torch())
     return layer
 
 

@@ -3,7 +3,7 @@
 import bitsandbytes
 import torch
 from bitsandbytes.functional import QuantState, dequantize_4bit, quantize_4bit
-from torch_arrays import CONTRACT, checkpoint, tensors_of
+from checkpoint_folders import CONTRACT, checkpoint
 from transformers import BitsAndBytesConfig
 
 
@@ -12,7 +12,7 @@ def quant_type(format):
 
 
 def prepare(weight):
-    state = tensors_of(weight)
+    state = weight.torch()
     codes = state.pop("weight")
     state |= {"quant_type": quant_type(weight.format), "blocksize": weight.params["group"]}
     state |= {"shape": weight.shape, "dtype": "float32", "nested_blocksize": 256, "nested_dtype": "float32"}

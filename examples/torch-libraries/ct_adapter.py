@@ -1,11 +1,11 @@
 """compressed-tensors' compressors as subjects."""
 
 import torch
+from checkpoint_folders import CONTRACT, checkpoint, scale_type
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 from compressed_tensors.quantization.quant_scheme import NVFP4A16
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
-from torch_arrays import CONTRACT, checkpoint, scale_type, tensors_of
 
 
 def scheme_of(format):
@@ -30,7 +30,7 @@ def decompressed(name, scheme, tensors):
 
 
 def decompress(weight):
-    return decompressed(*scheme_of(weight.format), tensors_of(weight))
+    return decompressed(*scheme_of(weight.format), weight.torch())
 
 
 def load(path, tensor_name):

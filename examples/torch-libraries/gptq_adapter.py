@@ -1,10 +1,10 @@
 """gptqmodel's TorchLinear and its round-to-nearest quantizer as subjects."""
 
 import torch
+from checkpoint_folders import CONTRACT, checkpoint, scale_type
 from gptqmodel.nn_modules.qlinear.torch import TorchLinear
 from gptqmodel.quantization import QuantizeConfig, Quantizer
 from gptqmodel.utils.model import convert_gptq_v1_to_v2_format_module, convert_gptq_v2_to_v1_format_module
-from torch_arrays import CONTRACT, checkpoint, scale_type, tensors_of
 from transformers.quantizers import AutoQuantizationConfig
 
 
@@ -35,7 +35,7 @@ def layer_of(tensors, v1, **options):
 
 
 def prepare(weight):
-    return layer_of(tensors_of(weight), "_V2" not in weight.format, **options(weight.format))
+    return layer_of(weight.torch(), "_V2" not in weight.format, **options(weight.format))
 
 
 def dequantize(weight):

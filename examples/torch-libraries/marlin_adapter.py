@@ -2,7 +2,6 @@
 
 import torch
 from packing_modules import import_alone
-from torch_arrays import tensors_of
 
 UTILS = "vllm.model_executor.layers.quantization.utils"
 ABSENT = [
@@ -34,7 +33,7 @@ def unpacked(words, bits):
 
 def operands(weight):
     """Codes `[in, out]`, and scales and zero points `[groups, out]`."""
-    tensors, bits = tensors_of(weight), weight.params["bits"]
+    tensors, bits = weight.torch(), weight.params["bits"]
     if weight.format.startswith("CT"):
         zeros = unpacked(tensors["weight_zero_point"].T, bits) if "_ZP" in weight.format else None
         return unpacked(tensors["weight_packed"], bits).T, tensors["weight_scale"].T, zeros
@@ -53,7 +52,7 @@ def repack(weight):
         "scales": marlin.marlin_permute_scales(scales, columns, rows, weight.params.get("group", -1)),
     }
     if weight.format.startswith("AWQ"):
-        tensors["qzeros"] = marlin.awq_to_marlin_zero_points(tensors_of(weight)["qzeros"], len(scales), rows, bits)
+        tensors["qzeros"] = marlin.awq_to_marlin_zero_points(weight.torch()["qzeros"], len(scales), rows, bits)
     elif zeros is not None:
         tensors["qzeros"] = marlin.marlin_zero_points(zeros, len(scales), rows, bits)
     return tensors

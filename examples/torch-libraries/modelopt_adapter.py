@@ -2,11 +2,10 @@
 
 import torch
 from modelopt.torch.quantization.qtensor import NVFP4QTensor
-from torch_arrays import tensors_of
 
 
 def dequantize(weight):
-    tensors = tensors_of(weight)
+    tensors = weight.torch()
     packed = NVFP4QTensor(torch.Size(weight.shape), torch.float32, tensors["weight"])
     return packed.dequantize(
         scale=tensors["weight_scale"], double_scale=tensors["weight_scale_2"], block_sizes={-1: 16}

@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from torch_arrays import to_torch
 from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
 from torchao.prototype.mx_formats.utils import from_blocked, to_blocked
 
@@ -14,9 +13,11 @@ def scales_name(weight):
 
 
 def decode(weight):
-    (rows, columns), element = weight.shape, ELEMENTS[weight.format[-3:]]
-    codes = weight.tensors["blocks" if weight.format == "HF_MXFP4" else "weight"]
-    codes, scales = torch.tensor(codes.view(np.uint8).reshape(rows, -1)), torch.tensor(weight.tensors["scales"])
+    rows, columns = weight.shape
+    element = ELEMENTS[weight.format[-3:]]
+    tensors = weight.torch()
+    codes = tensors["blocks" if weight.format == "HF_MXFP4" else "weight"].view(torch.uint8).reshape(rows, -1)
+    scales = tensors["scales"]
     if weight.layout == "SWIZZLED_128X4":
         scales = from_blocked(scales, rows, columns // 32)
     return to_dtype(
@@ -33,4 +34,4 @@ def quantize(values, format):
 
 def swizzle(weight):
     name = scales_name(weight)
-    return {**weight.tensors, name: to_blocked(to_torch(weight.tensors[name]))}
+    return {**weight.tensors, name: to_blocked(weight.torch()[name])}

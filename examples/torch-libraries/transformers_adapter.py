@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 import torch
-from torch_arrays import checkpoint, tensors_of
+from checkpoint_folders import checkpoint
 from transformers import FineGrainedFP8Config, Mxfp4Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize, _dequantize_fp8_weight
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -21,11 +21,11 @@ def mxfp4(blocks, scales):
 
 
 def decode(weight):
-    return mxfp4(**tensors_of(weight)) if weight.format == "HF_MXFP4" else fp8(tensors_of(weight))
+    return mxfp4(**weight.torch()) if weight.format == "HF_MXFP4" else fp8(weight.torch())
 
 
 def dequantize_on_load(weight):
-    return Fp8Dequantize(QUANTIZER).convert(tensors_of(weight))["weight"]
+    return Fp8Dequantize(QUANTIZER).convert(weight.torch())["weight"]
 
 
 def quantize(values, format):

@@ -8,7 +8,7 @@ from transformers.integrations.gguf.dequant import dequantize
 
 def decode(weight, dtype):
     ggml_type = gguf.GGMLQuantizationType[weight.format]
-    return dequantize(torch.from_numpy(weight.data), ggml_type, getattr(torch, dtype)).reshape(weight.shape)
+    return dequantize(weight.torch()["data"], ggml_type, getattr(torch, dtype)).reshape(weight.shape)
 
 
 def load(path, tensor_name):

@@ -13,6 +13,7 @@ import numpy as np
 
 from contract_fixtures import PackedWeight
 from contract_fixtures.arrays import DATA, Array, Arrays, Bytes, Shape
+from contract_fixtures.foreign import to_torch
 from contract_fixtures.formats.tensors.tensor import Tensor
 from contract_fixtures.roles import Signature
 
@@ -51,6 +52,13 @@ class Weight:
     @property
     def arrays(self) -> Arrays:
         return self.tensors or {DATA: self.data}
+
+    def torch(self, device: Any = "cpu") -> dict[str, Any]:
+        """`tensors` as PyTorch's, bf16 and fp8 too. A block format has one, "data".
+
+        On the CPU they are not copies, so the kit still sees what a kernel writes to them, or reads past their end.
+        """
+        return to_torch(self.arrays, device)
 
 
 @dataclass(frozen=True, eq=False)
