@@ -2,10 +2,9 @@
 
 import torch
 from interpreted import load
-from torch_arrays import tensors_of
 
-fp8_utils = load("utils.fp8_utils")
-triton_scaled_mm = load("compressed_tensors.triton_scaled_mm").triton_scaled_mm
+fp8_utils = load("quantization.utils.fp8_utils")
+triton_scaled_mm = load("quantization.compressed_tensors.triton_scaled_mm").triton_scaled_mm
 
 
 def quantize(values, format, column_major=False):
@@ -16,14 +15,14 @@ def quantize(values, format, column_major=False):
 
 
 def block_product(weight, codes, scales, dtype):
-    weights = tensors_of(weight)
+    weights = weight.torch()
     return fp8_utils.w8a8_triton_block_scaled_mm(
         codes, weights["weight"], scales, weights["weight_scale_inv"], [128, 128], dtype
     )
 
 
 def block_gemm(weight, x):
-    tokens = tensors_of(x)
+    tokens = x.torch()
     scales = tokens["weight_scale"].T if x.layout == "SCALES_TRANSPOSED" else tokens["weight_scale"]
     return block_product(weight, tokens["weight"], scales, torch.float32)
 
@@ -35,8 +34,8 @@ def block_linear(weight, x, ue8m0):
 
 
 def scaled_mm(weight, x, bias, input_scale=None):
-    weights = tensors_of(weight)
-    tokens = tensors_of(x)
+    weights = weight.torch()
+    tokens = x.torch()
     x_scale = tokens["weight_scale"] if input_scale is None else torch.tensor(input_scale)
     return triton_scaled_mm(
         tokens["weight"], weights["weight"].T, x_scale, weights["weight_scale"], torch.float32, torch.tensor(bias)
