@@ -10,6 +10,7 @@ import tomllib
 from collections import Counter
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from importlib.metadata import distributions
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -32,6 +33,7 @@ ROWS = (
     Row("ggml, scalar", "ggml", "llama.cpp", ("to_float", "mul_mat*", "get_rows")),
     Row("ggml, repacked", "ggml", "llama.cpp", ("repack.*", "kernel.*")),
     Row("ggml, dot products", "ggml-native", "llama.cpp"),
+    Row("ggml, packed activations", "ggml-activations", "llama.cpp"),
     Row("ggml, AVX2", "ggml-avx2", "ollama"),
     Row("ggml, Vulkan", "ggml-vulkan", "llama.cpp"),
     Row("candle", "candle", "candle-core"),
@@ -42,20 +44,32 @@ ROWS = (
     Row("MLX, GGUF", "mlx-gguf", "mlx"),
     Row("MLX", "mlx", "mlx"),
     Row("ONNX Runtime", "onnxruntime", "onnxruntime"),
+    Row("ONNX Runtime, lookups and experts", "onnxruntime-serving", "onnxruntime"),
+    Row("OpenVINO", "openvino", "openvino"),
     Row("PyTorch", "torch-libraries", "torch", ("pytorch_*",)),
+    Row("PyTorch, int4", "pytorch-int4", "torch"),
+    Row("PyTorch, FP8 activations", "torch-activations", "torch", ("pytorch_*",)),
     Row("torchao", "torch-libraries", "torchao", ("torchao_*",)),
+    Row("torchao, MX and NVFP4 activations", "torch-activations", "torchao", ("torchao_*",)),
     Row("compressed-tensors", "torch-libraries", "compressed-tensors", ("ct_*",)),
     Row("bitsandbytes", "torch-libraries", "bitsandbytes", ("bnb_*",)),
     Row("gptqmodel", "torch-libraries", "gptqmodel", ("gptq_*",)),
     Row("AutoAWQ", "torch-libraries", "autoawq", ("awq_*",)),
     Row("ModelOpt", "torch-libraries", "nvidia-modelopt", ("modelopt_*",)),
     Row("vLLM's Marlin packers", "torch-libraries", "vllm", ("marlin_*",)),
+    Row("vLLM's block FP8 and scaled_mm †", "serving-kernels", "vllm", ("block_*", "quantize.*", "scaled_mm.*")),
+    Row("vLLM's int8 quantizers †", "serving-kernels", "vllm", ("int8_*",)),
+    Row("vLLM's AWQ †", "serving-kernels", "vllm", ("awq_*",)),
+    Row("vLLM's int4 experts †", "serving-kernels", "vllm", ("int4_experts.*",)),
+    Row("GemLite †", "gemlite", "gemlite"),
 )
 FOLDERS = list(dict.fromkeys(row.folder for row in ROWS))
 # These run in the environment that .ci/torch makes, and the other folders in this script's own.
-PYTHONS = dict.fromkeys(
-    ("tinygrad", "diffusers", "transformers-gguf", "torch-libraries"), TOOLS / "torch" / "bin" / "python"
+TORCH_FOLDERS = (
+    *("tinygrad", "diffusers", "transformers-gguf", "torch-libraries", "torch-activations"),
+    *("pytorch-int4", "openvino", "serving-kernels", "gemlite"),
 )
+PYTHONS = dict.fromkeys(TORCH_FOLDERS, TOOLS / "torch" / "bin" / "python")
 # For each conda package: the variable that names its folder, and the default.
 PREFIXES = {"llama.cpp": ("GGML_PREFIX", TOOLS / "ggml"), "ollama": ("GGML_AVX2_PREFIX", TOOLS / "ggml-avx2")}
 
@@ -71,6 +85,8 @@ def version(package, python):
         return json.loads(records[0].read_bytes())["version"] if records else "(a local build)"
     if package == "candle-core":
         return read_toml(EXAMPLES / "candle" / "Cargo.toml")["dependencies"][package].lstrip("=")
+    if package == "gemlite":  # which is installed apart, as Triton is
+        return next(distributions(path=[str(TOOLS / "torch-apart" / package)])).version
     code = f"from importlib.metadata import version; print(version({package!r}))"
     return subprocess.run([python, "-c", code], capture_output=True, text=True, check=True).stdout.strip()
 

@@ -90,7 +90,7 @@ def test_ggmls_own_functions_hold_from_a_config_alone(ggml, options):
     assert held and len(report["cases"]) > 300
 
 
-@pytest.mark.parametrize("folder", ["ggml", "ggml-native", "ggml-avx2", "ggml-vulkan", "candle"])
+@pytest.mark.parametrize("folder", ["ggml", "ggml-native", "ggml-activations", "ggml-avx2", "ggml-vulkan", "candle"])
 def test_an_engine_holds_and_the_table_says_what_it_did(folder, need):
     if folder == "candle":
         need("cargo")

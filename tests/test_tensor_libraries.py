@@ -90,7 +90,7 @@ def test_a_library_holds_in_part(library, option):
 
 
 @pytest.mark.usefixtures("mlx", "ort")
-@pytest.mark.parametrize("folder", ["mlx", "mlx-gguf", "onnxruntime"])
+@pytest.mark.parametrize("folder", ["mlx", "mlx-gguf", "onnxruntime", "onnxruntime-serving"])
 def test_a_library_holds_and_the_table_says_what_it_did(folder):
     held, report = TABLE.run(folder)
     assert held and report["outcome"] == "holds"

@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.torch]
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples" / "torch-libraries"
+TABLE = SimpleNamespace(**runpy.run_path(EXAMPLE.parent / "engines_table.py"))
 RAGGED, WHOLE = (37, 301), (37, 384)
 
 # A format and a shape; then the adapter, its function that packs, and its function that decodes.
@@ -124,19 +125,22 @@ def test_the_codec_reads_what_the_marlin_packers_write(torch, bits, name, group)
     np.testing.assert_array_equal(weight.decode(), values.numpy())
 
 
-@pytest.mark.parametrize("folder", ["torch-libraries", "transformers-gguf", "diffusers", "tinygrad"])
+@pytest.mark.parametrize("folder", TABLE.TORCH_FOLDERS)
 def test_an_engine_holds_and_the_table_says_what_it_did(torch, folder):
-    table = SimpleNamespace(**runpy.run_path(EXAMPLE.parent / "engines_table.py"))
-    held, report = table.run(folder)
+    held, report = TABLE.run(folder)
     assert held and report["outcome"] == "holds"
     # How many of PyTorch's ragged rows fail depends on the width of the processor's vectors.
-    stale = [line for line in table.stale_rows(folder, report) if "[PyTorch]" not in line]
+    stale = [line for line in TABLE.stale_rows(folder, report) if "[PyTorch]" not in line]
     assert stale == [], f"run `python examples/engines_table.py {folder} --write`"
 
 
 @pytest.mark.parametrize(
     ("script", "lines"),
     [
+        ("gemlite/scales_overread.py", 4),
+        ("serving-kernels/experts_overread.py", 2),
+        ("serving-kernels/int8_truncation.py", 2),
+        ("torch-activations/torchao_faults.py", 3),
         ("torch-libraries/fp8_partial_tile.py", 2),
         ("torch-libraries/gptq_positive_group.py", 3),
         ("torch-libraries/int8pack_tail.py", 2),

@@ -14,4 +14,6 @@ def dequantize(weight):
 
 def gemm(weight, x):
     tensors = weight.torch()
-    return awq.awq_gemm_triton(torch.tensor(x).half(), tensors["qweight"], tensors["scales"], tensors["qzeros"], SPLIT_K)
+    return awq.awq_gemm_triton(
+        torch.tensor(x).half(), tensors["qweight"], tensors["scales"], tensors["qzeros"], SPLIT_K
+    )

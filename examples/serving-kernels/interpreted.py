@@ -23,6 +23,8 @@ from triton.runtime import interpreter  # noqa: E402
 
 FLOATS = {"fp8e4nv": ml_dtypes.float8_e4m3fn, "bf16": ml_dtypes.bfloat16, "fp16": np.float16, "fp32": np.float32}
 LAYERS = "vllm.model_executor.layers"
+OWN_ATOMIC = interpreter.InterpreterBuilder.create_atomic_rmw
+OWN_PATCH = interpreter._patch_lang_core
 
 
 def widened(bits, dtype):
@@ -30,6 +32,7 @@ def widened(bits, dtype):
 
 
 def convert_float(bits, source, target, _rounding):
+    """The interpreter's own loses a carry, and so casts 1.97 to FP8 as 1.0."""
     return widened(bits, source).astype(FLOATS[target.name]).view(f"u{target.primitive_bitwidth // 8}")
 
 
@@ -41,6 +44,26 @@ def dot(_builder, a, b, accumulator, _input_precision, _imprecise_terms):
         product = np.matmul(a.data, b.data, dtype=accumulator.data.dtype)
     total = product + accumulator.data
     return interpreter.TensorHandle(total.astype(accumulator.data.dtype), accumulator.dtype.scalar)
+
+
+def atomic(builder, operation, pointers, values, mask, *order):
+    """The interpreter's own raises where an fp16 sum overflows. No kernel here repeats an address in one tile."""
+    if operation.name != "FADD" or values.data.dtype != np.float16:
+        return OWN_ATOMIC(builder, operation, pointers, values, mask, *order)
+    before = builder.create_masked_load(pointers, mask, None, None, False)
+    builder.create_masked_store(pointers, builder.create_fadd(before, values), mask, None)
+    return before
+
+
+def patch_language(language, scope):
+    """The interpreter's `tl.range` counts in Python's integers, which lack a tensor's methods."""
+    OWN_PATCH(language, scope)
+    integers = language.range
+
+    def tensors(*bounds, **options):
+        return map(interpreter.interpreter_semantic.to_tensor, integers(*bounds, **options))
+
+    scope.set_attr(language, "range", tensors)
 
 
 def round_half_away(x):
@@ -80,4 +103,6 @@ def load(module):
 
 interpreter._convert_float = convert_float
 interpreter.InterpreterBuilder.create_dot = dot
+interpreter.InterpreterBuilder.create_atomic_rmw = atomic
+interpreter._patch_lang_core = patch_language
 libdevice.round = round_half_away
