@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from contract_fixtures import PackedWeight
+from layout_conformance.testing import cases
 from own_suites import failing, is_failed, suite_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")
@@ -239,3 +240,19 @@ def test_a_shard_that_rewrites_nans_is_told_so(format, dtype):
 
     assert names(suite_of("shard", shard, format, level="quick")) == {"changed-bytes"}
     assert not is_failed(suite_of("shard", lambda *given: shard(*given, clean=False), format, level="quick"))
+
+
+def test_nan_scales_for_a_weight_of_zeros_are_not_called_misread():
+    def quantize(values, _format):
+        """NVFP4, whose groups' scales are divided by the global one."""
+        groups = values.reshape(len(values), -1, 16)
+        outer = np.float32(np.abs(values).max() / (6 * 448))
+        peaks = np.abs(groups).max(axis=2)
+        scales = (peaks / 6 / outer).clip(2.0**-9, 448).astype(ml_dtypes.float8_e4m3fn)
+        steps = np.nan_to_num(groups / (scales.astype(np.float32) * outer)[..., None], nan=6).clip(-6, 6)
+        codes = steps.astype(ml_dtypes.float4_e2m1fn).view(np.uint8).reshape(values.shape)
+        return {"weight": codes[:, 0::2] | codes[:, 1::2] << 4, "weight_scale": scales, "weight_scale_2": outer}
+
+    case = next(case for case in cases("quantize", ["MODELOPT_NVFP4"]) if "/blank/" in case.id)
+    with pytest.raises(AssertionError, match=r"^nan-from-zeros"):
+        case.check(quantize)

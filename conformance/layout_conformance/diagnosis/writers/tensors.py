@@ -79,8 +79,9 @@ def wrong_where_reserved(seen: Written) -> Diagnosis | None:
 
 
 def written_groups(failure: Failure) -> list[GroupFit]:
-    """Those whose codes are right."""
-    return [fit for seen in written_tensors(failure) if (fit := _fit(seen)).has_right_codes]
+    """Those whose codes are right. A weight of zeros shows nothing of that, since a scale of zero fits any codes."""
+    fits = [_fit(seen) for seen in written_tensors(failure) if seen.expected.any()]
+    return [fit for fit in fits if fit.has_right_codes]
 
 
 @once_for_each
