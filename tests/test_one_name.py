@@ -242,6 +242,20 @@ def test_a_shard_that_rewrites_nans_is_told_so(format, dtype):
     assert not is_failed(suite_of("shard", lambda *given: shard(*given, clean=False), format, level="quick"))
 
 
+@pytest.mark.parametrize(("lowest", "expected"), [(-8, set()), (-7, {"clipping"})])
+def test_a_code_that_the_stored_scale_calls_for_must_be_used(lowest, expected):
+    """Either quantizer is within a step of every value."""
+
+    def quantize(values, _format):
+        blocks = values.reshape(-1, 32)
+        scales = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=1)[:, None], axis=1) / -8
+        codes = (np.rint(np.nan_to_num(blocks / scales)).clip(lowest, 7) + 8).astype(np.uint8)
+        return np.hstack([scales.astype("<f2").view(np.uint8), codes[:, :16] | codes[:, 16:] << 4])
+
+    assert names(suite_of("quantize", quantize, "Q4_0", level="quick")) == expected
+    assert not is_failed(suite_of("quantize", quantize, "Q4_0", level="quick", suite=2))
+
+
 def test_nan_scales_for_a_weight_of_zeros_are_not_called_misread():
     def quantize(values, _format):
         """NVFP4, whose groups' scales are divided by the global one."""

@@ -14,6 +14,7 @@ NEWEST_REVISION = 3
 # From this revision on, what follows an input in memory is NaN, and `x` is refilled at one address.
 POISON_SINCE = 2
 RESERVED_CODES_FAIL_SINCE = 2
+UNUSED_CODES_FAIL_SINCE = 3
 
 T = TypeVar("T")
 

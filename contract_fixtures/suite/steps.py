@@ -153,6 +153,14 @@ def code_ladder(codes: Integers) -> Array:
     return np.unique(codes.meanings[np.setdiff1d(codes.allowed, codes.optional)]).astype(np.float64)
 
 
+def usable_codes(format: AnyFormat) -> Array:
+    """The same for a format of either kind whose elements have codes. No zero point is taken from them."""
+    if isinstance(format, BlockFormat):
+        assert format.codes is not None
+        return code_ladder(format.codes)
+    return format.operands[CODE].ladder
+
+
 def spanning_bounds(format: BlockFormat, values: Array, revision: int) -> Array:
     """The error allowed in each element, where the values of each block span its codes."""
     if format.codes is None:  # either neighbour: bf16 is often cut short, not rounded

@@ -61,6 +61,8 @@ def locate(read: Observation) -> str:
 def locate_trial(trial: Trial) -> str:
     if trial.is_of_bytes:
         return f"the output is wrong in {_some('byte', trial.answer.wrong)}"
+    if not trial.answer.wrong.any():  # no one value is at fault
+        return trial.answer.summary()
     rows = np.any(trial.answer.wrong, axis=1)
     columns = np.any(trial.answer.wrong, axis=0)
     if trial.call.x is None:

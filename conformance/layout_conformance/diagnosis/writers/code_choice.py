@@ -7,9 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from contract_fixtures.arrays import Array
-from contract_fixtures.formats.tensors.format import TensorFormat
-from contract_fixtures.formats.tensors.operands import CODE
-from contract_fixtures.suite.steps import grouping
+from contract_fixtures.suite.steps import usable_codes
 
 from ...running.trial.case import Diagnosis
 from ..observe.failure import Failure, written
@@ -94,11 +92,7 @@ class Choices:
 def _choices(seen: Written) -> Choices:
     format = seen.format
     terms = seen.terms
-    ladder = (
-        format.operands[CODE].ladder
-        if isinstance(format, TensorFormat)
-        else grouping(format, (1, format.elements)).ladder
-    )
+    ladder = usable_codes(format)
     run = terms.run if terms.run >= _SHORTEST_RUN else seen.weight.shape[1]
     shown = seen.expected != 0 if seen.answer.is_on_average or not seen.wrong.any() else seen.wrong
     runs = np.any(shown.reshape(-1, run), axis=1)

@@ -24,7 +24,7 @@ def wrong_sums(seen: Written) -> Diagnosis | None:
 
 
 def reserved_code(seen: Written) -> Diagnosis | None:
-    if not seen.answer.is_near:
+    if not seen.answer.is_near or not seen.answer.reserved:
         return None
     return Diagnosis(
         "reserved-code", f"writes a reserved {next(iter(seen.answer.reserved))}, on which readers disagree"

@@ -14,8 +14,8 @@ from contract_fixtures.formats.tensors.format import TensorFormat
 from contract_fixtures.formats.tensors.grids import Grids
 from contract_fixtures.suite import tolerance
 from contract_fixtures.suite.plans.quantize import CONSTANT, NATURAL, SPANNING
-from contract_fixtures.suite.revisions import RESERVED_CODES_FAIL_SINCE, in_revision
-from contract_fixtures.suite.steps import PlainRounding, grouping, row_rms, spanning_bounds
+from contract_fixtures.suite.revisions import RESERVED_CODES_FAIL_SINCE, UNUSED_CODES_FAIL_SINCE, in_revision
+from contract_fixtures.suite.steps import PlainRounding, grouping, row_rms, spanning_bounds, usable_codes
 
 from .expectations import Expectation
 
@@ -24,6 +24,8 @@ REQUANTIZED = "requantized"  # the grade of natural values that are another form
 _RUN = 32
 _ENOUGH_FOR_AN_AVERAGE = 512
 _SHARE_OF_THE_VALUES = 0.75  # with two to four codes, zeros would be within a step
+_AT_A_CODE = 1 / 8  # of a step. No rounding of an ordinary scale moves such a value to another code.
+_ENOUGH_AT_A_CODE = 8
 
 
 @dataclass(eq=False)
@@ -34,6 +36,7 @@ class Approximates(Expectation):
     grade: str = "wide"  # what is known of the values; see suite/plans/quantize.py
     exact: Array | None = None  # where nothing may be lost
     minds_reserved: bool = True  # or it only moves codes, whichever they are
+    needs_every_code: bool = False  # whether the values are spread over all codes, under ordinary scales
 
     def __post_init__(self) -> None:
         self.format = self.written.contract.format(self.written.format)
@@ -103,6 +106,24 @@ class Approximates(Expectation):
             return f"{found:g} in `{sums.field.name}` of block {block}, where {sums.words} is {right:g}"
         return None
 
+    @cached_property
+    def unused_code(self) -> str | None:
+        """The words for a code that many values are at, under the stored scales, and that none of them got."""
+        format = self.format
+        if not self.needs_every_code or format.is_float or self.revision < UNUSED_CODES_FAIL_SINCE:
+            return None
+        ladder = usable_codes(format)
+        terms = format.terms(self.canonical.arrays, self.written.shape)
+        with np.errstate(all="ignore"):
+            ideal = (self.expected - terms.offsets) / terms.multipliers
+        nearest = np.searchsorted((ladder[:-1] + ladder[1:]) / 2, ideal)
+        is_at = np.abs(ideal - ladder[nearest]) < _AT_A_CODE * np.gradient(ladder)[nearest]
+        wanted = np.bincount(nearest[is_at], minlength=len(ladder))
+        given = np.bincount(nearest[is_at & (terms.values == ladder[nearest])], minlength=len(ladder))
+        for code in np.flatnonzero((wanted >= _ENOUGH_AT_A_CODE) & (given == 0)):
+            return f"{wanted[code]} values call for the code of {ladder[code]:g} under their scales, and none has it"
+        return None
+
     def _against_plain(self, errors: Array) -> tuple[str, float]:
         """The words for an RMS error, and that error as a multiple of plain rounding's."""
         if self.grade == NATURAL and not self.grids:
@@ -141,7 +162,7 @@ class Approximates(Expectation):
 
     @property
     def holds(self) -> bool:
-        return self.is_near and not self.reserved and not self.wrong_sum
+        return self.is_near and not (self.reserved or self.wrong_sum or self.unused_code)
 
     @property
     def share(self) -> float | None:
@@ -152,6 +173,8 @@ class Approximates(Expectation):
     def summary(self) -> str:
         if self.is_near and self.wrong_sum:
             return f"it holds {self.wrong_sum}"
+        if self.is_near and self.unused_code:
+            return self.unused_code
         if self.is_near:
             return f"it holds a {next(iter(self.reserved))}, which the contract leaves unspecified"
         if self.is_on_average or not self.wrong.any():

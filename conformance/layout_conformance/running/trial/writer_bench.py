@@ -31,7 +31,9 @@ class WriterBench(Bench):
         return None
 
     def judge_of(self, call: Call, written: PackedWeight) -> Approximates:
-        return Approximates(written, call.expected, self.scope.revision, call.grade, self.exact(call))
+        is_spread = isinstance(call.probe, QuantizerProbe) and call.probe.kind == "steps"
+        exact = self.exact(call)
+        return Approximates(written, call.expected, self.scope.revision, call.grade, exact, needs_every_code=is_spread)
 
     def read(self, call: Call, given: Weight, results: Arrays) -> Trial:
         try:
