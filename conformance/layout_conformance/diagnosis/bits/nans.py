@@ -25,7 +25,9 @@ def changed_nans(pairs: list[tuple[Array, Array]]) -> Diagnosis | None:
         )
         # One changed word may be a NaN by chance, but hardly the only one.
         is_telling = is_changed.sum() > 1 or np.isnan(words).sum() == 1
-        if is_telling and not np.isfinite(words[is_changed]).any():
+        # In an array that is mostly such words, any other fault would change only those too.
+        are_few = is_changed.mean() < 1 / 2
+        if is_telling and are_few and not np.isfinite(words[is_changed]).any():
             message = f"changes the bytes that would be NaN or infinity as {name}, and moves all others right"
             return Diagnosis("changed-bytes", message)
     return None
