@@ -340,6 +340,7 @@ def test_a_trace_says_if_it_left_bits_out(batch, is_partial):
     assert ("of the block's 1152 bits were traced" in found.message) == is_partial
 
 
+@pytest.mark.slow
 def test_an_x_that_serves_several_causes_is_measured_once():
     asked = Counter()
 

@@ -82,6 +82,7 @@ def register(engine, site):
     return [site, engine]
 
 
+@pytest.mark.slow
 def test_the_patch_release_incident_is_stopped_at_every_step(tmp_path, monkeypatch):
     engine, downstream = copy_example("engine", tmp_path / "engine"), downstream_by_name(tmp_path)
     installed, contract = register(engine, tmp_path / "site"), engine / "tinyengine/contract.json"

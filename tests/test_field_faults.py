@@ -18,6 +18,7 @@ def run(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("title", [IN_PYTHON, IN_C], ids=["python", "c"])
 def test_a_fault_is_named_as_it_was_and_its_twin_passes(title, tmp_path, need):
     if title == IN_C:

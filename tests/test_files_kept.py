@@ -103,6 +103,7 @@ def test_safetensors_that_their_library_refuses_never_hold(tmp_path, change, tai
     assert cli("audit", by_hand(tmp_path / "a.gguf"), tmp_path / "m.safetensors", *BACK).exit_code == status
 
 
+@pytest.mark.slow
 def test_a_header_of_100_megabytes_and_an_index_of_100_000_tensors_open(tmp_path):
     names = [f"model.layers.{n // 1000}.mlp.experts.{n % 1000}.down_proj.weight_scale_inv" for n in range(100_000)]
     shard = tmp_path / "model-00001-of-00001.safetensors"

@@ -21,6 +21,7 @@ from contract_fixtures.bundles.releases import release_of
 from contract_fixtures.suite import tolerance
 
 
+@pytest.mark.slow
 def test_todays_bytes_are_the_release_that_they_claim_to_be():
     status, output = bundle("check", "--releases", ROOT / "releases")
     assert status == 0, output
@@ -91,6 +92,7 @@ def test_a_record_made_apart_from_its_history_is_still_judged(engine):
     assert status == 1 and "1.0.1 is not one" in output
 
 
+@pytest.mark.slow
 def test_a_git_tag_catches_a_hotfix_that_regenerates_the_records(engine, need, monkeypatch):
     need("git")
     project = engine / "größe dir"

@@ -78,6 +78,7 @@ def test_bad_keys_are_refused(keys, said):
         cases("matmul", ["Q4_0"], **keys)
 
 
+@pytest.mark.slow
 def test_the_manuals_examples_pass_and_a_failure_shows_no_frame_of_the_kit(pytester):
     source = "\n".join(re.findall(r"^```python\n(.*?)^```", PAGE.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL))
     pytester.makepyfile(test_right=source)

@@ -68,6 +68,7 @@ def test_release_passes_right_code_from_any_folder(engine, tmp_path):
     assert release(elsewhere, "--contract", engine / CONTRACT)[0] == 1
 
 
+@pytest.mark.slow
 def test_release_says_when_no_code_was_checked(engine):
     incident(engine)
     status, output = release(engine, "--unchecked")
@@ -85,6 +86,7 @@ def test_only_a_first_release_may_come_before_its_adapter(engine):
     assert status == 0 and "no code was checked" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drops_engine", [False, True])
 def test_pytest_fails_where_a_released_interface_has_no_subject(engine, drops_engine):
     incident(engine)
@@ -105,6 +107,7 @@ def test_a_project_inside_an_engines_repository_does_not_answer_for_it(engine, n
     assert run_pytest(downstream, *SMALL)[0] == 0
 
 
+@pytest.mark.slow
 def test_every_record_is_judged_and_a_major_bump_mends_the_chain(engine, monkeypatch):
     monkeypatch.chdir(engine)
     for version in ("1.0.1", "1.0.2", "1.0.3"):
@@ -118,6 +121,7 @@ def test_every_record_is_judged_and_a_major_bump_mends_the_chain(engine, monkeyp
     assert bundle("release", "--unchecked")[0] == bundle("check")[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("table", ["", '[engine]\nversion = ">=1,<2"', '[engine]\nname = "tinyengine"'])
 def test_a_vendored_bundle_is_enough_to_pin_an_engine(engine, tmp_path, table):
     downstream = copy_example("downstream", tmp_path / "downstream")
@@ -181,6 +185,7 @@ def test_the_c_export_stops_the_incident(engine, need):
     assert run(engine, engine / "main") == [*verdicts, "ok -", "wrong-layout INPUT_BLOCK_MAJOR"]
 
 
+@pytest.mark.slow
 def test_a_skip_does_not_hide_a_second_subjects_failure_from_the_release(engine):
     source = "import adapter, pytest\ndef gpu(w, x):\n"
     source += "    return pytest.skip('small') if w.shape[0] < 8 else {}adapter.matmul(w, x)"

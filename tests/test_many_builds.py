@@ -59,6 +59,7 @@ def test_a_named_failure_excuses_that_fault_and_no_other(folder):
     assert all("lists this case under undeclared-rounding" in each.note for each in verdicts.values())
 
 
+@pytest.mark.slow
 def test_a_crash_can_be_known_but_a_missing_adapter_cannot(folder):
     write_config(folder, s={**DECODER, "isolate": True, "env": {"CRASH": "33"}, "xfail": known("error", "*/33x*")})
     done, cases = run_pytest(folder)
@@ -67,12 +68,14 @@ def test_a_crash_can_be_known_but_a_missing_adapter_cannot(folder):
     assert outcomes(run_cases(write_config(folder, s=missing))) == {"error"}
 
 
+@pytest.mark.slow
 def test_crashes_alone_prove_nothing(folder):
     write_config(folder, s={**DECODER, "keywords": {"no_such": 1}, "xfail": known("error")})
     done, _ = run_pytest(folder)
     assert done.returncode == 1 and "no answer of any subject was judged" in done.stdout
 
 
+@pytest.mark.slow
 def test_an_entry_whose_fault_is_gone_is_stale(folder):
     entries = known("error", "*/33x*") + known("high-bits", "*/33x*")
     write_config(folder, s={**DECODER, "isolate": True, "env": {"CRASH": "33"}, "xfail": entries})
@@ -80,6 +83,7 @@ def test_an_entry_whose_fault_is_gone_is_stale(folder):
     assert done.returncode == 1 and done.stdout.count("is stale") == 1 and "is high-bits" in done.stdout
 
 
+@pytest.mark.slow
 def test_todays_failures_are_a_list_that_excuses_just_them(folder):
     table = {
         **DECODER,
@@ -147,6 +151,7 @@ def test_all_formats_are_those_that_the_layout_and_the_role_take(folder):
     assert {"Q4_0", "IQ2_XXS"} & set(formats(role="quantize", layout=None, prepare=None)) == {"Q4_0"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isolate", [False, True])
 def test_what_a_build_lacks_can_count_as_not_checked(folder, isolate):
     table = {**DECODER, "formats": ["F16", "Q8_0"], "isolate": isolate}
@@ -164,6 +169,7 @@ def test_a_commands_unsupported_can_too(folder):
     }
 
 
+@pytest.mark.slow
 def test_the_markdown_report_keeps_text_as_text(folder):
     markup = "<img src=x> [a](b) @someone\n# heading"
     (folder / "loud.py").write_text("def decode(weight):\n    raise KeyError('```\\n<b>')")

@@ -249,6 +249,7 @@ def test_a_bound_that_would_hide_a_tensor_is_no_pass():
     assert verdict.outcome == "skipped" and "would hide the loss of `blk." in verdict.message
 
 
+@pytest.mark.slow
 def test_a_wrong_answer_for_one_token_of_many_fails():
     def last_is_stale(path, tokens):
         found = model_engine.logits(path, tokens)
@@ -261,6 +262,7 @@ def test_a_wrong_answer_for_one_token_of_many_fails():
     )
 
 
+@pytest.mark.slow
 def test_a_converter_and_an_engine_are_checked_as_a_pair():
     def pair(order):
         def convert(model):
@@ -309,6 +311,7 @@ def test_a_change_that_is_not_known_is_still_traced_to_its_tensor(change, words)
     assert words in diagnosis.message
 
 
+@pytest.mark.slow
 def test_one_expert_is_told_from_the_others():
     engine = with_tensor("model.layers.0.mlp.experts.2.up_proj.weight", np.zeros_like)
     assert verdict_of(engine, "prompt/qwen3_moe").diagnosis.details["tensors"] == ["blk.0.ffn_up_exps.weight[2]"]

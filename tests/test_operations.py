@@ -116,6 +116,7 @@ def test_cases_that_limits_make_too_large_are_listed(tmp_path):
         run(tmp_path, s=subject("shard", "shard", rows_multiple=4096, in_multiple=4096))
 
 
+@pytest.mark.slow
 def test_smoke_reports_and_reproductions_take_them(tmp_path, monkeypatch):
     write_config(tmp_path, **{role: subject(role, f"wrong_{role}") for role in FAULTS})
     monkeypatch.chdir(tmp_path)
@@ -159,6 +160,7 @@ def test_a_bundle_carries_their_cases(tmp_path):
             assert found.tobytes() == (tmp_path / "b" / call["weight"]["layouts"]["ROW_MAJOR"]).read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["ids", "bounds", "settings"])
 def test_verify_sees_a_changed_case(tmp_path, change):
     folder = tmp_path / "b"
@@ -180,6 +182,7 @@ def test_verify_sees_a_changed_case(tmp_path, change):
     assert status == 1 and "F32/routed/" in output
 
 
+@pytest.mark.slow
 def test_an_engines_interfaces_name_them_and_its_bundle_has_just_those(tmp_path, monkeypatch):
     interfaces = {role: {"role": role, "formats": ["F32"], "layout": "ROW_MAJOR"} for role in ("lookup", "shard")}
     contract = {"schema_version": 1, "name": "e", "version": "1.0.0", "extends": ">=1.2,<2", "interfaces": interfaces}
@@ -228,6 +231,7 @@ def test_q8_0_activations_are_ggufs():
     np.testing.assert_array_equal(packed.data, gguf.quantize(x, gguf.GGMLQuantizationType.Q8_0).reshape(-1))
 
 
+@pytest.mark.slow
 def test_a_missing_symbol_costs_only_its_format_and_setup_runs_first(tmp_path, native):
     table = {
         "role": "decode",

@@ -134,6 +134,7 @@ def test_a_bundle_of_blocks_has_nothing_that_an_older_release_does_not_know(tmp_
     assert not {"families", "tensor_layouts"} & set(json.loads((tmp_path / "manifest.json").read_text())["contract"])
 
 
+@pytest.mark.slow
 def test_a_pinned_bundle_brings_the_family_with_it(tmp_path):
     path = contract_file(tmp_path)
     assert bundle("build", tmp_path / "pinned", "--contract", path, "--formats", "ROW4_BF16")[0] == 0

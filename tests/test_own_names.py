@@ -26,6 +26,7 @@ def model(folder, type_id, shape, size):
     return write_gguf(folder / "model.gguf", tensors), data
 
 
+@pytest.mark.slow
 def test_a_later_release_with_the_engines_names_leaves_it_alone(tmp_path):
     kit = KitCopy(tmp_path / "kit")
     with kit.editing_contract() as contract:

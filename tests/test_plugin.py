@@ -154,6 +154,7 @@ def test_a_project_with_its_own_conformance_package(pytester, project):
     run(pytester).assert_outcomes(passed=CASES + 1)
 
 
+@pytest.mark.slow
 def test_two_workers_give_the_same_reports(pytester, project):
     project(UNMOVED)
     result = pytester.runpytest_subprocess("--layout-conformance", "-n2", "--layout-report=x.json", "--junitxml=j.xml")

@@ -281,6 +281,7 @@ def test_an_interface_promises_its_activations_and_the_gate_guards_them(tmp_path
     assert (change.bump, "activation_layout = CHECKPOINT" in change.text) == (Bump.MAJOR, True)
 
 
+@pytest.mark.slow
 def test_a_bundle_carries_cases_with_operands(tmp_path):
     status, output = bundle("build", tmp_path / "b", "--contract", engine(tmp_path, **TRANSPOSED, bias=True))
     assert status == 0, output

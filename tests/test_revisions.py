@@ -90,6 +90,7 @@ def test_an_unpinned_run_gets_the_new_case_and_the_tighter_tolerance(later, tmp_
     assert f"suite revision {NEXT}, the newest" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pin", ["suite = 1", f"bundle = '{FIRST_RELEASE / 'bundle.zip'}'"], ids=["key", "bundle"])
 def test_a_pinned_run_notices_nothing_but_says_how_many_cases_are_newer(later, tmp_path, pin):
     _, _, today = KitCopy(tmp_path / "today").pytest(project(tmp_path, pin))
@@ -99,6 +100,7 @@ def test_a_pinned_run_notices_nothing_but_says_how_many_cases_are_newer(later, t
     assert f"suite revision 1, pinned: {report['newer_cases']} newer cases" in output
 
 
+@pytest.mark.slow
 def test_an_engines_gate_and_bundle_notice_nothing(later, tmp_path):
     releases = shutil.copytree(FIRST_RELEASE / "engine-releases", tmp_path / "releases")
     engine = ("--contract", FIRST_RELEASE / "engine-contract.json")
