@@ -30,7 +30,7 @@ from contract_fixtures.suite.ranges import measuring_probes, promise_probes
 from contract_fixtures.suite.real_weights import real_product, without_disputed_blocks
 from contract_fixtures.suite.revisions import in_revision
 from contract_fixtures.suite.scope import LEVELS, Limits, Scope
-from contract_fixtures.suite.steps import PlainRounding, grouping, row_rms, spanning_bounds
+from contract_fixtures.suite.steps import PlainRounding, grouping, plain_row_errors, spanning_bounds
 from contract_fixtures.suite.tolerance import LONG_ROW, RMS_ALLOWED, RUN_RMS_ALLOWED, STEPS_ALLOWED, WHOLE_RMS_ALLOWED
 from contract_fixtures.tiny_models.architectures import ARCHITECTURES
 from contract_fixtures.tiny_models.bounds import PROMPT, Declared, Golden
@@ -175,8 +175,8 @@ class Surveyor:
             values = block_values(format, "steps", standard_shape(format))
             sizes[f"{format.name}/quantizer"] = {"f32": _size(spanning_bounds(format, values, revision))}
             if any(probe.kind == "natural" for probe in quantizer_plan(format, scope)):
-                errors = PlainRounding(grouping(format, values.shape, finest=True), values).rounding_errors
-                sizes[f"{format.name}/quantizer"]["rms"] = _size(in_revision(RMS_ALLOWED, revision) * row_rms(errors))
+                errors = plain_row_errors(format, values)
+                sizes[f"{format.name}/quantizer"]["rms"] = _size(in_revision(RMS_ALLOWED, revision) * errors)
         return sizes
 
 

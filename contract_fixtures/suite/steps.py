@@ -72,6 +72,7 @@ class PlainRounding:
 
     grouping: Grouping
     values: Array
+    has_headroom: bool = False  # whether a scale that is a power of two must be above the least that fits
 
     @cached_property
     def _peaks(self) -> Array:
@@ -104,7 +105,9 @@ class PlainRounding:
             smallest *= max(scales.max(), 2.0**-64) / 2.0 ** kind.exponents[-1]
         # A group of zeros is held to the finest step of the others.
         scales = np.maximum(np.where(scales > 0, scales, scales[scales > 0].min(initial=scales.max())), smallest)
-        return np.asarray(scales if kind.mantissa_bits else np.exp2(np.ceil(np.log2(scales))))
+        if kind.mantissa_bits:
+            return np.asarray(scales)
+        return np.asarray(np.exp2(np.floor(np.log2(scales)) + 1 if self.has_headroom else np.ceil(np.log2(scales))))
 
     def _rungs(self, ideal: Array) -> Array:
         return np.searchsorted((self._ladder[:-1] + self._ladder[1:]) / 2, ideal)
@@ -141,6 +144,13 @@ class PlainRounding:
 
 def row_rms(errors: Array) -> Array:
     return np.asarray(np.sqrt(np.mean(np.square(errors, dtype=np.float64), axis=1)))
+
+
+def plain_row_errors(format: AnyFormat, values: Array) -> Array:
+    """The RMS error of each row of natural values in a block format, under the plainest scale for each sub-block."""
+    return row_rms(
+        PlainRounding(grouping(format, values.shape, finest=True), values, has_headroom=True).rounding_errors
+    )
 
 
 def sub_block_count(format: BlockFormat) -> int:

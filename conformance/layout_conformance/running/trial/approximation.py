@@ -15,7 +15,14 @@ from contract_fixtures.formats.tensors.grids import Grids
 from contract_fixtures.suite import tolerance
 from contract_fixtures.suite.plans.quantize import CONSTANT, NATURAL, SPANNING
 from contract_fixtures.suite.revisions import RESERVED_CODES_FAIL_SINCE, UNUSED_CODES_FAIL_SINCE, in_revision
-from contract_fixtures.suite.steps import PlainRounding, grouping, row_rms, spanning_bounds, usable_codes
+from contract_fixtures.suite.steps import (
+    PlainRounding,
+    grouping,
+    plain_row_errors,
+    row_rms,
+    spanning_bounds,
+    usable_codes,
+)
 
 from .expectations import Expectation
 
@@ -127,7 +134,9 @@ class Approximates(Expectation):
     def _against_plain(self, errors: Array) -> tuple[str, float]:
         """The words for an RMS error, and that error as a multiple of plain rounding's."""
         if self.grade == NATURAL and not self.grids:
-            ratios = tolerance.share(row_rms(errors), np.zeros(len(errors)), row_rms(self.plain.rounding_errors))
+            ratios = tolerance.share(
+                row_rms(errors), np.zeros(len(errors)), plain_row_errors(self.format, self.expected)
+            )
             return f"the RMS error of row {ratios.argmax()}", float(ratios.max())
         # Plain rounding may hit a grid of values by luck, which no quantizer can be asked to do.
         without_luck = _rms(self.plain.steps) / math.sqrt(12) if self.grade == REQUANTIZED else 0.0
