@@ -45,7 +45,7 @@ _FOR_CLIPPING = 1.75  # gives a matrix the results that it would have with its i
 _CACHE_LIMITS = {"k": 1.0, "v": 0.625}
 # A word's embedding is set in this share of the channels of its first expert, of its second, and of the others. The
 # router reads those channels, so no rounding can change a choice.
-_ROUTED_SHARES = (0.75, 0.55, 0.0, 0.0)
+_ROUTED_SHARES = (0.9, 0.75, 0.0, 0.0)
 _ROUTER_GAIN = 2.0**-8  # low enough that the chosen experts' shares are far from adding up to 1
 _SOURCE_SHARE = 0.25  # of a converter's weights that are not 0
 _KEPT_TENSORS = 64  # all those of the largest model
