@@ -51,6 +51,14 @@ def test_each_known_failure_of_transformers_shows_without_the_kit():
     assert "contract_fixtures" not in script.read_text() and "layout_conformance" not in script.read_text()
 
 
+def test_the_known_failure_of_llama_cpp_shows_without_the_kit():
+    tool("LLAMA_PREFIX")
+    script = EXAMPLES / "llama-cpp" / "tied_nvfp4.py"
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    page = (EXAMPLES.parents[1] / "docs/reference/engines.md").read_text(encoding="utf-8")
+    assert f"{script.name}\n{done.stdout}```" in page
+
+
 @pytest.mark.parametrize("report", REPORTS, ids=lambda report: report.address)
 def test_a_reported_fault_is_caught_and_named(report):
     assert score(report)[0] == NOT_RIGHT.get(report.address, "right")
