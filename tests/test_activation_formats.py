@@ -99,6 +99,7 @@ def quantized(library, values, name, variant=""):
     return data
 
 
+@pytest.mark.slow
 @pytest.mark.ggml
 def test_q8_k_is_what_ggml_writes_and_reads(libggml):
     values = np.random.default_rng(0).normal(size=(64, 512)).astype(np.float32)
@@ -110,6 +111,7 @@ def test_q8_k_is_what_ggml_writes_and_reads(libggml):
     assert np.array_equal(CONTRACT.format("Q8_K").with_sums(blank), data)
 
 
+@pytest.mark.slow
 @pytest.mark.ggml
 def test_q8_1_is_what_ggml_writes_where_the_scale_is_exact(libggml):
     random = np.random.default_rng(0)
@@ -123,6 +125,7 @@ def test_q8_1_is_what_ggml_writes_where_the_scale_is_exact(libggml):
     assert np.array_equal(CONTRACT.format("Q8_1").with_sums(blank), data)
 
 
+@pytest.mark.slow
 @pytest.mark.ggml
 @pytest.mark.parametrize("variant", ["", "_ref"])
 def test_ggmls_quantizers_pass(tmp_path, libggml, variant):
@@ -130,6 +133,7 @@ def test_ggmls_quantizers_pass(tmp_path, libggml, variant):
     assert faults_of(verdicts) == set()
 
 
+@pytest.mark.slow
 @pytest.mark.ggml
 @pytest.mark.parametrize(("name", "field"), [("Q8_1", "s"), ("Q8_K", "bsums")])
 @pytest.mark.parametrize("spoil", [np.zeros_like, np.negative, lambda sums: sums * 0.99, lambda sums: np.roll(sums, 1)])

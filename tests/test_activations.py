@@ -127,11 +127,13 @@ def test_a_fault_fails_at_the_default_level(tmp_path, format, kernel, kind):
     assert failing_kinds(tmp_path, kernel, format, only=f"/{kind}/") == {kind}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("format", "kernel"), TWINS.values(), ids=TWINS)
 def test_an_honest_twin_passes(tmp_path, format, kernel):
     assert failing_kinds(tmp_path, kernel, format) == set()
 
 
+@pytest.mark.slow
 def test_a_scale_of_the_peak_over_minus_128_is_approximate(tmp_path):
     def signed_peak(blocks):
         return np.take_along_axis(blocks, np.abs(blocks).argmax(axis=2)[..., None], 2)[..., 0] * np.float32(-127 / 128)

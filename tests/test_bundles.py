@@ -101,6 +101,7 @@ def build_elsewhere(python, target, seed, *options):
     return target.read_bytes()
 
 
+@pytest.mark.slow
 def test_builds_are_identical_across_hash_seeds_threads_and_spellings(tmp_path):
     first = build_elsewhere(sys.executable, tmp_path / "a.zip", 1, "--formats", "Q4_0,MXFP4")
     assert first == build_elsewhere(sys.executable, tmp_path / "b.zip", 2, "--formats", "mxfp4", "--formats", "q4_0")

@@ -93,6 +93,7 @@ def test_one_outcome_decides_the_status_the_summary_and_the_reports(pytester, pr
     assert claims(pytester, *arguments) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [(), ("-n", "1")], ids=["alone", "xdist"])
 def test_deselected_cases_are_not_called_interrupted(pytester, project, workers):
     project("stops")

@@ -281,6 +281,7 @@ def test_a_fault_of_very_tall_weights_is_named_in_few_calls(last_rows, fault, te
     assert sum(height > 30_000 for height in heights) <= most_calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lost", "fault"), [([], "undeclared-rounding"), ([20_000], "unwritten-rows")])
 def test_a_rounding_of_a_very_tall_weight_does_not_hide_one_lost_row(lost, fault):
     def kernel(weight, x):

@@ -78,6 +78,7 @@ def project(tmp_path, monkeypatch):
     return tmp_path / "layout-conformance.toml"
 
 
+@pytest.mark.slow
 def test_a_fault_between_the_fixed_cases_is_found_shrunk_and_replayed(project):
     suite = Suite(load_config(project), Options(fuzz=100))
     *fixed, found = (suite.run(case) for case in suite.cases)
@@ -258,6 +259,7 @@ def test_every_kind_of_probe_can_be_made_for_the_shortest_rows(format):
         assert bench.trial(bench.call_for(Probe(kind, format, (1, in_), 3))).holds
 
 
+@pytest.mark.slow
 def test_fuzzing_reaches_weights_that_are_large_on_both_axes():
     def kernel(weight, x):
         return REFERENCES["matmul"](weight, x) * (2 if min(weight.shape) >= 1024 and len(x) > 1 else 1)

@@ -70,6 +70,7 @@ def test_a_corrected_tolerance_asks_no_bump_of_an_engine(engine, monkeypatch):
     assert status == 0 and "none   the tolerance is looser" in output
 
 
+@pytest.mark.slow
 def test_a_built_in_format_that_joins_or_leaves_an_engines_layout_needs_a_bump(engine):
     with editing(engine / "contract.json") as contract:
         contract["layouts"]["PLANAR"]["formats"]["Q4_0"] = [{"field": "qs"}, {"field": "d"}]

@@ -49,6 +49,7 @@ WAYS_ROUND = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("old", "new", "words"), WAYS_ROUND.values(), ids=WAYS_ROUND)
 def test_release_refuses_the_incident(engine, old, new, words):
     incident(engine)
@@ -59,6 +60,7 @@ def test_release_refuses_the_incident(engine, old, new, words):
     assert not (engine / "releases/1.0.1.json").exists() and not (engine / "goldens.zip").exists()
 
 
+@pytest.mark.slow
 def test_release_passes_right_code_from_any_folder(engine, tmp_path):
     (elsewhere := tmp_path / "elsewhere").mkdir()
     status, output = release(elsewhere, "--contract", engine / CONTRACT)
@@ -78,6 +80,7 @@ def test_release_says_when_no_code_was_checked(engine):
     assert status == 0 and "no code was checked" in output
 
 
+@pytest.mark.slow
 def test_only_a_first_release_may_come_before_its_adapter(engine):
     (engine / "adapter.py").unlink()
     assert release(engine)[0] == 2
@@ -196,6 +199,7 @@ def test_a_skip_does_not_hide_a_second_subjects_failure_from_the_release(engine)
         assert release(engine)[0] == status
 
 
+@pytest.mark.slow
 def test_release_finds_a_config_in_a_folder_below(engine):
     incident(engine)
     (engine / "tests").mkdir()

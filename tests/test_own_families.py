@@ -109,6 +109,7 @@ def test_an_engines_names_win_over_the_built_in_families_and_layouts(tmp_path):
     assert not contract.is_opaque("OPAQUE")
 
 
+@pytest.mark.slow
 def test_a_bundle_can_be_read_with_its_manifest_alone(tmp_path):
     assert bundle("build", tmp_path, "--formats", "awq_b4_g32,Q8_0")[0] == 0
     manifest = json.loads((tmp_path / "manifest.json").read_text())

@@ -58,6 +58,7 @@ def test_an_engine_keeps_its_own_q2_0(tmp_path):
     assert all("holds no Q2_0" in verdict.message for verdict in verdicts.values())
 
 
+@pytest.mark.slow
 def test_an_engine_that_speaks_of_every_format_needs_no_bump_for_a_new_one(tmp_path):
     kit, path = KitCopy(tmp_path / "kit"), engine(tmp_path, layouts={"PAIRS": {"rows": 2}})
     formats = load_contract().document["formats"]

@@ -68,6 +68,7 @@ def test_the_diagnosis_finds_the_batch_at_which_the_path_changes(limit, words):
     assert diagnosis.fault == "dropped-blocks" and words in diagnosis.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["Q4_K", "AWQ_B4_G128"])
 def test_their_twin_passes(format):
     assert list(failing(suite_of("matmul", lambda weight, x: x @ matrix(weight).T, format))) == []

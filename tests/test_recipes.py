@@ -91,6 +91,7 @@ def outcomes(kit, format, role, **functions):
     return {(case["subject"], case["outcome"]) for case in kit.pytest(folder)[2]["cases"]}
 
 
+@pytest.mark.slow
 def test_a_built_in_format_is_one_entry(kit):
     with kit.editing_contract() as contract:
         contract["formats"]["Q2_1"] = {

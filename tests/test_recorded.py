@@ -51,6 +51,7 @@ def test_the_second_revision_has_the_recorded_case_ids_and_inputs(tmp_path, leve
     assert recording.observe_every_role(tmp_path, level, format, suite=2) == recorded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("suite", "recorded"), [(1, RECORDED), (2, RECORDED_LATER)], ids=["0.1.0", "0.2.0"])
 def test_an_engines_formats_and_a_models_tensors_have_the_recorded_cases(tmp_path, suite, recorded):
     assert recording.observe_engine(tmp_path, suite=suite) == recorded["engine"]
@@ -61,17 +62,20 @@ def as_of_contract(version, transcript):
     return re.sub(r"contract=1\.\d+\.\d+", f"contract={version}", transcript)
 
 
+@pytest.mark.slow
 def test_an_adapter_gets_the_recorded_requests(tmp_path):
     transcript = recording.observe_wire(tmp_path, suite=1)
     assert as_of_contract("1.0.0", transcript) == (FIRST_RELEASE / "wire.txt").read_text()
 
 
+@pytest.mark.slow
 def test_an_adapter_of_any_role_gets_the_recorded_requests_of_the_second_revision(tmp_path_factory):
     observers = (recording.observe_wire, recording.observe_wire_of_every_role)
     transcript = "".join(observe(tmp_path_factory.mktemp("wire"), suite=2) for observe in observers)
     assert as_of_contract("1.2.0", transcript) == (SECOND_RELEASE / "wire.txt").read_text()
 
 
+@pytest.mark.slow
 def test_a_project_keeps_its_verdicts_and_its_reports_are_still_taken_for_reports(tmp_path):
     project = shutil.copytree(SECOND_RELEASE / "project", tmp_path / "project")
     before = json.loads((project / "report.json").read_bytes())["cases"]

@@ -165,6 +165,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("change", "words"), CHANGES.values(), ids=CHANGES)
 def test_the_kits_gate_refuses_a_change_to_a_recorded_revision(kit, change, words):
     kit.at_startup(TOOLS, change)
@@ -187,6 +188,7 @@ def released(kit, todays_records):
     return kit
 
 
+@pytest.mark.slow
 def test_a_new_revision_is_recorded_with_no_other_change(released):
     before = contents(released.root / "releases")
     released.at_startup(*LATER_RELEASE, ONE_FORMAT)
@@ -197,6 +199,7 @@ def test_a_new_revision_is_recorded_with_no_other_change(released):
     assert json.loads(after.pop(f"suite-{NEXT}.json"))["suite_revision"] == NEXT and after == before
 
 
+@pytest.mark.slow
 def test_a_new_revision_asks_no_bump_of_the_contract(kit):
     with kit.editing_contract() as contract:  # two formats, so that its bundle is quickly made
         contract["formats"] = {name: contract["formats"][name] for name in ("F32", "Q8_0")}
@@ -209,12 +212,14 @@ def test_a_new_revision_asks_no_bump_of_the_contract(kit):
     assert len(before) == 1 and contents(kit.root / "releases") == before
 
 
+@pytest.mark.slow
 def test_a_new_revision_cannot_move_a_case_to_another_level(released):
     released.at_startup(*LATER_RELEASE, ONE_FORMAT, f"add_probe(1027, 128, 129, since={NEXT})")
     status, output = released.suite_gate("record", *IN_COPY)
     assert status == 1 and "dense/1027x4096/b129 is no longer at the level thorough" in output
 
 
+@pytest.mark.slow
 def test_a_looser_bound_must_be_recorded_and_a_tag_catches_a_rewritten_record(released, need):
     need("git")
     for arguments in (["init"], ["add", "releases"], ["commit", "-m", "Release"]):

@@ -76,6 +76,7 @@ def in_bf16(run):
 ADDS_IN_F32 = {"weights": "bf16", "activations": "bf16", "output": "bf16", "accumulator": "f32"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["Q4_0", "Q4_K"])
 def test_a_kernel_that_says_it_adds_in_float32_is_held_to_that(format):
     keys = {"max_work": 1 << 23, "without": ["stale"]}
@@ -262,6 +263,7 @@ def project(folder, **tables):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [(), ("-n", "2")], ids=["alone", "xdist"])
 @pytest.mark.parametrize("by", ["build", "env"])
 def test_one_variants_build_never_stands_in_for_anothers(tmp_path, by, options):
@@ -280,6 +282,7 @@ def test_one_variants_build_never_stands_in_for_anothers(tmp_path, by, options):
     assert {(case["subject"], case["outcome"]) for case in cases} == {("it.plain", "passed"), ("it.simd", "failed")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrong", ["gw0", "gw1"])
 def test_one_workers_pass_never_hides_anothers_failure(tmp_path, wrong):
     project(tmp_path, it={"python": "adapter:by_worker"})

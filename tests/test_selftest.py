@@ -99,6 +99,7 @@ def test_every_case_goes_on_after_the_first_failures():
     assert failures() == FAILURES_JUDGED < 50 < failures("--every-case")
 
 
+@pytest.mark.slow
 def test_a_kit_that_passes_everything_fails_it(monkeypatch):
     monkeypatch.setattr(tolerance, "outside", lambda found, *_: np.zeros(found.shape, bool))
     result = selftest("--formats", "IQ4_NL", "--faults", "codebook", "--every-role")

@@ -63,6 +63,7 @@ def test_the_swizzle_puts_a_scale_where_its_index_says():
     assert np.array_equal(swizzled[places], plain)
 
 
+@pytest.mark.slow
 def test_every_name_of_every_family_has_a_sound_description():
     checked = parse_contract(CONTRACT.document, None, "contract.json")
     names = [family.name_of(choice) for family in checked.families.values() for choice in family.choices()]

@@ -119,6 +119,7 @@ def test_where_it_can_be_exact_a_requantizer_fails(tmp_path):
     assert "failed" in outcomes(verdicts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "found"),
     [("q4_0_to_wider_groups", set()), ("q4_0_to_wider_groups_rounding_down", {"quantizer-rounding"})],
@@ -244,6 +245,7 @@ def test_wrong_pointers_are_refused(tmp_path, arguments, said):
         Suite(load_config(write_config(tmp_path, it=table)))
 
 
+@pytest.mark.slow
 def test_fuzzing_finds_and_shrinks_a_ragged_shape(tmp_path):
     (tmp_path / "adapter.py").write_text(
         "from tensor_subjects import decode_gptq\n\n"
@@ -257,6 +259,7 @@ def test_fuzzing_finds_and_shrinks_a_ragged_shape(tmp_path):
     assert "/1x" in cases[1]["message"]
 
 
+@pytest.mark.slow
 def test_every_kind_of_failure_is_reported_and_reproduced(tmp_path):
     write_config(
         tmp_path,

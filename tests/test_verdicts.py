@@ -108,6 +108,7 @@ def test_the_f16_floor_does_not_excuse_flushed_scales():
     assert {verdict.diagnosis.fault for verdict in found} == {"subnormal-scale"}
 
 
+@pytest.mark.slow
 def test_a_float_kernel_may_refuse_a_ragged_row_but_not_cut_it():
     def cutting(matrix, x):
         whole = x.shape[1] // 8 * 8
@@ -260,6 +261,7 @@ def test_a_fault_on_one_path_is_caught_and_named(kernel, fault):
     assert {verdict.diagnosis.fault for verdict in found} == {fault}
 
 
+@pytest.mark.slow
 def test_dequantizing_in_bf16_arithmetic_is_honest():
     def kernel(weight, x):
         blocks, half = grid(weight).reshape(-1, 20), ml_dtypes.bfloat16

@@ -199,10 +199,6 @@ CHECKS: tuple[Check[Any], ...] = (
     Check(code_choice.clipping, code_choice.chosen_codes, "clipping"),
     Check(code_choice.another_scale, code_choice.chosen_codes, "quantizer-scale"),
     Check(code_choice.other_codes, code_choice.chosen_codes, "codebook code-values clipping"),
-    Check(code_choice.rounding, code_choice.codes_at_some_places, "quantizer-rounding"),
-    Check(code_choice.shifted_codes, code_choice.codes_at_some_places, "quantizer-rounding wrong-offset"),
-    Check(code_choice.clipping, code_choice.codes_at_some_places, "clipping"),
-    Check(code_choice.other_codes, code_choice.codes_at_some_places, "codebook code-values clipping"),
     Check(values.only_where_reserved, on.written, "reserved-code"),
     # Which operand of several tensors is misread.
     Check(group_fit.wrong_scales, operands.read_groups, _OF_OTHER_SCALES, _LARGE),

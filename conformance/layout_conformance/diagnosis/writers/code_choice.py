@@ -1,6 +1,5 @@
 """Hold the codes that a quantizer chose against those that the scales it stored call for."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,8 +10,7 @@ from contract_fixtures.suite.steps import usable_codes
 
 from ...running.trial.case import Diagnosis
 from ..observe.failure import Failure, written
-from ..observe.location import listing
-from ..observe.margins import HARDLY_ANY
+from ..observe.margins import HARDLY_ANY, NEARLY_ALL
 from ..observe.observation import Written, once_for_each
 
 NEAREST = 0.62  # steps from the ideal: half, and room for a scale that was rounded after the codes were made
@@ -21,6 +19,7 @@ _SHORTEST_RUN = 16  # a shorter one says too little, so whole rows are taken
 _FEWEST_PLACES = 4
 # By how far the codes of positive and of negative values are off.
 _WAYS_TO_ROUND = {(-0.5, -0.5): "down", (0.5, 0.5): "up", (-0.5, 0.5): "toward zero", (0.5, -0.5): "away from zero"}
+_WHOLE_STEP = 0.95  # with room for a rounded scale
 _STRAYS = 0.02  # the share of values that need not follow a rule
 _CLEAR = 0.35  # steps from a code, within which no rounding of the scale changes the nearest
 _REFITTED = 0.75  # as NEAREST, with room for a scale that is itself fitted
@@ -35,7 +34,6 @@ class Choices:
 
     ladder: Array
     has_table: bool
-    where: str  # the words for the places in a sub-block that it has, if those are not all
     wanted: Array
     decoded: Array
     multipliers: Array
@@ -85,7 +83,7 @@ class Choices:
 
     def example(self) -> str:
         at = np.unravel_index(np.nan_to_num(np.abs(self.chosen - self.ideal)).argmax(), self.wanted.shape)
-        return f"{self.wanted[at]:.5g} comes back as {self.decoded[at] + 0:.5g}{self.where}"
+        return f"{self.wanted[at]:.5g} comes back as {self.decoded[at] + 0:.5g}"
 
 
 @once_for_each
@@ -97,22 +95,12 @@ def _choices(seen: Written) -> Choices:
     shown = seen.expected != 0 if seen.answer.is_on_average or not seen.wrong.any() else seen.wrong
     runs = np.any(shown.reshape(-1, run), axis=1)
     arrays = (seen.expected, seen.found, terms.multipliers, terms.values, terms.offsets)
-    return Choices(ladder, terms.has_table, "", *(each.reshape(-1, run)[runs] for each in arrays))
+    return Choices(ladder, terms.has_table, *(each.reshape(-1, run)[runs] for each in arrays))
 
 
 def chosen_codes(failure: Failure) -> list[Choices]:
     """Of a writer that had codes to choose."""
     return [_choices(seen) for seen in written(failure) if failure.is_of_rounding and not seen.format.is_float]
-
-
-def codes_at_some_places(failure: Failure) -> Iterator[Choices]:
-    """The same, if only some places of a sub-block go wrong, such as those of the high nibbles."""
-    for choices in chosen_codes(failure):
-        places = np.asarray(np.any(np.abs(choices.errors) > NEAREST, axis=0))
-        if not places.all() and places.sum() >= _FEWEST_PLACES:
-            arrays = (choices.wanted, choices.decoded, choices.multipliers, choices.values, choices.offsets)
-            where = f", at element{listing(places)} of {len(places)}"
-            yield Choices(choices.ladder, choices.has_table, where, *(each[:, places] for each in arrays))
 
 
 def unfit_scale(choices: Choices) -> Diagnosis | None:
@@ -180,8 +168,9 @@ def _shifts(choices: Choices) -> tuple[float, float] | None:
 def rounding(choices: Choices) -> Diagnosis | None:
     """Each code is its value's neighbour on one side, which is not always the nearer."""
     errors, sizes = _inner(choices)
-    if not errors.size or (np.abs(errors) > NEAREST).mean() <= _STRAYS:
-        return None
+    missed = np.abs(errors[np.abs(errors) > NEAREST])
+    if missed.size <= _STRAYS * errors.size or (missed > _WHOLE_STEP).mean() > NEARLY_ALL:
+        return None  # codes that are a whole step off were shifted, not rounded
     for (positive, negative), how in _WAYS_TO_ROUND.items():
         if (np.abs(errors - np.where(sizes > 0, positive, negative)) > NEAREST).mean() <= _STRAYS:
             return Diagnosis("quantizer-rounding", f"rounds {how}: {choices.example()}")
@@ -247,4 +236,4 @@ def _changes(choices: Choices) -> str:
     """The first few moves, in the values that the codes stand for."""
     pairs = np.interp(list(choices.moves.items())[:3], np.arange(choices.top + 1), choices.ladder)
     changes = ", and ".join(f"{stored + 0:g} where {meant + 0:g} is right" for meant, stored in pairs)
-    return f"stores {changes}{choices.where}"
+    return f"stores {changes}"
