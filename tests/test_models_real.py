@@ -51,10 +51,15 @@ def test_each_known_failure_of_transformers_shows_without_the_kit():
     assert "contract_fixtures" not in script.read_text() and "layout_conformance" not in script.read_text()
 
 
-def test_the_known_failure_of_llama_cpp_shows_without_the_kit():
+@pytest.mark.parametrize(
+    ("name", "python"), [("llama-cpp/tied_nvfp4.py", None), ("mlx-lm/float_experts.py", "MLX_PYTHON")]
+)
+def test_a_known_failure_shows_without_the_kit(name, python):
     tool("LLAMA_PREFIX")
-    script = EXAMPLES / "llama-cpp" / "tied_nvfp4.py"
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    script = EXAMPLES / name
+    done = subprocess.run(
+        [tool(python) if python else sys.executable, script], capture_output=True, text=True, check=True
+    )
     page = (EXAMPLES.parents[1] / "docs/reference/engines.md").read_text(encoding="utf-8")
     assert f"{script.name}\n{done.stdout}```" in page
 

@@ -30,7 +30,9 @@ def _view(result: Any) -> memoryview | None:
 
 
 def _kind(result: Any) -> str:
-    return "None" if result is None else f"a {type(result).__name__}"
+    name = type(result).__name__
+    article = "an" if name[0].lower() in "aeiou" else "a"
+    return "None" if result is None else f"{article} {name}"
 
 
 def _array(result: Any, wanted: str) -> Array:
