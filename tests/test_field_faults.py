@@ -33,6 +33,21 @@ def test_a_fault_is_named_as_it_was_and_its_twin_passes(title, tmp_path, need):
     assert [line.partition(": was")[0].rpartition(",")[0] for line in setbacks(results, recorded)] == [title]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("title", "check"),
+    [
+        ("comes from its largest value, not its largest magnitude", "signed_peak/in_format"),
+        ("the one scale of x is taken for a scale for each token", "factor_for_each_token/in_format"),
+        ("their scales are read at the gathered rows' places", "routed_scales/experts"),
+    ],
+)
+def test_a_check_that_the_self_test_does_not_reach_names_its_fault(title, check, tmp_path):
+    assert run("--only", title, "--json", tmp_path / "results.json").returncode == 0
+    results = json.loads((tmp_path / "results.json").read_bytes())
+    assert list(results["checks"][f"kernels.x_scales.{check}"]["names"]) == ["activation-scale"]
+
+
 def test_a_subject_of_the_self_test_that_gets_a_false_name_is_a_setback():
     subject = {"fault": "codebook", "variant": "one entry 3% off", "role": "decode", "format": "IQ4_NL"}
     recorded = {"codebook: one entry 3% off: decode": {"codebook": "IQ4_NL"}}

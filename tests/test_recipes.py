@@ -53,7 +53,8 @@ def upside_down(seen):
         return Diagnosis("upside-down", "gives the rows last to first")
 
 FAULTS["upside-down"] = Fault("The rows are reversed.", "Count up.", 2)
-checks.CHECKS = (checks.Check(upside_down, wrong_matrix, "upside-down"), *checks.CHECKS)
+checks.WEIGHT_CHECKS = (checks.Check(upside_down, wrong_matrix, "upside-down"), *checks.WEIGHT_CHECKS)
+checks.CHECKS = (*checks.ENGINE_CHECKS, *checks.WEIGHT_CHECKS)
 block_faults.specimens = lambda: readers("upside-down", "reversed", lambda w: matrix(w, canonical(w))[::-1])
 """
 ADAPTER = """

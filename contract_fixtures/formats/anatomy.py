@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum
 
+import numpy as np
+
 from ..arrays import Array
 
 
@@ -39,3 +41,8 @@ class Terms:
     run: int  # the elements that share a multiplier and an offset
     entry: int  # the elements that one code stands for
     has_table: bool  # or the values are evenly spaced
+
+    def ideal_values(self, weight: Array) -> Array:
+        """Returns the values that would give this weight exactly. They are not finite where a multiplier is 0."""
+        with np.errstate(all="ignore"):
+            return np.asarray((weight - self.offsets) / self.multipliers)

@@ -10,6 +10,7 @@ from ..arrays import Array, dtype_named
 @dataclass(frozen=True)
 class FloatType:
     name: str
+    numpy_name: str
     bytes: int
     mantissa_bits: int
     bias: int
@@ -37,9 +38,7 @@ class FloatType:
         """The bit patterns of the nearest numbers."""
         least = 2.0**-self.bias if not self.mantissa_bits else -np.inf  # such a type has no zero
         with np.errstate(over="ignore"):
-            return (
-                np.maximum(numbers, least).astype(np.float32).astype(dtype_named(_DTYPES[self.name])).view(self.dtype)
-            )
+            return np.maximum(numbers, least).astype(np.float32).astype(dtype_named(self.numpy_name)).view(self.dtype)
 
     def decode(self, patterns: Array, factor: float = 1.0) -> Array:
         """The float32 values of bit patterns, times a power of two."""
@@ -66,7 +65,6 @@ def _ue4m3(byte: int) -> float:
     return (8 + mantissa) * 2.0 ** (exponent - 10) if exponent else mantissa * 2.0**-9
 
 
-_DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "e8m0": "float8_e8m0fnu", "ue4m3": "float8_e4m3fn"}
 _BYTE_VALUES = {
     "e8m0": np.array([2.0 ** (byte - 127) for byte in range(256)]),
     "ue4m3": np.array([_ue4m3(byte) for byte in range(256)]),
@@ -75,11 +73,11 @@ _BYTE_VALUES = {
 FLOAT_TYPES = {
     each.name: each
     for each in (
-        FloatType("f32", 4, 23, 127, True, range(-100, 101), 0x7F7FFFFF),
-        FloatType("f16", 2, 10, 15, True, range(-14, 16), 0x7BFF, has_subnormals=True),
-        FloatType("bf16", 2, 7, 127, True, range(-100, 101), 0x7F7F),
-        FloatType("e8m0", 1, 0, 127, False, range(-113, 114), 252),
-        FloatType("ue4m3", 1, 3, 7, False, range(-6, 9), 0x7E, has_subnormals=True),
+        FloatType("f32", "float32", 4, 23, 127, True, range(-100, 101), 0x7F7FFFFF),
+        FloatType("f16", "float16", 2, 10, 15, True, range(-14, 16), 0x7BFF, has_subnormals=True),
+        FloatType("bf16", "bfloat16", 2, 7, 127, True, range(-100, 101), 0x7F7F),
+        FloatType("e8m0", "float8_e8m0fnu", 1, 0, 127, False, range(-113, 114), 252),
+        FloatType("ue4m3", "float8_e4m3fn", 1, 3, 7, False, range(-6, 9), 0x7E, has_subnormals=True),
     )
 }
 

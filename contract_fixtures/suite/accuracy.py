@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from .revisions import NEWEST_REVISION
 
-DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
-PRECISIONS = tuple(DTYPES)
+PRECISIONS = ("f32", "f16", "bf16")
 
 
 @dataclass(frozen=True)

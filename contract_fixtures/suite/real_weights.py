@@ -8,11 +8,12 @@ from ..arrays import Array, Bytes, dtype_named
 from ..formats.blocks import anatomy, codec
 from ..formats.blocks.content import make_blocks
 from ..formats.blocks.format import BlockFormat
+from ..formats.floats import FLOAT_TYPES
 from ..formats.layout import ROW_MAJOR
 from ..stream import Stream
 from ..weight import PackedWeight
 from . import activations, tolerance
-from .accuracy import DTYPES, Accuracy
+from .accuracy import Accuracy
 from .calls import Call
 from .scope import Scope
 
@@ -42,7 +43,7 @@ class RealCall(Call):
 def rounded_to(x: Array, precision: str) -> Array:
     """The nearest numbers of a precision, as float32."""
     with np.errstate(over="ignore"):
-        return x.astype(dtype_named(DTYPES[precision])).astype(np.float32)
+        return x.astype(dtype_named(FLOAT_TYPES[precision].numpy_name)).astype(np.float32)
 
 
 def real_product(weight: PackedWeight, scope: Scope) -> Call:

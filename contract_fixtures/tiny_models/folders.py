@@ -18,7 +18,6 @@ from . import vocabulary
 from .architectures import CACHE, CONTEXT, INPUTS, LAYERS, PROJECTIONS, WORDS, Slot
 from .methods import COMPRESSED_TENSORS, scheme_of, takes_activations, whole_tensor_scales
 from .model import TinyModel
-from .weights import DTYPES
 
 Json = dict[str, Any]
 
@@ -57,7 +56,7 @@ def _dtype(model: TinyModel) -> str:
     """Returns that of the tensors which are not packed: the scales', if they may have any."""
     format = model.format
     is_own = format.is_float if model.is_source else isinstance(format, TensorFormat) and format.scale_type.bytes > 1
-    return DTYPES[format.scale_type.name if is_own else "bf16"]
+    return format.scale_type.numpy_name if is_own else "bfloat16"
 
 
 def _module(model: TinyModel, slot: Slot) -> str:

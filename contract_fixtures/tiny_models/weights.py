@@ -10,19 +10,11 @@ import numpy as np
 
 from ..arrays import DATA, Array, Arrays, Shape, dtype_named
 from ..formats.blocks.format import BlockFormat
-from ..formats.floats import FloatType
 from ..formats.tensors.format import TensorFormat
 from ..formats.tensors.operands import BIAS, CODE, OUTER_DIVISOR, OUTER_OFFSET, OUTER_SCALE, SCALE, SCALE_TYPES, ZERO
 from ..spec.contract import AnyFormat
 from ..stream import Stream
 
-DTYPES = {
-    "f32": "float32",
-    "f16": "float16",
-    "bf16": "bfloat16",
-    "e8m0": "float8_e8m0fnu",
-    "ue4m3": "float8_e4m3fn",
-}
 _UNDER_AN_OUTER_SCALE = 256.0  # as in real weights, the scales then fill the top of their range
 _ZERO_OFF_CENTRE = 1 / 16  # of the codes. With more, the means of rows would drown their other values.
 _SAMPLE_ROWS = 64  # enough to measure a format's size to 2%
@@ -77,22 +69,18 @@ def _with_scale(format: AnyFormat, shape: Shape, scale: float, stream: Stream) -
     if isinstance(format, TensorFormat):
         return _tensors(format, shape, scale, stream)
     if format.is_float:
-        return {DATA: _patterns(format.scale.type, stream.bell(math.prod(shape)) * np.float32(scale)).view(np.uint8)}
+        return {DATA: format.scale.type.encode(stream.bell(math.prod(shape)) * np.float32(scale)).view(np.uint8)}
     return _blocks(format, shape, scale, stream)
-
-
-def _patterns(kind: FloatType, numbers: Array) -> Array:
-    return numbers.astype(np.float32).astype(dtype_named(DTYPES[kind.name])).view(kind.dtype)
 
 
 def _blocks(format: BlockFormat, shape: Shape, scale: float, stream: Stream) -> Arrays:
     blocks = format.generate("wide", shape, stream)[DATA].reshape(-1, format.bytes)
     factors = spread(len(blocks) * format.scale.count, stream / SCALE, signed=format.scale.type.signed)
     scales = scale * factors.reshape(len(blocks), -1)
-    format.scale.write(blocks, _patterns(format.scale.type, scales))
+    format.scale.write(blocks, format.scale.type.encode(scales))
     if format.min and format.codes:  # which centres the values
         middle = float(format.codes.meanings.mean())
-        format.min.write(blocks, _patterns(format.min.type, -format.min_sign * middle * scales))
+        format.min.write(blocks, format.min.type.encode(-format.min_sign * middle * scales))
     return {DATA: blocks}
 
 

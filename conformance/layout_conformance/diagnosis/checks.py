@@ -48,8 +48,6 @@ class Check(Generic[Seen]):
         self.name = f"{find.__module__.rpartition('diagnosis.')[2]}.{find.__name__}/{precondition.__name__}"
 
     def run(self, failure: Failure | EngineFailure) -> Diagnosis | None:
-        if isinstance(failure, Failure) and math.prod(failure.call.weight.shape) > self.most_elements:
-            return None
         meter = failure.bench.meter
         use = meter.uses[self.name]
         calls_before = meter.calls
@@ -71,8 +69,7 @@ _OF_OTHER_SCALES = "scale-order global-scale wrong-scale"
 _OF_OFFSETS = "zero-point zero-order wrong-offset"
 _OF_BITS = "scale-sign high-bits sub-scales wrong-offset ignored-bits code-order miswired-bits"
 
-CHECKS: tuple[Check[Any], ...] = (
-    # Whole engines.
+ENGINE_CHECKS: tuple[Check[Any], ...] = (
     Check(naming.in_each_part(changes.settings), engine, "ignored-setting"),
     Check(naming.in_each_part(changes.missing), engine, "missing-tensor"),
     Check(naming.in_each_part(changes.norm_offsets), engine, "norm-offset"),
@@ -86,6 +83,9 @@ CHECKS: tuple[Check[Any], ...] = (
     Check(naming.rounding, engine, "undeclared-rounding"),
     Check(naming.in_the_whole(changes.other_tensors), engine, "wrong-tensor wrong-expert"),
     Check(naming.what_is_left, engine, "missing-tensor not-finite unknown"),
+)
+
+WEIGHT_CHECKS: tuple[Check[Any], ...] = (
     # Answers of the wrong size.
     Check(block_order.wrong_length, block_order.short_bytes, "dropped-blocks unwritten-rows unknown"),
     Check(pieces.misshapen, pieces.no_part, "mismatched-tensors wrong-part wrong-tensors"),
@@ -131,8 +131,8 @@ CHECKS: tuple[Check[Any], ...] = (
     Check(x_rounding.known_rounding, x_rounding.slightly_wrong_kernel, "undeclared-rounding"),
     Check(x_rounding.fixed_scale, x_rounding.slightly_wrong_kernel, "undeclared-rounding"),
     Check(extras.wrong_input_scale, extras.with_input_scale, "input-scale"),
-    Check(x_scales.misapplied_scales, x_scales.in_format, "activation-scale input-scale"),
     Check(x_scales.factor_for_each_token, x_scales.in_format, "activation-scale"),
+    Check(x_scales.misapplied_scales, x_scales.in_format, "activation-scale input-scale"),
     Check(x_scales.signed_peak, x_scales.in_format, "activation-scale"),
     Check(x_scales.padding_of_scales, x_scales.right_when_even, "activation-scale"),
     Check(x_scales.misplaced_scales, x_scales.right_when_even, "activation-scale"),
@@ -243,11 +243,25 @@ CHECKS: tuple[Check[Any], ...] = (
     Check(unexplained.where_it_is_wrong, on.any_failure, "unknown"),
 )
 
+CHECKS = (*ENGINE_CHECKS, *WEIGHT_CHECKS)
 
-def first_finding(failure: Failure | EngineFailure) -> Diagnosis:
-    is_of_engine = isinstance(failure, EngineFailure)
-    checks = (check for check in CHECKS if (check.precondition is engine) == is_of_engine)
-    if found := next(filter(None, (check.run(failure) for check in checks)), None):
-        return found
-    answer = failure.answer if isinstance(failure, EngineFailure) else failure.trial.answer
-    return Diagnosis("unknown", f"is wrong, and refuses further probes: {answer.summary()}")
+
+def first_finding(failure: Failure) -> Diagnosis:
+    elements = math.prod(failure.call.weight.shape)
+    affordable = [check for check in WEIGHT_CHECKS if elements <= check.most_elements]
+    return _first_of(affordable, failure) or _refuses_probes(failure.trial.answer.summary())
+
+
+def first_finding_in_engine(failure: EngineFailure) -> Diagnosis:
+    return _first_of(ENGINE_CHECKS, failure) or _refuses_probes(failure.answer.summary())
+
+
+def _first_of(checks: Iterable[Check[Any]], failure: Failure | EngineFailure) -> Diagnosis | None:
+    for check in checks:
+        if found := check.run(failure):
+            return found
+    return None
+
+
+def _refuses_probes(summary: str) -> Diagnosis:
+    return Diagnosis("unknown", f"is wrong, and refuses further probes: {summary}")

@@ -20,9 +20,9 @@ from ..running.trial.meter import DiagnosisStopped
 from ..running.trial.series import WrongInSeries
 from ..running.trial.trial import Trial
 from ..subjects.base import SubjectError, Violation
-from .checks import first_finding
+from .checks import first_finding, first_finding_in_engine
+from .engine_advice import with_advice_for_engines
 from .engines.isolating import EngineFailure
-from .faults import with_advice_for_engines
 from .files.loading import LoadFailure, Loading
 from .kernels.extras import without_bias
 from .kernels.history import SeriesFailure
@@ -112,7 +112,7 @@ def examine_engine(bench: Bench, answer: EngineAnswer) -> Diagnosis:
 
 
 def _of_engine(bench: Bench, answer: EngineAnswer) -> Diagnosis:
-    return with_advice_for_engines(first_finding(EngineFailure(bench, answer)))
+    return with_advice_for_engines(first_finding_in_engine(EngineFailure(bench, answer)))
 
 
 def examine_series(bench: Bench, wrong: WrongInSeries) -> Diagnosis:

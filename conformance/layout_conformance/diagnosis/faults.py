@@ -1,6 +1,6 @@
 """What each fault id means, and what to do about it. checks.py has the ways in which they are recognised."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ..running.trial.case import Diagnosis
@@ -414,36 +414,6 @@ FAULTS = {
         None,
     ),
 }
-
-
-# For a fault of a whole engine: the roles that look closer at that step.
-_CLOSER = {
-    "wrong-layout": "`convert` and `matmul`",
-    "permuted-twice": "`convert` and `matmul`",
-    "orientation": "`load`",
-    "part-order": "`fuse`",
-    "shared-scale": "`fuse`",
-    "wrong-expert": "`experts`",
-    "wrong-tensor": "`load`",
-    "missing-tensor": "`load`",
-    "missing-scale": "`load`",
-    "constant-factor": "`load` and `matmul`",
-    "unknown": "`load`, `matmul` and `experts`",
-}
-# Where the fault's own advice is for another role.
-_FIXES_OF_ENGINES = {
-    "wrong-tensor": "Look at the table that maps the file's names to the engine's, and at when the head is tied.",
-    "unknown": "`--layout-repro DIR` saves the model.",
-}
-
-
-def with_advice_for_engines(diagnosis: Diagnosis) -> Diagnosis:
-    """Returns the diagnosis with a fix that suits a whole engine, and without a rule, since those are of one weight."""
-    fault = diagnosis.fault
-    fix = _FIXES_OF_ENGINES.get(fault, FAULTS[fault].fix)
-    if fault in _CLOSER:
-        fix += f" To look closer, check that step as {_CLOSER[fault]}."
-    return replace(diagnosis, details={"fix": fix, "rule": None, **diagnosis.details})
 
 
 def diagnosis_json(diagnosis: Diagnosis | None) -> dict[str, Any] | None:

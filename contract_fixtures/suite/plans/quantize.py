@@ -11,7 +11,7 @@ from ...formats.tensors.format import TensorFormat
 from ...formats.tensors.operands import OUTER, SCALE
 from ...spec.contract import AnyFormat, Contract
 from ...weight import PackedWeight
-from ..accuracy import DTYPES
+from ..accuracy import PRECISIONS
 from ..calls import Call
 from ..large import large_shape, own_shapes
 from ..plan import PAST_INT16, PAST_UINT16, THIN_ELEMENTS, edge_shapes
@@ -94,7 +94,7 @@ def quantizer_call(probe: QuantizerProbe, contract: Contract) -> Call:
 def float_type(format: AnyFormat) -> str | None:
     """NumPy's name for a format's numbers, if it is plain floats."""
     is_plain = isinstance(format, BlockFormat) and format.is_float and format.scale.factor == 1
-    return DTYPES.get(format.scale_type.name) if is_plain else None
+    return format.scale_type.numpy_name if is_plain and format.scale_type.name in PRECISIONS else None
 
 
 def weight_of_floats(values: Array, format: str, contract: Contract) -> PackedWeight:

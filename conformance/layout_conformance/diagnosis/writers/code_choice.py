@@ -39,6 +39,7 @@ class Choices:
     multipliers: Array
     values: Array  # of the codes chosen
     offsets: Array
+    ideal_values: Array
 
     @cached_property
     def chosen(self) -> Array:
@@ -47,7 +48,7 @@ class Choices:
     @cached_property
     def ideal(self) -> Array:
         """The rank that each value calls for, which may lie between two codes or beyond all."""
-        return self.ranks((self.wanted - self.offsets) / self.multipliers)
+        return self.ranks(self.ideal_values)
 
     @property
     def top(self) -> int:
@@ -94,7 +95,14 @@ def _choices(seen: Written) -> Choices:
     run = terms.run if terms.run >= _SHORTEST_RUN else seen.weight.shape[1]
     shown = seen.expected != 0 if seen.answer.is_on_average or not seen.wrong.any() else seen.wrong
     runs = np.any(shown.reshape(-1, run), axis=1)
-    arrays = (seen.expected, seen.found, terms.multipliers, terms.values, terms.offsets)
+    arrays = (
+        seen.expected,
+        seen.found,
+        terms.multipliers,
+        terms.values,
+        terms.offsets,
+        terms.ideal_values(seen.expected),
+    )
     return Choices(ladder, terms.has_table, *(each.reshape(-1, run)[runs] for each in arrays))
 
 

@@ -121,8 +121,7 @@ class Approximates(Expectation):
             return None
         ladder = usable_codes(format)
         terms = format.terms(self.canonical.arrays, self.written.shape)
-        with np.errstate(all="ignore"):
-            ideal = (self.expected - terms.offsets) / terms.multipliers
+        ideal = terms.ideal_values(self.expected)
         nearest = np.searchsorted((ladder[:-1] + ladder[1:]) / 2, ideal)
         is_at = np.abs(ideal - ladder[nearest]) < _AT_A_CODE * np.gradient(ladder)[nearest]
         wanted = np.bincount(nearest[is_at], minlength=len(ladder))
