@@ -185,7 +185,7 @@ def test_the_manuals_recipe(paths, tmp_path):
 
 BAD = {
     "[gguf.novel": "not valid TOML",
-    "": "non-empty",
+    "": "must not be empty",
     "[guff.novel]": "did you mean 'gguf'",
     "[gguf.novel]\ntensor = []": "did you mean 'tensors'",
     "[gguf.novel]\nlike = 'lama'": "did you mean 'llama'",

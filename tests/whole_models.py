@@ -174,7 +174,7 @@ def fp8(values, tile=None, key="weight_scale", codes=ml_dtypes.float8_e4m3fn, sc
 
 def nvfp4(values, **more):
     groups = values.reshape(len(values), -1, 16)
-    outer = np.abs(values).max() / (6 * 448)
+    outer = np.float32(np.abs(values).max() / (6 * 448))
     scales = (np.abs(groups).max(2) / 6 / outer).astype(ml_dtypes.float8_e4m3fn)
     scaled = (groups / (scales.astype("f4") * outer)[..., None]).clip(-6, 6)
     codes = scaled.astype(ml_dtypes.float4_e2m1fn).view("u1").reshape(values.shape)

@@ -64,6 +64,8 @@ def check_schema(document: Any, name: str, where: str) -> None:
         )
     elif error.validator == "enum":
         message = unknown_name("value", error.instance, map(str, error.validator_value))
+    elif error.validator == "minProperties" and not error.instance:
+        message = "it must not be empty"
     elif "examples" in error.schema:
         examples = " or ".join(map(json.dumps, error.schema["examples"]))
         message = f"{error.instance!r:.100} is not valid here; write it like {examples}"
