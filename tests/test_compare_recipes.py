@@ -183,6 +183,29 @@ def test_the_manuals_recipe(paths, tmp_path):
         assert findings(*paths(source, converted), "--recipe", tmp_path / "recipe.toml") == {}
 
 
+def mlx_findings(folder, config, source, converted):
+    write_folder(folder / "source", source, CONFIG | config)
+    write_folder(folder / "mlx", converted, CONFIG | config)
+    save_file(converted, folder / "mlx/model.safetensors", {"format": "mlx"})
+    return findings(folder / "source", folder / "mlx")
+
+
+def test_falcon_h1s_multipliers_must_reach_its_keys_and_values_in_mlx(tmp_path):
+    config = {"model_type": "falcon_h1", "attention_in_multiplier": 2, "key_multiplier": 0.25}
+    q, k, v = (f"model.layers.0.self_attn.{kind}_proj.weight" for kind in "qkv")
+    source = {name: source_tensors()[name] for name in (q, k, v)}
+    right = {q: 2 * source[q], k: source[k] / 2, v: 2 * source[v]}
+    assert mlx_findings(tmp_path, config, source, right) == {}
+    assert set(mlx_findings(tmp_path, config, source, right | {k: 2 * source[k], v: source[v]})) == {k, v}
+
+
+@pytest.mark.parametrize(("size", "found"), [(0, []), (0.02, ["fault missing"])])
+def test_a_routers_correction_may_be_dropped_only_if_it_is_zeros(tmp_path, size, found):
+    bias = {"model.layers.1.mlp.moe_statics.e_score_correction_bias": np.full((1, 8), size, np.float32)}
+    wrong = mlx_findings(tmp_path, {"model_type": "ernie4_5_moe"}, source_tensors() | bias, source_tensors())
+    assert [words for words in wrong.values() if not words.startswith("note")] == found
+
+
 BAD = {
     "[gguf.novel": "not valid TOML",
     "": "must not be empty",

@@ -3,7 +3,8 @@
     check.py TOOLS [NAME...]
 
 TOOLS is the folder that .ci/compare fills. Models that are not yet in TOOLS/tiny are built and converted first.
-Each conversion must hold. With any one of its recipe's changes left out, or one tensor damaged, it must exit 1.
+Each conversion must hold, but for the tensors that models.toml lists as `wrong`, which must be named.
+With any one of its recipe's changes left out, or one tensor damaged, it must exit 1.
 With its recipe taken away it must exit 2, and still exit 1 when it is damaged.
 """
 
@@ -16,6 +17,7 @@ import tempfile
 import tomllib
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -42,12 +44,13 @@ def build(tools, names):
         subprocess.run([tools / "mlx/bin/python", HERE / "build_mlx.py", out, *absent], check=True)
 
 
-def compare(source, converted, has_recipe=True):
+def compared(source, converted, has_recipe=True, ignored=()):
     """Returns the exit status and the report."""
+    options = ["--json", "--jobs", "1", *(f"--expect={pattern}=ignored" for pattern in ignored)]
     with ExitStack() as stack:
         if not has_recipe:
             stack.enter_context(mock.patch.object(Recipes, "_fitting", lambda *_: iter(())))
-        result = CliRunner().invoke(command, ["compare", str(source), str(converted), "--json", "--jobs", "1"])
+        result = CliRunner().invoke(command, ["compare", str(source), str(converted), *options])
     assert result.stdout, result.output
     return result.exit_code, json.loads(result.stdout)
 
@@ -151,7 +154,7 @@ def unchanged_sources(source, report, copy):
     forgotten = {}
     for row in report["tensors"]:
         is_changed = row["expected"] not in (None, "same") and row["kind"] not in forgotten
-        if is_changed and row["source"]["name"] in arrays:
+        if is_changed and row["relation"] != "ignored" and row["source"]["name"] in arrays:
             name = row["converted"]["name"]
             values = arrays[row["source"]["name"]].astype(np.float32)
             right = copy.values(name)
@@ -173,13 +176,14 @@ def unchanged_sources(source, report, copy):
 def check(name, converted, folder):
     """Returns for each trial on one conversion its kind, its name, and whether the exit status was right."""
     source = converted.with_name("source")
+    known_wrong = MODELS[name].get("wrong", {}).get(converted.name, [])
+    for pattern in known_wrong:
+        others = set(known_wrong) - {pattern}
+        yield "its converter's own fault, exits 1", pattern, compared(source, converted, ignored=others)[0] == 1
+    compare = partial(compared, ignored=known_wrong)
     status, report = compare(source, converted)
     yield "holds", "as it is", status == 0
-    status = compare(source, converted, has_recipe=False)[0]
-    if MODELS[name].get("drops") == converted.name:
-        yield "without its recipe, exits 1 for a weight that its converter drops", "as it is", status == 1
-    else:
-        yield "without its recipe, exits 2", "as it is", status == 2
+    yield "without its recipe, exits 2", "as it is", compare(source, converted, has_recipe=False)[0] == 2
     copy = MlxCopy(converted) if converted.is_dir() else GgufCopy(converted)
     yield "written again with no change, holds", "as it is", compare(source, copy.write(folder, {}))[0] == 0
     inspected = CliRunner().invoke(command, ["inspect", str(converted), "--jobs", "1"])

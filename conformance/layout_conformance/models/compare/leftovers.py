@@ -85,7 +85,7 @@ def _harmless(intent: Intent, part: TensorPart, relation: Relation) -> Finding |
         return IS_IGNORED
     if matches(intent.recipe.not_weights, unwrapped(part.name)):
         return note(relation, "it is no weight, so one side may lack it")
-    if part.name.endswith(".bias") and _is_zero(part):
+    if part.name.endswith((".bias", "_correction_bias")) and _is_zero(part):
         return note(relation, "it is a bias of zeros, so one side may lack it")
     return None
 
