@@ -178,6 +178,13 @@ def test_a_converter_that_requantizes_gets_the_verdict_of_its_quantizer(source, 
     assert is_failed(quantizer) == is_failed(converter) == (factor != 1)
 
 
+def test_a_failure_of_an_average_gets_no_condition_on_the_shape():
+    suite = suite_of("quantize", lambda values, _: to_q8_0(values, 1.13), "Q8_0", level="quick")
+    diagnoses = [verdict.diagnosis for verdict in failing(suite)]
+    assert {diagnosis.fault for diagnosis in diagnoses} == {"quantizer-scale"}
+    assert not any("only when" in diagnosis.message for diagnosis in diagnoses)
+
+
 def swapped_nibbles(weight):
     blocks = subjects.grid(weight).copy()
     blocks[..., 2:] = blocks[..., 2:] << 4 | blocks[..., 2:] >> 4

@@ -206,7 +206,7 @@ def with_conditions(bench: Bench, reduction: Reduction, trial: Trial, diagnosis:
     needs = []
     passing = []
     is_brief = is_costly(probe) or bench.rounds or len(bench.learnt.causes) > EXAMINED_IN_FULL
-    for axis in _axes(probe):
+    for axis in [] if trial.answer.is_wrong_only_as_a_whole else _axes(probe):
         ladder = _ladder(bench, probe, axis)
         # Under every rule that is looked for, the smallest size or one of the three largest passes.
         ends = [_smallest_telling(axis, ladder)] if is_brief else [ladder[0], *ladder[-3:]]

@@ -173,6 +173,10 @@ class Approximates(Expectation):
         return self.is_near and not (self.reserved or self.wrong_sum or self.unused_code)
 
     @property
+    def is_wrong_only_as_a_whole(self) -> bool:
+        return not (self.holds or self.wrong.any() or self.reserved or self.wrong_sum)
+
+    @property
     def share(self) -> float | None:
         own = [] if self.is_on_average else [self.shares.max()]
         shares = np.nan_to_num([*own, *self._averages.values()], nan=np.inf, posinf=np.inf)

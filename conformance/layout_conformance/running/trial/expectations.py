@@ -26,6 +26,11 @@ class Expectation:
         return self.is_whole and not self.wrong.any()
 
     @property
+    def is_wrong_only_as_a_whole(self) -> bool:
+        """Whether an average or a count fails, and no single value. Another size may then pass by chance."""
+        return False
+
+    @property
     def shares(self) -> Array:
         """Each element's error as a share of its bound."""
         return tolerance.share(self.found, self.expected, self.allowed)
