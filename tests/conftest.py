@@ -1,5 +1,6 @@
 """Set-up that all tests share."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -27,6 +28,13 @@ def pytest_configure(config):
         subprocess.run(
             [sys.executable, "-m", *command], cwd=Path(__file__).parents[1], env=environment, capture_output=True
         )
+
+
+@pytest.fixture(autouse=True)
+def same_working_folder():
+    """Under pytest 7, a test with both `pytester` and `monkeypatch.chdir` would leave the next ones in its project."""
+    with contextlib.chdir(Path.cwd()):
+        yield
 
 
 @pytest.fixture(scope="session")

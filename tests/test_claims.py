@@ -1,6 +1,5 @@
 """A run claims only what it saw, and uses or refuses all that it was given."""
 
-import contextlib
 import json
 import re
 
@@ -48,13 +47,6 @@ def project(pytester):
 
     write()
     return write
-
-
-@pytest.fixture
-def below(pytester, project):
-    """Works in a folder of the project. After `monkeypatch.chdir`, pytest 7 would stay in the project."""
-    with contextlib.chdir(folder := pytester.mkdir("below")):
-        yield folder
 
 
 def run(pytester, *arguments):
@@ -227,10 +219,11 @@ def test_a_named_file_is_run_under_its_own_folders_config(pytester, project):
         ("pyproject.toml", "[layout-conformance.subjects]"),
     ],
 )
-def test_a_misspelt_config_is_not_passed_over(below, name, text):
-    (below / "other.toml").write_text("")
+def test_a_misspelt_config_is_not_passed_over(pytester, project, monkeypatch, name, text):
+    monkeypatch.chdir(folder := pytester.mkdir("below"))
+    (folder / "other.toml").write_text("")
     assert cli("smoke").exit_code == 0
-    (below / name).write_text(text)
+    (folder / name).write_text(text)
     result = cli("smoke")
     assert result.exit_code == 2 and "would be ignored" in result.output
 
@@ -288,9 +281,10 @@ def test_a_failure_reads_well_in_a_windows_code_page(pytester, monkeypatch):
     assert result.stdout.str().isascii()
 
 
-def test_files_that_only_look_a_little_like_a_config_are_left_alone(below):
+def test_files_that_only_look_a_little_like_a_config_are_left_alone(pytester, project, monkeypatch):
+    monkeypatch.chdir(folder := pytester.mkdir("below"))
     for name in ("conformance.toml", f"{CONFIG}.example"):
-        (below / name).write_text("")
+        (folder / name).write_text("")
     assert cli("smoke").exit_code == 0
 
 
