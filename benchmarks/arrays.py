@@ -15,7 +15,7 @@ import numpy as np
 from contract_fixtures import PackedWeight, fixture, load_contract, matmul_weight_transposed
 
 CONTRACT = load_contract()
-PLANE_FORMATS = [name for name, format in CONTRACT.formats.items() if format.codes]
+PLANE_FORMATS = [name for name in CONTRACT.weight_formats if CONTRACT.formats[name].codes]
 IN_GGUF = [name for name in PLANE_FORMATS if name in gguf.GGMLQuantizationType.__members__ and name != "Q1_0"]
 Row = tuple[str, str]  # work, figure
 
