@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-import ml_dtypes
 import numpy as np
 
 from contract_fixtures.arrays import Array, dtype_named
@@ -22,7 +21,7 @@ RUN = 32  # the elements whose error is weighed together
 _NEGLIGIBLE = 1e-18  # its square is near the least float32
 _FLOAT32_ARITHMETIC = 2.0**-20  # a decoder rounds a few times
 _SUB_SCALE_REACH = 3  # a run whose peak is further below its block's than this has the block's error
-_NARROW_FLOATS = ("F16", "BF16", "F8_E4M3", "F8_E5M2")
+_FLOATS_THAT_NUMPY_LACKS = ("BF16", "F8_E4M3", "F8_E5M2")
 _TYPICAL_PEAK = 2.3  # of a run of bell-shaped values, over their root mean square
 _CODEBOOK_EXCESS = 1.5  # ggml's codebooks are this far above the least error that their bits allow, 2^−bits
 
@@ -87,8 +86,12 @@ def noise_of(part: TensorPart) -> Noise:
 
 def float_bits(type_name: str) -> tuple[int, int]:
     """Returns a float type's bits of mantissa, and its least normal exponent. Other types count as float32."""
-    dtype = dtype_named(DTYPES[type_name if type_name in _NARROW_FLOATS else "F32"])
-    kind = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    if type_name in _FLOATS_THAT_NUMPY_LACKS:
+        import ml_dtypes  # which takes longer than a whole `--sample`
+
+        kind = ml_dtypes.finfo(dtype_named(DTYPES[type_name]))  # type: ignore[no-untyped-call]
+    else:
+        kind = np.finfo(np.float16 if type_name == "F16" else np.float32)
     return kind.nmant, kind.minexp
 
 
