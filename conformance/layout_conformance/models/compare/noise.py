@@ -89,9 +89,9 @@ def float_bits(type_name: str) -> tuple[int, int]:
     if type_name in _FLOATS_THAT_NUMPY_LACKS:
         import ml_dtypes  # which takes longer than a whole `--sample`
 
-        kind = ml_dtypes.finfo(dtype_named(DTYPES[type_name]))  # type: ignore[no-untyped-call]
-    else:
-        kind = np.finfo(np.float16 if type_name == "F16" else np.float32)
+        narrow = ml_dtypes.finfo(dtype_named(DTYPES[type_name]))  # type: ignore[no-untyped-call]
+        return narrow.nmant, narrow.minexp
+    kind = np.finfo(np.float16 if type_name == "F16" else np.float32)
     return kind.nmant, kind.minexp
 
 
