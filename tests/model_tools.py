@@ -1,12 +1,10 @@
 """What the tests of tiny models share."""
 
 import pytest
-from click.testing import CliRunner
 
 from contract_fixtures import load_contract
 from contract_fixtures.tiny_models.architectures import ARCHITECTURES
 from contract_fixtures.tiny_models.model import TinyModel, fitted
-from layout_conformance.cli import main
 from layout_conformance.roles.model import planned
 from own_suites import suite_of
 
@@ -23,7 +21,3 @@ def goldens(format, **keys):
 def tiny(format, architecture="llama", **fields):
     described = CONTRACT.format(format)
     return TinyModel(CONTRACT, described, fitted(ARCHITECTURES[architecture], described), **fields)
-
-
-def invoke(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)))

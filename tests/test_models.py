@@ -11,13 +11,14 @@ import gguf
 import numpy as np
 import pytest
 
+from checkpoint_files import cli
 from layout_conformance import testing
 from layout_conformance.config.load import load_config
 from layout_conformance.errors import ConfigError
 from layout_conformance.reports.reproduction import write_reproduction
 from layout_conformance.running.runner import Suite
 from layout_conformance.selftest import model_engine
-from model_tools import CONTRACT, LLAMA, SLOW, goldens, invoke
+from model_tools import CONTRACT, LLAMA, SLOW, goldens
 from own_suites import suite_of
 
 ROOT = Path(__file__).parents[1]
@@ -257,7 +258,7 @@ def test_a_reproduction_holds_the_model(tmp_path):
 
 def test_the_command_writes_cases_that_need_nothing_of_the_kit(tmp_path):
     options = ("--formats", "Q8_0,FP8_TENSOR", "--architectures", "qwen2", "--level", "quick", "--precision", "f16")
-    assert invoke("models", tmp_path, *options).exit_code == 0
+    assert cli("models", tmp_path, *options).exit_code == 0
     index = json.loads((tmp_path / "cases.json").read_bytes())
     assert [case["id"] for case in index["cases"]] == ["Q8_0/prompt/qwen2/t24", "FP8_TENSOR/prompt/qwen2/t24"]
     for case in index["cases"]:
@@ -265,12 +266,12 @@ def test_the_command_writes_cases_that_need_nothing_of_the_kit(tmp_path):
         found = model_engine.logits(str(tmp_path / case["model"]), np.array(case["tokens"])).astype(np.float16)
         errors = np.linalg.norm(found - expected, axis=1) / np.sqrt((expected**2).sum(axis=1).mean())
         assert np.sqrt((errors**2).mean()) < case["bounds"]["whole"] < 0.01 and errors.max() < case["bounds"]["token"]
-    again = invoke("models", tmp_path, *options)
+    again = cli("models", tmp_path, *options)
     assert again.exit_code == 2 and "is not empty" in again.output
 
 
 def test_the_command_leaves_out_a_case_that_proves_too_little(tmp_path):
-    result = invoke("models", tmp_path, "--formats=Q8_0", "--architectures=llama", "--level=quick", "--kv-cache=TQ2_0")
+    result = cli("models", tmp_path, "--formats=Q8_0", "--architectures=llama", "--level=quick", "--kv-cache=TQ2_0")
     index = json.loads((tmp_path / "cases.json").read_bytes())
     assert (result.exit_code, index["cases"], list(index["left_out"])) == (2, [], ["Q8_0/prompt/llama/t24"])
 
@@ -286,7 +287,7 @@ def test_the_command_leaves_out_a_case_that_proves_too_little(tmp_path):
 )
 def test_init_writes_an_adapter_that_answers(tmp_path, need, lang, tool, outcome):
     need(tool)
-    said = invoke("init", tmp_path, "--model", "--lang", lang).output
+    said = cli("init", tmp_path, "--model", "--lang", lang).output
     assert ("fails until" in said) == (outcome == "failed")
     with closing(Suite(load_config(tmp_path / "layout-conformance.toml"))) as suite:
         assert suite.run(suite.cases[0]).outcome == outcome

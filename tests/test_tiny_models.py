@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import pytest
 
+from checkpoint_files import cli
 from contract_fixtures.spec.schema import SCHEMAS
 from contract_fixtures.tiny_models.architectures import ARCHITECTURES, PROJECTIONS, Slot
 from contract_fixtures.tiny_models.bounds import PROMPT, Declared, Golden, least_loss
@@ -14,7 +15,7 @@ from contract_fixtures.tiny_models.folders import config
 from contract_fixtures.tiny_models.methods import has_container
 from contract_fixtures.tiny_models.plan import files_of, write_model
 from contract_fixtures.tiny_models.reference import RoundingPlaces, logits
-from model_tools import CONTRACT, LLAMA, SLOW, goldens, invoke, tiny
+from model_tools import CONTRACT, LLAMA, SLOW, goldens, tiny
 
 IN_CONTAINERS = [it for it in (*CONTRACT.formats, *CONTRACT.tensor_examples) if has_container(CONTRACT.format(it))]
 
@@ -81,7 +82,7 @@ def test_inspect_finds_no_fault_in_a_tiny_model(tmp_path, format, keys):
     for name, golden in goldens(format, **LLAMA, **keys).items():
         if name.startswith(("excluded", "mixed", "kv-scales", "input-scales")):
             (tmp_path / name).mkdir(parents=True)
-            result = invoke("inspect", write_model(golden.model, tmp_path / name))
+            result = cli("inspect", write_model(golden.model, tmp_path / name))
             assert result.exit_code == 0, f"{name}: {result.output}"
 
 
